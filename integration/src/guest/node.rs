@@ -112,12 +112,11 @@ impl Guest {
         self.finish(self.start(argv)?)
     }
 
-    /// The first half of [`Guest::run`], for a program that runs while the check goes on.
-    pub fn start(&self, argv: &[&str]) -> Result<Job> {
+    fn start(&self, argv: &[&str]) -> Result<Job> {
         self.machine.agent().start(argv, "")
     }
 
-    /// The second half of [`Guest::run`].
+    /// Waits for a job, and returns what [`Guest::run`] would.
     pub fn finish(&self, job: Job) -> Result<String> {
         self.machine.agent().finish(job)
     }
@@ -133,10 +132,18 @@ impl Guest {
         self.finish(job).map(drop)
     }
 
+    /// Tries again only where crictl [`tired_of_waiting`].
     pub fn crictl(&self, via: Via, args: &[&str]) -> Result<String> {
-        self.finish(self.start_crictl(via, args)?)
+        wait::until("crictl's connection", PATIENCE, || {
+            let job = self.start_crictl(via, args);
+            match job.and_then(|job| self.finish(job)) {
+                Err(error) if tired_of_waiting(&error) => Err(error),
+                settled => Ok(settled),
+            }
+        })?
     }
 
+    /// For a call that goes on until [`Guest::finish`].
     pub fn start_crictl(&self, via: Via, args: &[&str]) -> Result<Job> {
         let socket = match via {
             Via::Direct => CONTAINERD_SOCKET,
@@ -166,5 +173,37 @@ impl Guest {
     /// A folder outside the guest that vanishes with it.
     pub(super) fn scratch(&self) -> &Path {
         &self.scratch
+    }
+}
+
+/// Whether crictl itself hung up on a connection that was neither refused nor dropped, before it
+/// sent its call. It does so after 5 s whatever its `--timeout`, and an emulated service may take
+/// longer to start.
+pub fn tired_of_waiting(error: &anyhow::Error) -> bool {
+    let text = error.to_string();
+    text.contains("validate service connection")
+        && text.contains("use of closed network connection")
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The causes are crictl 1.37's, for a socket that is silent, hangs up, or is closed.
+    #[test]
+    fn only_a_silent_socket_is_excused() {
+        let preface = "error reading server preface";
+        let silent = "raw-read unix @->/s.sock: use of closed network connection";
+        let dial = "transport: Error while dialing: dial unix /s.sock";
+        let connecting = "validate service connection: validate CRI v1 runtime API";
+        for (stage, step, cause, excused) in [
+            (connecting, preface, silent, true),
+            (connecting, preface, "connection reset by peer", false),
+            (connecting, dial, "connect: connection refused", false),
+            ("creating container", preface, silent, false),
+        ] {
+            let error = anyhow::anyhow!("{stage}: code = Unavailable desc = {step}: {cause}");
+            assert_eq!(tired_of_waiting(&error), excused, "{error}");
+        }
     }
 }

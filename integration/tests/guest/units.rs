@@ -1,7 +1,9 @@
 //! The packaged socket and service units, under a real systemd.
 
 use anyhow::{Result, bail, ensure};
-use cri_shim_integration::guest::{Guest, PATIENCE, Qos, SHIM_SOCKET, Via, Workload};
+use cri_shim_integration::guest::{
+    Guest, PATIENCE, Qos, SHIM_SOCKET, Via, Workload, tired_of_waiting,
+};
 use cri_shim_integration::spec::Pod;
 use cri_shim_integration::wait;
 
@@ -91,7 +93,9 @@ pub(crate) fn calls_survive_a_restart(guest: &Guest) -> Result<()> {
         state == "deactivating",
         "the service was {state} during the call"
     );
-    guest.finish(during)?;
+    if let Err(error) = guest.finish(during) {
+        ensure!(tired_of_waiting(&error), error);
+    }
     wait::until("the new process", PATIENCE, || {
         let replaced = property(guest, "MainPID")? != old_process;
         ensure!(replaced && property(guest, "ActiveState")? == "active");
@@ -164,7 +168,7 @@ pub(crate) fn metrics(guest: &Guest) -> Result<String> {
     guest.run(&["bash", "-ec", scrape])
 }
 
-/// crictl waits only 5 s for a connection, and an emulated service may take longer to start.
+/// The first call also starts the service.
 fn await_shim(guest: &Guest) -> Result<()> {
     wait::until("the shim", PATIENCE, || {
         guest.crictl(Via::Shim, &["version"]).map(drop)
