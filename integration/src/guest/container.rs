@@ -126,6 +126,12 @@ impl<'a> Workload<'a> {
         self.guest.crictl(self.via, &args).map(drop)
     }
 
+    /// Runs a shell script in the container, past the shim.
+    pub fn exec(&self, script: &str) -> Result<String> {
+        let args = ["exec", "--sync", &self.id, "sh", "-c", script];
+        self.guest.crictl(Via::Direct, &args)
+    }
+
     pub fn limits(&self) -> Result<Limits> {
         Limits::of(self.guest, self.pid)
     }

@@ -20,11 +20,7 @@ pub(crate) fn outlast_updates(guest: &Guest, handler: Handler) -> Result<()> {
     let pod = Pod::new("device").handler(handler.name());
     let app = limits::app().cdi_device("example.com/accel=0");
     let says = |workload: &Workload, when: &str, script: &str, wanted: &str| -> Result<()> {
-        let script = format!("({script}) 2>&1; true");
-        let said = guest.crictl(
-            Via::Direct,
-            &["exec", "--sync", &workload.id, "sh", "-c", &script],
-        )?;
+        let said = workload.exec(&format!("({script}) 2>&1; true"))?;
         ensure!(said.contains(wanted), "{when}: {said:?}, not {wanted:?}");
         Ok(())
     };

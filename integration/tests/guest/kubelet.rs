@@ -11,7 +11,7 @@ use crate::limits::{self, MIB, UNRESERVED_CPUS};
 pub(crate) const POOL: std::ops::Range<u64> = 1 << 20..2 << 20;
 
 /// A cluster starts only with a Ready node. This adds what that node's kubelet talks to.
-pub(crate) fn is_ready_on_the_shim(guest: &Guest, cluster: &Cluster, _: Handler) -> Result<()> {
+pub(crate) fn is_ready_on_the_shim(guest: &Guest, cluster: &Cluster) -> Result<()> {
     let version = guest.crictl(Via::Direct, &["version"])?;
     cluster.wait_for_node(|node| {
         let runtime = node["status"]["nodeInfo"]["containerRuntimeVersion"].as_str();

@@ -22,10 +22,7 @@ pub(crate) fn is_used_up_to_the_limit(guest: &Guest) -> Result<()> {
     let fill = |workload: &Workload, mib: u64| -> Result<(bool, u64)> {
         // Not zeros, for which the kernel can find room without swapping.
         let script = format!("dd if=/dev/urandom of=/dev/null bs={mib}M count=1; echo ended $?");
-        let said = guest.crictl(
-            Via::Direct,
-            &["exec", "--sync", &workload.id, "sh", "-c", &script],
-        )?;
+        let said = workload.exec(&script)?;
         ensure!(
             said.contains("ended 0") || said.contains("ended 137"),
             "{said}"
