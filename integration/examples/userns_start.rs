@@ -6,12 +6,11 @@ use std::fs;
 use std::process::Command;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY};
-use cri_shim_integration::host::{self, BUSYBOX, Node, Setup};
+use cri_shim_integration::host::{self, Node, Setup};
 use cri_shim_integration::image::Image;
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::wait;
 
 const ROUNDS: usize = 9;
 
@@ -62,15 +61,7 @@ fn by_volume(node: &Node) -> Result<()> {
 }
 
 fn by_image(node: &Node, image: &Image) -> Result<()> {
-    let archive = node.path("image.tar");
-    image.write_archive(BUSYBOX, &archive)?;
-    node.ctr(&["images", "import", &archive.to_string_lossy()])?;
-    fs::remove_file(archive)?;
-    wait::until("the image", Duration::from_secs(60), || {
-        let known = node.direct().json(&["inspecti", BUSYBOX])?;
-        ensure!(known["status"]["id"] == *image.config.digest);
-        Ok(())
-    })?;
+    node.replace_busybox(image)?;
     let mebibytes = || -> Result<i64> {
         let mut du = Command::new("du");
         let output = du.arg("-sm").arg(node.path("runtime/root")).output()?;

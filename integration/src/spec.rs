@@ -158,6 +158,14 @@ impl Container {
         self
     }
 
+    /// The same with one volume at `/data`, id-mapped as a kubelet asks for it.
+    pub fn user_namespace_with_volume(self, first_host_id: u32, volume: &Path) -> Self {
+        self.user_namespace(first_host_id)
+            .mount(volume, "/data")
+            .mount_option("uidMappings", id_mappings(first_host_id))
+            .mount_option("gidMappings", id_mappings(first_host_id))
+    }
+
     /// The config, completed with what depends on the node.
     pub fn json(&self, image: &str) -> Value {
         let mut config = self.config.clone();
@@ -174,8 +182,12 @@ impl Container {
     }
 }
 
+fn id_mappings(first_host_id: u32) -> Value {
+    json!([{"host_id": first_host_id, "container_id": 0, "length": 65536}])
+}
+
 fn set_user_namespace(config: &mut Value, first_host_id: u32) {
-    let ids = json!([{"host_id": first_host_id, "container_id": 0, "length": 65536}]);
+    let ids = id_mappings(first_host_id);
     config["linux"]["security_context"]["namespace_options"]["userns_options"] =
         json!({"mode": POD, "uids": ids, "gids": ids});
 }

@@ -8,8 +8,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::daemon::Daemon;
-use super::{BUSYBOX, Node};
+use super::{BUSYBOX, Node, Service};
 use crate::spec::{Container, Pod};
 use crate::wait;
 
@@ -56,11 +55,9 @@ impl<'a> Crictl<'a> {
         serde_json::from_str(&output).with_context(|| format!("crictl printed {output:?}"))
     }
 
-    /// Leaves crictl running, with its output in the returned file, until the guard is dropped.
-    pub fn spawn(&self, args: &[&str]) -> Result<(impl Sized + use<'a>, PathBuf)> {
-        let output = self.scratch_file("out");
-        let crictl = Daemon::spawn(&self.node.enclosure, self.command(args), &output)?;
-        Ok((crictl, output))
+    /// Leaves crictl running.
+    pub fn spawn(&self, args: &[&str]) -> Result<Service> {
+        self.node.leave_running(self.command(args))
     }
 
     /// Runs `pod` in the Burstable class, under a new uid.
@@ -115,19 +112,23 @@ impl<'a> Crictl<'a> {
         })
     }
 
-    /// The kernel's file `/proc/<pid>/<name>` for a container's main process, read from outside.
-    pub fn proc_file(&self, id: &str, name: &str) -> Result<String> {
+    /// A container's main process, as the node numbers it.
+    pub fn pid(&self, id: &str) -> Result<u32> {
         let pid = self.json(&["inspect", id])?["info"]["pid"].as_u64();
-        let pid = pid.filter(|pid| *pid != 0).context("no main process")?;
-        self.node.read(&format!("/proc/{pid}/{name}"))
+        Ok(pid
+            .filter(|pid| *pid != 0)
+            .context("no main process")?
+            .try_into()?)
     }
 
-    /// The CPUs that the kernel lets a container's main process use, as in `0-3`.
+    /// The kernel's file `/proc/<pid>/<name>` for that process, read from outside.
+    pub fn proc_file(&self, id: &str, name: &str) -> Result<String> {
+        self.node.read(&format!("/proc/{}/{name}", self.pid(id)?))
+    }
+
+    /// The CPUs that the kernel lets that process use, as in `0-3`.
     pub fn cpus(&self, id: &str) -> Result<String> {
-        let status = self.proc_file(id, "status")?;
-        let mut lines = status.lines();
-        let cpus = lines.find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-        Ok(cpus.context("no Cpus_allowed_list")?.trim().to_owned())
+        self.node.cpus_of(self.pid(id)?)
     }
 
     /// The host uid of a container's root, and the number of uids that it has.
@@ -147,13 +148,10 @@ impl<'a> Crictl<'a> {
     }
 
     fn write(&self, config: &Value) -> Result<String> {
-        let file = self.scratch_file("json");
+        let file = self
+            .node
+            .path(&format!("requests/{}.json", self.node.serial()));
         fs::write(&file, config.to_string())?;
         Ok(file.display().to_string())
-    }
-
-    fn scratch_file(&self, extension: &str) -> PathBuf {
-        let name = format!("requests/{}.{extension}", self.node.serial());
-        self.node.path(&name)
     }
 }

@@ -88,6 +88,11 @@ pub fn reserve_first_cpu() -> Result<(u32, String)> {
     Ok((first, format!("[cpu]\nreserved = \"{first}\"")))
 }
 
+/// [`POOL_POLICY`] with the first CPU reserved, under which every container has a plan.
+pub fn pool_and_reserved_cpu() -> Result<String> {
+    Ok(format!("{POOL_POLICY}\n{}", reserve_first_cpu()?.1))
+}
+
 pub fn online_cpus() -> Result<Vec<u32>> {
     parse_cpus(&fs::read_to_string("/sys/devices/system/cpu/online")?)
 }

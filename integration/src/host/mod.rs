@@ -8,6 +8,7 @@ mod crio;
 mod daemon;
 mod enclosure;
 pub mod fixtures;
+mod inspect;
 mod keeper;
 mod node;
 mod service;

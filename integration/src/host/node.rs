@@ -1,4 +1,4 @@
-//! Starts, stops and looks into the parts of one node.
+//! Lays a node out, and starts and stops its runtime and its shim.
 
 use std::ffi::OsStr;
 use std::fs;
@@ -264,60 +264,6 @@ impl Node {
         let mut command = Command::new(program);
         command.env_clear().env("PATH", path);
         command
-    }
-
-    /// Runs containerd's own client against the node's containerd.
-    pub fn ctr(&self, args: &[&str]) -> Result<String> {
-        let mut ctr = self.command(self.path("bin/ctr"));
-        ctr.arg("--address").arg(self.runtime_socket());
-        ctr.args(["--namespace", "k8s.io"]).args(args);
-        self.enclosure.enter(|| ctr.read())
-    }
-
-    /// Runs the `ctr` command that an error of the shim's advises; `None` if it advises none.
-    pub fn follow_advice(&self, error: &str) -> Option<Result<String>> {
-        let (command, _) = error.split_once("`ctr -n k8s.io ")?.1.split_once('`')?;
-        Some(self.ctr(&Vec::from_iter(command.split(' '))))
-    }
-
-    /// Runs `work` among the node's mounts. It cannot start threads.
-    pub fn enter<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
-        self.enclosure.enter(work)
-    }
-
-    /// Reads a file as the node sees it. Its `/proc` has the PIDs that the runtime reports.
-    pub fn read(&self, path: &str) -> Result<String> {
-        let text = self.enclosure.enter(|| Ok(fs::read_to_string(path)?));
-        text.with_context(|| format!("cannot read {path} in the node"))
-    }
-
-    /// The PIDs of the processes in a container's cgroups, whatever the runtime says of it.
-    pub fn processes_of(&self, container_id: &str) -> Result<Vec<u32>> {
-        self.enclosure.enter(|| {
-            let names = fs::read_dir("/proc")?.flatten().map(|e| e.file_name());
-            let pids = names.filter_map(|name| name.to_str()?.parse().ok());
-            let belongs = |pid: &u32| {
-                fs::read_to_string(format!("/proc/{pid}/cgroup"))
-                    .is_ok_and(|cgroups| cgroups.contains(container_id))
-            };
-            Ok(pids.filter(belongs).collect())
-        })
-    }
-
-    /// All that the shim has logged.
-    pub fn shim_log(&self) -> String {
-        fs::read_to_string(self.path("shim.log")).unwrap_or_default()
-    }
-
-    /// The ends of the runtime's and the shim's logs.
-    pub fn logs(&self) -> String {
-        let tail = |name: &str| {
-            let log = fs::read_to_string(self.path(name)).unwrap_or_default();
-            let lines: Vec<_> = log.lines().collect();
-            let tail = &lines[lines.len().saturating_sub(15)..];
-            format!("--- {name}\n{}\n", tail.join("\n"))
-        };
-        ["runtime.log", "shim.log"].map(tail).concat()
     }
 }
 

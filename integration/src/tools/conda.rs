@@ -9,7 +9,7 @@ use super::on_path;
 use crate::process::Run;
 
 /// Installs `packages` (`name` or `name=version`) and returns with their programs in `into/env/bin`.
-pub fn install(packages: &[&str], into: &Path) -> Result<()> {
+pub(super) fn install(packages: &[&str], into: &Path) -> Result<()> {
     let micromamba = on_path("micromamba").context("micromamba is not on PATH")?;
     Command::new(micromamba)
         .args(["create", "--yes", "--quiet", "--override-channels"])

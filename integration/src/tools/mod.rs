@@ -6,7 +6,7 @@
 
 pub mod apt;
 mod cache;
-pub mod conda;
+mod conda;
 pub mod critest;
 pub mod go;
 pub mod kubernetes;

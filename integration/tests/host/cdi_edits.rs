@@ -11,6 +11,7 @@ use cri_shim_integration::tools;
 use serde_json::{Value, json};
 
 use crate::cdi::{assert_has_device, with_device};
+use crate::userns::isolated_pod;
 use crate::{Suite, V1_6, V1_7, V2, assert_mentions, assert_omits, failure};
 
 pub(crate) fn register(suite: &mut Suite) {
@@ -145,7 +146,7 @@ fn a_plain_node_works_in_a_user_namespace(node: &mut Node) -> Result<()> {
     let path = node.path("accel/accel0").display().to_string();
     let app = asking_for(node, "0.5.0", json!({"deviceNodes": [{"path": path}]}))?;
     let (shim, read) = (node.shim(), format!("head -c 4 {path} | wc -c"));
-    let pod = Pod::new("web").annotation("cri-shim/userns", "auto");
+    let pod = isolated_pod();
     let id = shim.launch(&pod, &app)?;
     assert_eq!(shim.uid_range(&id)?.0, POOL_START);
     assert_eq!(shim.exec(&id, &read)?, "4");
@@ -155,7 +156,7 @@ fn a_plain_node_works_in_a_user_namespace(node: &mut Node) -> Result<()> {
 fn a_renamed_node_works_in_a_user_namespace(node: &mut Node) -> Result<()> {
     node.set_policy(POOL_POLICY)?;
     let shim = node.shim();
-    let pod = Pod::new("web").annotation("cri-shim/userns", "auto");
+    let pod = isolated_pod();
     let id = shim.launch(&pod, &with_device())?;
     assert_eq!(shim.uid_range(&id)?.0, POOL_START);
     assert_has_device(&shim, &id)?;

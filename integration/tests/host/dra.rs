@@ -7,13 +7,10 @@ use anyhow::{Result, ensure};
 use cri_shim_integration::host::api_server::{self, DRIVER, allocate};
 use cri_shim_integration::host::{Node, Service};
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::tools::plugins;
 use cri_shim_integration::wait;
 
 use crate::plugins::gpus;
 use crate::{Suite, V1_7, assert_mentions, failure};
-
-const REGISTERED: &str = "a DRA driver registered";
 
 pub(crate) fn register(suite: &mut Suite) {
     suite.add(claims_live_as_long_as_their_pods, &[V1_7]);
@@ -32,25 +29,15 @@ fn claims_live_as_long_as_their_pods(node: &mut Node) -> Result<()> {
     let refusal = failure(node.shim().launch(&Pod::new("web"), &app(&claim)));
     assert_mentions(&refusal, &["claim default/shared: no DRA driver", DRIVER]);
     for api in ["v1beta1", "v1"] {
-        a_shared_claim_goes_with_its_last_pod(node, &start_driver(node, api)?, &claim)?;
+        a_shared_claim_goes_with_its_last_pod(node, &node.start_dra_driver(api)?, &claim)?;
     }
-    let driver = start_driver(node, "v1")?;
+    let driver = node.start_dra_driver("v1")?;
     a_failed_prepare_is_undone(node, &driver, &claim)?;
 
     let pod = node.shim().run_pod(&Pod::new("web"))?;
     node.shim().launch_in(&pod, &app(&claim))?;
     drop((control_plane, driver));
     unprepare_needs_only_the_record(node, &pod.id)
-}
-
-fn start_driver(node: &Node, api: &str) -> Result<Service> {
-    let before = node.shim_log().matches(REGISTERED).count();
-    let [registry, data] = ["registry", "driver"].map(|dir| node.path(dir).display().to_string());
-    let dirs = ["-registry-dir", &registry, "-data-dir", &data];
-    let rest = ["-cdi-dir=cdi", "-kubeconfig=kubeconfig", "-api", api];
-    let driver = node.spawn(&plugins::dra_driver()?, &[dirs, rest].concat())?;
-    node.await_log(REGISTERED, before + 1)?;
-    Ok(driver)
 }
 
 fn app(claims: &str) -> Container {
@@ -119,7 +106,7 @@ fn unprepare_needs_only_the_record(node: &mut Node, pod: &str) -> Result<()> {
     node.start_shim()?;
 
     fs::write(node.path("driver/fail"), "")?;
-    let driver = start_driver(node, "v1")?;
+    let driver = node.start_dra_driver("v1")?;
     await_output(&driver, "cannot unprepare shared\n")?;
     fs::remove_file(node.path("driver/fail"))?;
     await_output(&driver, "\nunprepare shared\n")?;

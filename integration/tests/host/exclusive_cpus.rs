@@ -48,9 +48,7 @@ fn others_leave_first_and_return_afterwards(node: &mut Node) -> Result<()> {
     let late = crictl.create(&crictl.run_pod(&Pod::new("late"))?, &Container::new("app"))?;
     assert_eq!(cpus(&shared)?, two);
 
-    let pid = direct.json(&["inspect", &shared])?["info"]["pid"]
-        .as_u64()
-        .context("no pid")?;
+    let pid = direct.pid(&shared)?.into();
     let app = Container::new("app").whole_cpus(1).watching_cpus_of(pid);
     let without = direct.launch(&guaranteed(node, "direct"), &app)?;
     assert_eq!(cpus(&without)?, fixtures::online_cpus()?);

@@ -15,11 +15,8 @@ use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::wait;
 
 use crate::cdi::{assert_has_device, with_device};
-use crate::userns::isolated_pod;
+use crate::userns::{AGENTS, isolated_pod};
 use crate::{Suite, V1_7, V2, assert_mentions, assert_omits, failure};
-
-/// Outside the pool.
-const AGENTS_IDS: u32 = 1 << 24;
 
 pub(crate) fn register(suite: &mut Suite) {
     let v1_7 = V1_7.with_wrapper();
@@ -31,7 +28,7 @@ pub(crate) fn register(suite: &mut Suite) {
 }
 
 /// Lists, stops and removes a pod and its running container, through the shim.
-fn assert_teardown_works(node: &Node, pod: &Sandbox, id: &str) -> Result<()> {
+pub(crate) fn assert_teardown_works(node: &Node, pod: &Sandbox, id: &str) -> Result<()> {
     let shim = node.shim();
     assert_mentions(&shim.run(&["pods", "--quiet"])?, &[&pod.id]);
     assert_mentions(&shim.run(&["ps", "--quiet"])?, &[id]);
@@ -108,7 +105,7 @@ fn containerd_is_upgraded_under_running_pods(node: &mut Node) -> Result<()> {
     let created = shim.create(&plain, &app("created"))?;
     let isolated = shim.run_pod(&isolated_pod())?;
     let old = shim.launch_in(&isolated, &app("old"))?;
-    let unshimmed = direct.run_pod(&Pod::new("unshimmed").user_namespace(AGENTS_IDS))?;
+    let unshimmed = direct.run_pod(&Pod::new("unshimmed").user_namespace(AGENTS))?;
 
     node.change_to(V2.with_wrapper())?;
 
@@ -133,7 +130,7 @@ fn containerd_is_upgraded_under_running_pods(node: &mut Node) -> Result<()> {
 
     // A pod keeps its 1.7 runc shim, which cannot mount what 2.x makes for a user namespace.
     let late = Container::new("late");
-    let bare = failure(direct.launch_in(&unshimmed, &late.clone().user_namespace(AGENTS_IDS)));
+    let bare = failure(direct.launch_in(&unshimmed, &late.clone().user_namespace(AGENTS)));
     assert_mentions(&bare, &["failed to mount rootfs"]);
     let explained = failure(shim.launch_in(&isolated, &late));
     assert_mentions(

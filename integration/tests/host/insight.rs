@@ -3,12 +3,13 @@
 use std::fs;
 
 use anyhow::{Context, Result};
-use cri_shim_integration::host::fixtures::{self, HOOKED_DEVICE, POOL_POLICY, POOL_START};
+use cri_shim_integration::host::fixtures::{self, HOOKED_DEVICE, POOL_START};
 use cri_shim_integration::host::{BUSYBOX, Node};
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::workspace;
 use serde_json::Value;
 
+use crate::userns::isolated_pod;
 use crate::{Suite, V2, assert_mentions, assert_omits};
 
 pub(crate) fn register(suite: &mut Suite) {
@@ -22,15 +23,12 @@ fn report(node: &Node, args: &[&str]) -> Result<Value> {
 }
 
 fn with_every_edit(node: &mut Node) -> Result<(Pod, Container)> {
-    node.set_policy(&format!(
-        "{POOL_POLICY}\n{}",
-        fixtures::reserve_first_cpu()?.1
-    ))?;
+    node.set_policy(&fixtures::pool_and_reserved_cpu()?)?;
     let app = Container::new("app")
         .cdi_device(HOOKED_DEVICE)
         .annotation("cri-shim/memory-request", "64Mi")
         .resource("memory_limit_in_bytes", 128 << 20);
-    Ok((Pod::new("web").annotation("cri-shim/userns", "auto"), app))
+    Ok((isolated_pod(), app))
 }
 
 fn explain_gives_the_live_plan(node: &mut Node) -> Result<()> {

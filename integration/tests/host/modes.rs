@@ -1,7 +1,7 @@
 //! Audit mode reports what it would do, and it and `off` change nothing.
 
 use anyhow::Result;
-use cri_shim_integration::host::fixtures::{self, DEVICE, POOL_POLICY};
+use cri_shim_integration::host::fixtures::{self, DEVICE};
 use cri_shim_integration::host::{CLOSED_REGISTRY, Node};
 use cri_shim_integration::spec::{Container, Pod};
 
@@ -27,8 +27,8 @@ fn off_changes_nothing(node: &mut Node) -> Result<()> {
 }
 
 fn assert_changes_nothing(node: &mut Node, mode: &str) -> Result<()> {
-    let cpus = fixtures::reserve_first_cpu()?.1;
-    node.set_policy(&format!("mode = \"{mode}\"\n{POOL_POLICY}\n{cpus}"))?;
+    let policy = fixtures::pool_and_reserved_cpu()?;
+    node.set_policy(&format!("mode = \"{mode}\"\n{policy}"))?;
     let (direct, shim) = (node.direct(), node.shim());
     let all_cpus = direct.cpus(&direct.launch(&isolated_pod(), &with_device())?)?;
 

@@ -7,12 +7,9 @@ use std::{fs, thread};
 use anyhow::{Result, ensure};
 use cri_shim_integration::host::{Crictl, Node, Service};
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::tools::plugins;
 use cri_shim_integration::wait;
 
 use crate::{CRIO, Suite, V1_6, V1_7, V2, assert_mentions, failure};
-
-const REGISTERED: &str = "a device plugin registered";
 
 pub(crate) fn register(suite: &mut Suite) {
     suite.add(
@@ -32,16 +29,7 @@ pub(crate) fn host_plugin(node: &mut Node) -> Result<Service> {
         "[hosting]\ndevice_plugin_dir = {:?}",
         node.path("plugins")
     ))?;
-    start_plugin(node)
-}
-
-fn start_plugin(node: &Node) -> Result<Service> {
-    let before = node.shim_log().matches(REGISTERED).count();
-    let [dir, control] = ["plugins", "gpu"].map(|name| node.path(name).display().to_string());
-    let args = ["-dir", &dir, "-control", &control, "-cdi-dir=cdi"];
-    let plugin = node.spawn(&plugins::device_plugin()?, &args)?;
-    node.await_log(REGISTERED, before + 1)?;
-    Ok(plugin)
+    node.start_device_plugin()
 }
 
 pub(crate) fn app(gpus: u8) -> Container {
@@ -122,7 +110,7 @@ fn devices_outlast_restarts_and_end_with_their_pod(node: &mut Node) -> Result<()
 
     node.kill_shim();
     node.start_shim()?;
-    node.await_log(REGISTERED, 2)?;
+    node.await_log("a device plugin registered", 2)?;
     drop(plugin);
     node.await_log("a device plugin disconnected", 1)?;
     let shim = node.shim();
@@ -131,7 +119,7 @@ fn devices_outlast_restarts_and_end_with_their_pod(node: &mut Node) -> Result<()
         &["has disconnected"],
     );
 
-    let plugin = start_plugin(node)?;
+    let plugin = node.start_device_plugin()?;
     fs::write(node.path("gpu/unhealthy-gpu0"), "")?;
     wait::until("the change of health", Duration::from_secs(30), || {
         let refusal = failure(shim.create(&second, &app(3)));

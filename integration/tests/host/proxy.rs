@@ -1,6 +1,5 @@
 //! Calls that the shim has no reason to change work as they do without it.
 
-use std::fs;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -84,12 +83,12 @@ fn answers_and_errors_are_the_runtimes(node: &mut Node) -> Result<()> {
 
 fn events_stream(node: &mut Node) -> Result<()> {
     let shim = node.shim();
-    let (_watcher, events) = shim.spawn(&["events"])?;
+    let watcher = shim.spawn(&["events"])?;
     // The subscription starts at a moment that crictl does not report.
     wait::until("a container's events", PATIENCE, || {
         let id = shim.launch(&Pod::new("web"), &Container::new("app"))?;
         wait::until("its start", Duration::from_secs(3), || {
-            let seen = fs::read_to_string(&events)?;
+            let seen = watcher.output();
             ensure!(
                 seen.contains(&id) && seen.contains("CONTAINER_STARTED_EVENT"),
                 "crictl printed {seen:?}"

@@ -136,7 +136,7 @@ fn images_may_come_from_another_socket(node: &mut Node) -> Result<()> {
 
 fn a_stalled_pull_holds_up_nothing(node: &mut Node) -> Result<()> {
     let shim = node.shim();
-    let (_pull, output) = shim.spawn(&["pull", &image_with(Fault::Stall)])?;
+    let stalled = shim.spawn(&["pull", &image_with(Fault::Stall)])?;
     let downloading = || {
         ensure!(node.ctr(&["content", "active"])?.contains("layer-sha256"));
         Ok(())
@@ -145,6 +145,6 @@ fn a_stalled_pull_holds_up_nothing(node: &mut Node) -> Result<()> {
 
     shim.run(&["pull", BUSYBOX])?;
     shim.launch(&Pod::new("web"), &Container::new("app"))?;
-    assert_eq!(std::fs::read_to_string(output)?, "", "the pull has ended");
+    assert_eq!(stalled.output(), "", "the pull has ended");
     Ok(())
 }

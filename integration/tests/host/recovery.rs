@@ -5,10 +5,11 @@ use std::path::Path;
 
 use anyhow::Result;
 use cri_shim_integration::host::Node;
-use cri_shim_integration::host::fixtures::{self, POOL_POLICY, parse_cpus};
+use cri_shim_integration::host::fixtures::{self, parse_cpus};
 use cri_shim_integration::spec::{Container, Pod};
 
 use crate::cdi::{assert_has_device, with_device};
+use crate::faults::assert_teardown_works;
 use crate::userns::isolated_pod;
 use crate::{CRIO, Suite, V1_6, V1_7, V2, assert_mentions, failure};
 
@@ -89,33 +90,23 @@ fn teardown_works_with_unusable_folders(node: &mut Node) -> Result<()> {
 
 /// One pod goes under the shim that saw the damage happen, the other under a restarted one.
 fn teardown_works_after(node: &mut Node, damage: fn(&Path) -> Result<()>) -> Result<()> {
-    node.set_policy(&format!(
-        "{POOL_POLICY}\n{}",
-        fixtures::reserve_first_cpu()?.1
-    ))?;
+    node.set_policy(&fixtures::pool_and_reserved_cpu()?)?;
     let app = Container::new("app").mount(&fixtures::volume(node)?, "/data");
     let mut pods = Vec::new();
     for _ in 0..2 {
         let sandbox = node.shim().run_pod(&isolated_pod())?;
         let id = node.shim().launch_in(&sandbox, &app)?;
         assert!(node.shim().plan_file(&id)?.is_some_and(|f| f.exists()));
-        pods.push((sandbox.id, id));
+        pods.push((sandbox, id));
     }
 
     damage(&node.run_dir())?;
     damage(&node.state_dir())?;
 
     for (pod, id) in &pods {
-        let shim = node.shim();
-        assert_mentions(&shim.run(&["pods", "--quiet"])?, &[pod]);
-        assert_mentions(&shim.run(&["ps", "--quiet"])?, &[id]);
-        assert_eq!(shim.status(id)?["state"], "CONTAINER_RUNNING");
-        shim.run(&["inspectp", pod])?;
-        shim.run(&["stop", "--timeout=10", id])?;
-        assert!(node.processes_of(id)?.is_empty());
-        shim.run(&["rm", id])?;
-        shim.run(&["stopp", pod])?;
-        shim.run(&["rmp", pod])?;
+        assert_eq!(node.shim().status(id)?["state"], "CONTAINER_RUNNING");
+        node.shim().run(&["inspectp", &pod.id])?;
+        assert_teardown_works(node, pod, id)?;
         node.start_shim()?;
     }
     assert_eq!(node.direct().run(&["pods", "--quiet"])?, "");

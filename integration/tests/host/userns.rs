@@ -37,21 +37,11 @@ pub(crate) fn register(suite: &mut Suite) {
 }
 
 /// A node agent's range, outside the pool.
-const AGENTS: u32 = 3 * POOL_START;
+pub(crate) const AGENTS: u32 = 3 * POOL_START;
 
 /// A CRI `Int64Value`.
 fn id(value: u32) -> Value {
     json!({"value": value})
-}
-
-/// `container` with one volume, as a kubelet sends it for `hostUsers: false`.
-fn from_agent(container: Container, volume: &std::path::Path) -> Container {
-    let ids = json!([{"host_id": AGENTS, "container_id": 0, "length": RANGE}]);
-    container
-        .user_namespace(AGENTS)
-        .mount(volume, "/data")
-        .mount_option("uidMappings", ids.clone())
-        .mount_option("gidMappings", ids)
 }
 
 pub(crate) fn isolated_pod() -> Pod {

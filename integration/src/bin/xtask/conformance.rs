@@ -7,8 +7,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use cri_shim_integration::host::fixtures::{self, POOL_POLICY};
-use cri_shim_integration::host::{self, Node, REGISTRY, Setup};
+use cri_shim_integration::host::{self, Node, REGISTRY, Setup, fixtures};
 use cri_shim_integration::registry::stand_ins;
 use cri_shim_integration::tools::{Containerd, critest};
 use cri_shim_integration::workspace;
@@ -148,9 +147,7 @@ fn equip(node: &mut Node) -> Result<()> {
     fs::write(file, network.to_string())?;
     node.start_runtime()?;
 
-    // With a CPU reserved, every container is planned, edited and verified.
-    let (_, cpu_policy) = fixtures::reserve_first_cpu()?;
-    node.set_policy(&format!("{POOL_POLICY}\n{cpu_policy}"))
+    node.set_policy(&fixtures::pool_and_reserved_cpu()?)
 }
 
 /// critest names no cgroup parent, so containerd makes its default one, outside the node's.

@@ -24,16 +24,12 @@ pub(super) fn register(suite: &mut Suite) {
 }
 
 /// Returns when the plugin hangs on a create that wants all devices. Dropping that cancels it.
-fn hung_create<'a>(
-    node: &'a Node,
-    plugin: &Service,
-    pod: &Sandbox,
-) -> Result<impl Sized + use<'a>> {
+fn hung_create(node: &Node, plugin: &Service, pod: &Sandbox) -> Result<Service> {
     fs::write(node.path("gpu/hang"), "")?;
     let config = node.path("requests/hung.json").display().to_string();
     fs::write(&config, app(4).json(BUSYBOX).to_string())?;
     let create = ["create", "--no-pull", &pod.id, &config, &pod.config];
-    let (caller, _) = node.shim().spawn(&create)?;
+    let caller = node.shim().spawn(&create)?;
     wait::until("the call to the plugin", PATIENCE, || {
         ensure!(plugin.output().contains("Allocate"));
         Ok(())

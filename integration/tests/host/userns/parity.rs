@@ -4,15 +4,15 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, RANGE, SECRET};
-use cri_shim_integration::host::{BUSYBOX, Crictl, Node};
+use cri_shim_integration::host::{Crictl, Node};
 use cri_shim_integration::image::{IDLE, Image};
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::wait;
 use serde_json::json;
 
-use super::{AGENTS, from_agent, id, isolated_pod};
+use super::{AGENTS, id, isolated_pod};
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
 
 pub(super) fn register(suite: &mut Suite) {
@@ -29,7 +29,7 @@ fn the_agents_mapped_volume_works(node: &mut Node) -> Result<()> {
         Pod::new("web").user_namespace(AGENTS),
         fixtures::volume(node)?,
     );
-    let app = |name| from_agent(Container::new(name), &volume);
+    let app = |name| Container::new(name).user_namespace_with_volume(AGENTS, &volume);
     if node.setup().wrapper {
         assert_mentions(
             &failure(node.direct().launch(&pod, &app("app"))),
@@ -48,15 +48,7 @@ fn the_agents_mapped_volume_works(node: &mut Node) -> Result<()> {
 
 fn the_runtimes_own_files_belong_to_the_pod(node: &mut Node) -> Result<()> {
     // The image has the folder of one of its volumes, and lacks the other's.
-    let archive = node.path("image.tar");
-    let image = Image::busybox()?.with_volumes(&["/root", "/cache"])?;
-    image.write_archive(BUSYBOX, &archive)?;
-    node.ctr(&["images", "import", &archive.to_string_lossy()])?;
-    let digest = &image.config.digest;
-    wait::until("the image", Duration::from_secs(30), || {
-        ensure!(node.direct().json(&["inspecti", BUSYBOX])?["status"]["id"] == **digest);
-        Ok(())
-    })?;
+    node.replace_busybox(&Image::busybox()?.with_volumes(&["/root", "/cache"])?)?;
     node.set_policy(POOL_POLICY)?;
 
     let owners = "stat -c %u:%g /etc/hosts /etc/hostname /etc/resolv.conf /root /cache | sort -u";
@@ -88,10 +80,7 @@ fn first_log(crictl: &Crictl, id: &str) -> Result<String> {
     wait::until("a line of log", Duration::from_secs(30), || {
         let log = fs::read_to_string(path.as_str().unwrap_or_default())?;
         let text = log.lines().next().and_then(|line| line.split_once(" F "));
-        Ok(text
-            .ok_or_else(|| anyhow::anyhow!("it is {log:?}"))?
-            .1
-            .to_owned())
+        Ok(text.with_context(|| format!("it is {log:?}"))?.1.to_owned())
     })
 }
 
@@ -104,7 +93,8 @@ fn advertised(crictl: &Crictl) -> Result<Vec<String>> {
     Ok(able.map(name).collect())
 }
 
-fn await_log(node: &Node, text: &str) -> Result<()> {
+/// Calls Status until the shim has logged `text`.
+fn await_verdict(node: &Node, text: &str) -> Result<()> {
     wait::until(text, Duration::from_secs(30), || {
         node.shim().run(&["info"])?;
         ensure!(node.shim_log().contains(text));
@@ -113,7 +103,7 @@ fn await_log(node: &Node, text: &str) -> Result<()> {
 }
 
 fn status_lists_the_handlers_that_can_deliver(node: &mut Node) -> Result<()> {
-    await_log(node, "advertising user namespaces")?;
+    await_verdict(node, "advertising user namespaces")?;
     assert_eq!(advertised(&node.direct())?, [""; 0]);
     assert_eq!(advertised(&node.shim())?, ["", "runc"]);
 
@@ -127,7 +117,7 @@ fn status_is_otherwise_unchanged(node: &mut Node) -> Result<()> {
         true => "detected the runtime",
         false => "does not call cri-shim-oci",
     };
-    await_log(node, sign)?;
+    await_verdict(node, sign)?;
     let mut lists = [advertised(&node.direct())?, advertised(&node.shim())?];
     lists.iter_mut().for_each(|list| list.sort());
     assert_eq!(lists[0], lists[1]);
@@ -148,7 +138,7 @@ fn an_old_oci_runtime_is_named(node: &mut Node) -> Result<()> {
     )?;
     node.set_policy(POOL_POLICY)?;
 
-    await_log(node, "predates runc 1.2")?;
+    await_verdict(node, "predates runc 1.2")?;
     let shim = node.shim();
     assert_eq!(advertised(&shim)?, [""; 0]);
     let sandbox = shim.run_pod(&isolated_pod())?;

@@ -15,7 +15,7 @@ use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::wait;
 use nix::mount::{MsFlags, mount};
 
-use super::{AGENTS, from_agent, id, isolated_pod};
+use super::{AGENTS, id, isolated_pod};
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
 
 pub(super) fn register(suite: &mut Suite) {
@@ -140,7 +140,7 @@ fn an_unmappable_filesystem_is_named(node: &mut Node) -> Result<()> {
     let volume = mount_new(node, node.path("volume"), "ramfs", "")?;
     let (direct, shim) = (node.direct(), node.shim());
     let agents_pod = Pod::new("web").user_namespace(AGENTS);
-    let agents = from_agent(Container::new("app"), &volume);
+    let agents = Container::new("app").user_namespace_with_volume(AGENTS, &volume);
     if !node.setup().wrapper {
         let error = failure(direct.launch(&agents_pod, &agents));
         assert_mentions(&error, &["MOUNT_ATTR_IDMAP"]);
@@ -229,8 +229,7 @@ fn a_container_under_chroot_is_left_running(node: &mut Node) -> Result<()> {
         .create(&node.shim().run_pod(&isolated_pod())?, &app)?;
     node.kill_shim();
     node.direct().start(&id)?;
-    let patience = Duration::from_secs(30);
-    wait::until("the chroot", patience, || {
+    wait::until("the chroot", Duration::from_secs(30), || {
         ensure!(
             node.direct()
                 .proc_file(&id, "cmdline")?
@@ -239,10 +238,7 @@ fn a_container_under_chroot_is_left_running(node: &mut Node) -> Result<()> {
         Ok(())
     })?;
     node.start_shim()?;
-    wait::until("the read-back", patience, || {
-        ensure!(node.shim_log().contains("it has changed its root"));
-        Ok(())
-    })?;
+    node.await_log("it has changed its root", 1)?;
     assert_eq!(node.shim().status(&id)?["state"], "CONTAINER_RUNNING");
     Ok(())
 }

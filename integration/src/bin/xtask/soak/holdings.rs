@@ -104,10 +104,7 @@ impl Holdings {
 }
 
 fn cpus_of(node: &Node, pid: u32) -> Result<Vec<u32>> {
-    let status = node.read(&format!("/proc/{pid}/status"))?;
-    let mut lines = status.lines();
-    let list = lines.find_map(|line| line.strip_prefix("Cpus_allowed_list:"));
-    parse_cpus(list.context("no Cpus_allowed_list")?)
+    parse_cpus(&node.cpus_of(pid)?)
 }
 
 pub(super) fn await_all_freed(

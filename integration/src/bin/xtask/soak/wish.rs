@@ -9,7 +9,6 @@ use cri_shim_integration::host::fixtures::{DEVICE, POOL_START, RANGE, SECRET, pa
 use cri_shim_integration::image::IDLE;
 use cri_shim_integration::spec::{Container, Pod};
 use fastrand::Rng;
-use serde_json::json;
 
 use super::equipment::{CLAIMED, Equipment, POOL_RANGES};
 
@@ -110,14 +109,11 @@ impl Wish {
         let mut app = Container::new("app")
             .script(&format!("ATTEMPT={attempt}\n{TESTIFY}\n{IDLE}"))
             .annotation("cri-shim/memory-request", "64Mi")
-            .resource("memory_limit_in_bytes", 128 << 20)
-            .mount(volume, "/data");
-        if let Isolation::ByAgent(first) = self.isolation {
-            let ids = json!([{"host_id": first, "container_id": 0, "length": RANGE}]);
-            app = app.user_namespace(first);
-            app = app.mount_option("uidMappings", ids.clone());
-            app = app.mount_option("gidMappings", ids);
-        }
+            .resource("memory_limit_in_bytes", 128 << 20);
+        app = match self.isolation {
+            Isolation::ByAgent(first) => app.user_namespace_with_volume(first, volume),
+            _ => app.mount(volume, "/data"),
+        };
         if self.cdi_device {
             app = app.cdi_device(DEVICE);
         }
@@ -131,9 +127,7 @@ impl Wish {
             app = app.annotation("cri-shim/claims", &node.claims[claim]);
         }
         if self.exclusive_cpu {
-            app = app.resource("cpu_shares", 1024);
-            app = app.resource("cpu_quota", 100_000);
-            app = app.resource("cpu_period", 100_000);
+            app = app.whole_cpus(1);
         }
         app
     }
