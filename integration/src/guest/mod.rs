@@ -24,16 +24,19 @@ use crate::tools::kubernetes;
 /// The limit of every wait. An emulated guest on a busy machine is slow, and speed is not tested.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
-/// Fetches all that needs no root. The first boot adds the root image and QEMU.
+/// Fetches all that a [`Guest`] needs and that takes no root. The first boot adds the root image
+/// and QEMU.
 pub fn provision() -> Result<()> {
     supported()?;
     payload::programs()?;
-    debian::mmdebstrap_script()?;
+    debian::mmdebstrap_script().map(drop)
+}
+
+/// The same, and what a [`Cluster`] needs.
+pub fn provision_cluster() -> Result<()> {
+    provision()?;
     kubernetes::kubelet()?;
-    kubernetes::api_server()?;
-    kubernetes::kubectl()?;
-    kubernetes::etcd()?;
-    Ok(())
+    kubernetes::provision_control_plane()
 }
 
 /// The guest runs the programs that were built for this machine.

@@ -25,6 +25,13 @@ pub fn etcd() -> Result<PathBuf> {
     fitting("etcd", |version| version >= Version(3, 4, 0)).map_or_else(|| fetched("etcd"), Ok)
 }
 
+/// Gets etcd, the API server and kubectl.
+pub fn provision_control_plane() -> Result<()> {
+    [etcd, api_server, kubectl]
+        .into_iter()
+        .try_for_each(|part| part().map(drop))
+}
+
 fn is_pinned(version: Version) -> bool {
     matches!(version, Version(1, MINOR, _))
 }

@@ -59,14 +59,9 @@ pub(crate) fn provision() -> Result<()> {
     host::provision()?;
     Containerd::V1_7.bin_dir()?;
     Containerd::V2.bin_dir()?;
-    let parts = [
-        plugins::device_plugin,
-        plugins::dra_driver,
-        kubernetes::api_server,
-        kubernetes::etcd,
-        kubernetes::kubectl,
-    ];
-    parts.into_iter().try_for_each(|part| part().map(drop))
+    plugins::device_plugin()?;
+    plugins::dra_driver()?;
+    kubernetes::provision_control_plane()
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {

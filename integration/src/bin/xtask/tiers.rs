@@ -104,8 +104,7 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
             None => args.push(format!("--skip={part}")),
         }
     }
-    let dra = (plugins::dra_driver().and(kubernetes::api_server()))
-        .and(kubernetes::etcd().and(kubernetes::kubectl()));
+    let dra = kubernetes::provision_control_plane().and_then(|()| plugins::dra_driver());
     for (tests, parts) in [("plugins::", plugins::device_plugin()), ("dra::", dra)] {
         if report.require(tests, parts).is_none() {
             args.push(format!("--skip={tests}"));
@@ -123,7 +122,7 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
 }
 
 fn guest_tier(report: &mut Report, test_args: &[String]) {
-    let ready = root::prefix().and_then(|sudo| guest::provision().map(|()| sudo));
+    let ready = root::prefix().and_then(|sudo| guest::provision_cluster().map(|()| sudo));
     if let Some(sudo) = report.require("guest tests", ready) {
         report.step("guest tests", || run_as_root(&sudo, "guest", test_args));
     }
