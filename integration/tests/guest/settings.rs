@@ -1,6 +1,6 @@
 //! Runs part of a check under other settings.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cri_shim_integration::guest::Guest;
 
 pub(crate) struct Settings {
@@ -31,7 +31,9 @@ impl Settings {
             guest.run(&["systemctl", "restart", self.service])
         };
         let original = guest.read(self.file)?;
-        let result = put(&change(&original)).and_then(|_| work());
+        let changed = change(&original);
+        ensure!(changed != original, "the change misses {}", self.file);
+        let result = put(&changed).and_then(|_| work());
         put(&original)?;
         result
     }

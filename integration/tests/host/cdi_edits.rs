@@ -7,7 +7,7 @@ use anyhow::Result;
 use cri_shim_integration::host::Node;
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, POOL_START};
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::tools;
+use cri_shim_integration::tools::{self, Containerd, Version};
 use serde_json::{Value, json};
 
 use crate::cdi::{assert_has_device, with_device};
@@ -64,7 +64,9 @@ fn a_network_device_moves_in(node: &mut Node) -> Result<()> {
 fn a_spec_too_new_for_the_runtime_needs_the_wrapper(node: &mut Node) -> Result<()> {
     let app = asking_for(node, "1.1.0", json!({"env": ["NEW=1"]}))?;
     // From containerd 2.2 on, no spec is too new.
-    if node.direct().launch(&Pod::new("web"), &app).is_err() {
+    if Version::of(&Containerd::V2.bin_dir()?.join("containerd"))? < Version(2, 2, 0) {
+        let bare = failure(node.direct().launch(&Pod::new("web"), &app));
+        assert_mentions(&bare, &["unresolvable CDI devices"]);
         let refusal = failure(node.shim().launch(&Pod::new("web"), &app));
         assert_mentions(&refusal, &["cri-shim: the CDI spec has version 1.1.0"]);
     }

@@ -71,7 +71,7 @@ fn a_stall_is_a_timeout(node: &mut Node) -> Result<()> {
     assert_omits(&failure(node.direct().run(&pull)), "PullTimeout");
     let error = failure(node.shim().run(&pull));
     assert_mentions(&error, &[&named("PullTimeout"), "context canceled"]);
-    Ok(())
+    node.await_log("PullTimeout", 1)
 }
 
 fn the_callers_timeout_is_not_the_pulls(node: &mut Node) -> Result<()> {
@@ -88,6 +88,7 @@ fn a_signed_url_loses_its_query(node: &mut Node) -> Result<()> {
     let error = failure(node.shim().run(&pull));
     assert_mentions(&error, &[&format!("{REGISTRY}/storage/layer")]);
     assert_omits(&error, SIGNATURE);
+    node.await_log("/storage/layer", 1)?;
     assert_omits(&node.shim_log(), SIGNATURE);
     Ok(())
 }
@@ -100,6 +101,7 @@ fn an_echoed_password_is_removed(node: &mut Node) -> Result<()> {
     let error = failure(node.shim().run(&pull));
     assert_mentions(&error, &[&named("Unauthorized")]);
     assert_omits(&error, encoded);
+    node.await_log("No entry for", 1)?;
     assert_omits(&node.shim_log(), encoded);
     Ok(())
 }

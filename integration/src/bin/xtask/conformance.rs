@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use self::verdicts::{Comparison, Verdicts};
 use crate::root;
 
-/// Below this many passes on 2.x alone, the stand-in images or the node have broken.
+/// Below this many passes without the shim, the stand-in images or the node have broken.
 const FEWEST_PASSES: usize = 85;
 
 #[derive(Args)]
@@ -62,11 +62,16 @@ fn compare(focus: Option<&str>) -> Result<()> {
     print!("{old}{current}");
 
     let mut faults = [old.losses(), current.losses()].concat();
-    if focus.is_none() {
+    // Where nothing passes directly, nothing can be lost.
+    let passes = [&old, &current].map(|line| line.direct.passes());
+    if focus.is_some() {
+        ensure!(passes != [0, 0], "no spec in focus passes directly");
+    } else {
         faults.extend(old.unmet_through_shim("UserNamespaces"));
-        let passes = current.direct.passes();
-        if passes < FEWEST_PASSES {
-            faults.push(format!("{passes} specs pass on 2.x, not {FEWEST_PASSES}"));
+        if passes.iter().any(|&passes| passes < FEWEST_PASSES) {
+            faults.push(format!(
+                "{passes:?} specs pass directly, not {FEWEST_PASSES} each"
+            ));
         }
     }
     ensure!(faults.is_empty(), "{}", faults.join("\n"));

@@ -1,6 +1,7 @@
 //! `cargo xtask test`: the tiers, quickest first. A failed step does not stop the later ones.
 
 use std::env;
+use std::process::Stdio;
 
 use anyhow::Result;
 use clap::{Args, ValueEnum};
@@ -8,6 +9,7 @@ use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::{self, Containerd, Version, go, kubernetes, plugins};
 use cri_shim_integration::workspace::{self, cargo};
 use cri_shim_integration::{guest, host};
+use serde_json::Value;
 
 use crate::report::Report;
 use crate::soak::{self, ShortRun};
@@ -17,9 +19,9 @@ use crate::{lint, root};
 enum Tier {
     /// rustfmt, clippy, gofmt, go vet and shellcheck
     Lint,
-    /// `cargo test`, and the check of our .proto files against Kubernetes' own
+    /// `cargo test`, and the checks of our .proto files and CDI against upstream's Go code
     Unit,
-    /// Real containers on this machine; needs root
+    /// Real containers on this machine, and a short soak; needs root
     Host,
     /// A real kubelet, cgroup v2 and swap in a virtual machine; needs root
     Guest,
@@ -112,10 +114,8 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
     }
     let soaks = test_args.is_empty() && report.require("soak", soak::provision()).is_some();
     let soak = soaks.then(ShortRun::start);
-    report.step("host tests", || {
-        eprintln!("with {}", versions.join(", "));
-        run_as_root(&sudo, "host", &args)
-    });
+    eprintln!("\nThe host tests use {}", versions.join(", "));
+    run_as_root(report, &sudo, "host", &args);
     if let Some(soak) = soak {
         report.step("soak", || soak?.finish());
     }
@@ -124,17 +124,28 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
 fn guest_tier(report: &mut Report, test_args: &[String]) {
     let ready = root::prefix().and_then(|sudo| guest::provision_cluster().map(|()| sudo));
     if let Some(sudo) = report.require("guest tests", ready) {
-        report.step("guest tests", || run_as_root(&sudo, "guest", test_args));
+        run_as_root(report, &sudo, "guest", test_args);
     }
 }
 
 /// Cargo compiles the test program as the user, and starts it behind `sudo`.
-fn run_as_root(sudo: &[String], target: &str, args: &[String]) -> Result<()> {
-    let mut cargo = cargo();
-    if !sudo.is_empty() {
-        let runner = serde_json::to_string(sudo)?;
-        cargo.arg(format!("--config=target.'cfg(unix)'.runner={runner}"));
+fn run_as_root(report: &mut Report, sudo: &[String], target: &str, args: &[String]) {
+    let tests = || {
+        let mut cargo = cargo();
+        if !sudo.is_empty() {
+            let runner = Value::from(sudo);
+            cargo.arg(format!("--config=target.'cfg(unix)'.runner={runner}"));
+        }
+        cargo.args(["test", "--locked", "--package=cri-shim-integration"]);
+        cargo.args(["--test", target, "--"]).args(args);
+        cargo
+    };
+    let name = format!("{target} tests");
+    // The test program counts a run of no tests as a success.
+    let list = || tests().arg("--list").stderr(Stdio::inherit()).read();
+    if !args.is_empty() && list().is_ok_and(|names| names.is_empty()) {
+        report.skip(&name, &format!("none matches {args:?}"));
+    } else {
+        report.step(&name, || tests().run());
     }
-    cargo.args(["test", "--locked", "--package=cri-shim-integration"]);
-    cargo.args(["--test", target, "--"]).args(args).run()
 }

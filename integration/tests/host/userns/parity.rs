@@ -118,9 +118,15 @@ fn status_is_otherwise_unchanged(node: &mut Node) -> Result<()> {
         false => "does not call cri-shim-oci",
     };
     await_verdict(node, sign)?;
-    let mut lists = [advertised(&node.direct())?, advertised(&node.shim())?];
-    lists.iter_mut().for_each(|list| list.sort());
-    assert_eq!(lists[0], lists[1]);
+    let status = |crictl: Crictl| -> Result<_> {
+        let mut info = crictl.json(&["info"])?;
+        // containerd lists them in any order.
+        if let Some(handlers) = info["runtimeHandlers"].as_array_mut() {
+            handlers.sort_by_key(|handler| handler["name"].to_string());
+        }
+        Ok(info)
+    };
+    assert_eq!(status(node.shim())?, status(node.direct())?);
     Ok(())
 }
 
