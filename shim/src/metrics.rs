@@ -1,4 +1,4 @@
-//! Prometheus metrics. Every label's values come from a fixed list or from the configuration.
+//! Prometheus metrics. No label's value comes from a pod or a caller.
 
 mod calls;
 mod server;

@@ -49,9 +49,16 @@ const METHODS: &[&str] = &[
     "RuntimeConfig",
     "GetContainerEvents",
     "CheckpointContainer",
+    "CheckpointPod",
     "RestorePod",
     "ListMetricDescriptors",
     "ListPodSandboxMetrics",
+    "StreamContainers",
+    "StreamPodSandboxes",
+    "StreamImages",
+    "StreamContainerStats",
+    "StreamPodSandboxStats",
+    "StreamPodSandboxMetrics",
 ];
 
 type Labels = [(&'static str, &'static str); 2];
@@ -154,5 +161,20 @@ impl Drop for Measured {
         CODES
             .get_or_create(&[("method", self.method), ("code", code)])
             .inc();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_streaming_lists_have_labels_of_their_own() {
+        assert_eq!(
+            method_label("RuntimeService/StreamContainers"),
+            "StreamContainers"
+        );
+        assert_eq!(method_label("ImageService/StreamImages"), "StreamImages");
+        assert_eq!(method_label("RuntimeService/StreamAnything"), "other");
     }
 }
