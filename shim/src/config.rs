@@ -20,6 +20,9 @@ pub(crate) use self::file::{ConfigFile, Loaded, parse};
 pub(crate) use self::live::LiveConfig;
 pub(crate) use self::sockets::SocketFlags;
 
+pub(crate) const DEFAULT_FILE: &str = "/etc/cri-shim/config.toml";
+pub(crate) const DEFAULT_SOCKET: &str = "/run/cri-shim/cri-shim.sock";
+
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Config {
@@ -44,7 +47,7 @@ pub(crate) struct Config {
 impl Default for Config {
     fn default() -> Self {
         Self {
-            listen: Endpoint::at("/run/cri-shim/cri-shim.sock"),
+            listen: Endpoint::at(DEFAULT_SOCKET),
             runtime_endpoint: None,
             image_endpoint: None,
             state_dir: "/var/lib/cri-shim".into(),

@@ -17,7 +17,7 @@ pub(crate) use self::authority::AuthorityFix;
 pub(crate) use self::listeners::Listeners;
 pub(crate) use self::server::serve;
 pub(crate) use self::unary::{Reply, UnaryCall};
-pub(crate) use self::upstream::Upstream;
+pub(crate) use self::upstream::{USUAL_SOCKETS, Upstream};
 use crate::calls::Shim;
 
 pub(crate) type Request = http::Request<Body>;

@@ -7,7 +7,7 @@ pub(crate) mod clients;
 pub(crate) mod dependents;
 mod handlers;
 pub(crate) mod install;
-mod links;
+pub(crate) mod links;
 pub(crate) mod live;
 pub(crate) mod owner;
 pub(crate) mod record;
@@ -24,6 +24,7 @@ use anyhow::{Context, Result, bail};
 use self::clients::{Kubelet, Service};
 use self::tree::Tree;
 use crate::config::{self, Config};
+use crate::proxy::USUAL_SOCKETS;
 use crate::runtime::Family;
 
 pub(crate) const SOCKET_UNIT: &str = "cri-shim.socket";
@@ -41,17 +42,11 @@ pub(crate) const ENABLING_LINKS: [(&str, &str); 2] = [
 ];
 
 /// The two sockets of `cri-shim.socket`.
-pub(crate) const SOCKET: &str = "/run/cri-shim/cri-shim.sock";
+const SOCKET: &str = config::DEFAULT_SOCKET;
 pub(crate) const CRI_O_NAMED_SOCKET: &str = "/run/cri-shim/run/crio/crio.sock";
 
 const CONFIG_DIR: &str = "/etc/cri-shim";
-const CONFIG_FILE: &str = "/etc/cri-shim/config.toml";
-
-/// Each runtime's usual socket, and a file that shows it in a root where nothing runs.
-const RUNTIMES: [(&str, &str); 2] = [
-    ("/run/containerd/containerd.sock", handlers::CONTAINERD_FILE),
-    ("/run/crio/crio.sock", handlers::CRI_O_DIR),
-];
+const CONFIG_FILE: &str = config::DEFAULT_FILE;
 
 pub(crate) fn is_shim_socket(tree: &Tree, config: &Config, socket: &Path) -> bool {
     let own = [SOCKET, CRI_O_NAMED_SOCKET].map(Path::new);
@@ -79,14 +74,20 @@ pub(crate) fn runtime_socket(
             return Ok(endpoint.path().into());
         }
     }
-    let mut found = Vec::from_iter(RUNTIMES.iter().filter(|(socket, _)| tree.exists(socket)));
+    let mut found = Vec::from_iter(USUAL_SOCKETS.into_iter().filter(|path| tree.exists(path)));
     if found.is_empty() {
-        found.extend(RUNTIMES.iter().filter(|(_, file)| tree.exists(file)));
+        // In a root where nothing runs, only its files show a runtime.
+        let [containerd, cri_o, _k3s] = USUAL_SOCKETS;
+        found.extend(tree.exists(handlers::CONTAINERD_FILE).then_some(containerd));
+        found.extend(tree.exists(handlers::CRI_O_DIR).then_some(cri_o));
     }
     match found[..] {
-        [(socket, _)] => Ok(socket.into()),
+        [socket] => Ok(socket.into()),
         [] => bail!("found neither containerd nor CRI-O; set runtime_endpoint in {CONFIG_FILE}"),
-        _ => bail!("found both containerd and CRI-O; set runtime_endpoint in {CONFIG_FILE}"),
+        _ => bail!(
+            "found several runtimes ({}); set runtime_endpoint in {CONFIG_FILE}",
+            found.join(", ")
+        ),
     }
 }
 

@@ -5,6 +5,8 @@ mod features;
 mod machine;
 mod node;
 mod runtime;
+#[cfg(test)]
+mod tests;
 
 use std::io::IsTerminal;
 use std::process::ExitCode;
@@ -29,7 +31,7 @@ pub(crate) struct Args {
     output: Output,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 enum Status {
     Ok,

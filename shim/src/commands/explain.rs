@@ -21,6 +21,7 @@ use crate::config::{Config, ConfigFile, Mode};
 use crate::features::{Features, Hosting, Pod, Reservation, sent_mapping};
 use crate::node::Node;
 use crate::runtime::Runtime;
+use crate::setup::live::block_on;
 
 /// The exit code when the input is sound and the shim would refuse some of it.
 const WOULD_REFUSE: u8 = 3;
@@ -115,13 +116,13 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         "--memory must be more than 0, such as 16Gi"
     );
 
-    let executor = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
     let mut containers = Vec::new();
-    for subject in &subjects {
-        containers.extend(executor.block_on(explain(subject, config.clone(), &node))?);
-    }
+    block_on(async {
+        for subject in &subjects {
+            containers.extend(explain(subject, config.clone(), &node).await?);
+        }
+        Ok(())
+    })?;
     let explanation = Explanation {
         node: NodeFacts {
             memory_bytes: capacity.memory,

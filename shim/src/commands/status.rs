@@ -14,17 +14,18 @@ use cri_shim_agent::pull::History;
 use cri_shim_oci::{RunDir, state_file};
 use http_body_util::BodyExt;
 use serde::Serialize;
-use tokio::time::timeout;
+use tokio::net::UnixStream;
 
 use self::containers::{Container, Stale, Survey};
 use super::output::Output;
 use crate::calls::history_file;
-use crate::config::{Config, ConfigFile, SocketFlags};
+use crate::config::{Config, ConfigFile, Endpoint, SocketFlags};
 use crate::daemon_state::{self, DaemonState};
 use crate::features::{Pool, pools};
 use crate::node::Node;
 use crate::proxy::{Request, Upstream};
 use crate::runtime::Runtime;
+use crate::setup::live::within;
 
 /// For the daemon's answer, which waits for nobody.
 const DAEMON_LIMIT: Duration = Duration::from_secs(2);
@@ -81,16 +82,12 @@ impl<T> From<Result<T>> for Peer<T> {
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let loaded = args.config.load_or_last_good()?;
-    let executor = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
-    let mut status = executor.block_on(gather(&args.sockets.over(&loaded.config)))?;
-    status.config_error = loaded.error;
+    let status = gather(&args.sockets.over(&loaded.config), loaded.error)?;
     args.output.print(&status, text::describe)?;
     Ok(ExitCode::SUCCESS)
 }
 
-async fn gather(config: &Config) -> Result<Status> {
+fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
     let (node, run_dir) = (Node::detect(), RunDir::new(&config.run_dir));
     let survey = Survey {
         config,
@@ -101,18 +98,15 @@ async fn gather(config: &Config) -> Result<Status> {
         .bound_ids()
         .context("cannot read the state files, which belong to root")?;
 
-    let mut daemon = Peer::from(within(DAEMON_LIMIT, ask_daemon(config)).await);
-    let ask_runtime = async {
+    let mut daemon = Peer::from(ask_daemon(&config.listen));
+    let answer = within(RUNTIME_LIMIT, "the runtime", async {
         let own_socket = vec![config.listen.path().to_owned()];
         let upstream = Upstream::new(config.runtime_endpoint.clone(), own_socket)?;
         let runtime = Runtime::new(upstream, config.runtime);
-        let name = runtime.profile().await.map_err(plain)?.name.clone();
-        Ok((
-            RuntimeName { name },
-            survey.of_runtime(&runtime).await.map_err(plain)?,
-        ))
-    };
-    let (runtime, (containers, pods_to_recreate)) = match within(RUNTIME_LIMIT, ask_runtime).await {
+        let name = runtime.profile().await?.name.clone();
+        Ok((RuntimeName { name }, survey.of_runtime(&runtime).await?))
+    });
+    let (runtime, (containers, pods_to_recreate)) = match answer {
         Ok((name, found)) => (Ok(name), found),
         Err(error) => (Err(error), (survey.of_files(&bound), Vec::new())),
     };
@@ -123,35 +117,22 @@ async fn gather(config: &Config) -> Result<Status> {
         },
         daemon,
         runtime: runtime.into(),
-        config_error: None,
+        config_error,
         containers,
         pods_to_recreate,
         pulls: state_file::read(&history_file(&config.run_dir))?.unwrap_or_default(),
     })
 }
 
-async fn within<T>(limit: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
-    (timeout(limit, work).await.ok()).with_context(|| format!("no answer within {limit:?}"))?
-}
-
-fn plain(status: tonic::Status) -> anyhow::Error {
-    anyhow::anyhow!("{}", status.message().trim_start_matches("cri-shim: "))
-}
-
-async fn ask_daemon(config: &Config) -> Result<DaemonState> {
-    let socket = &config.listen;
-    // Asked first for its plain error; the proxy's own speaks of the runtime.
-    (tokio::net::UnixStream::connect(socket.path()).await).with_context(|| socket.to_string())?;
+fn ask_daemon(socket: &Endpoint) -> Result<DaemonState> {
     let mut request = Request::default();
     *request.uri_mut() = format!("http://localhost{}", daemon_state::PATH).parse()?;
-    let response = Upstream::new(Some(socket.clone()), Vec::new())?
-        .send(request)
-        .await;
-    let body = response
-        .map_err(plain)?
-        .into_body()
-        .collect()
-        .await
-        .map_err(plain)?;
+    let body = within(DAEMON_LIMIT, socket, async {
+        // Dialled first for its plain error; the proxy's own speaks of the runtime.
+        let dialled = UnixStream::connect(socket.path()).await;
+        dialled.map_err(|error| tonic::Status::unavailable(format!("{socket}: {error}")))?;
+        let daemon = Upstream::new(Some(socket.clone()), Vec::new())?;
+        daemon.send(request).await?.into_body().collect().await
+    })?;
     serde_json::from_slice(&body.to_bytes()).with_context(|| format!("{socket} is not cri-shim's"))
 }

@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, anyhow, ensure};
 
-use super::{Config, Fault, last_good};
+use super::{Config, DEFAULT_FILE, Fault, last_good};
 use crate::node::Node;
 
-const DEFAULT_PATH: &str = "/etc/cri-shim/config.toml";
 /// Hundreds of times a real file; it stops a path such as `/dev/zero` from filling memory.
 const SIZE_LIMIT: u64 = 1 << 20;
 
@@ -34,7 +33,7 @@ impl ConfigFile {
     }
 
     pub(crate) fn path(&self) -> &Path {
-        self.config.as_deref().unwrap_or(Path::new(DEFAULT_PATH))
+        self.config.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
     }
 
     pub(crate) fn load(&self) -> anyhow::Result<Config> {

@@ -22,7 +22,7 @@ use crate::config::Endpoint;
 use crate::holds::lock;
 use crate::refusal::Refusal;
 
-const USUAL_SOCKETS: [&str; 3] = [
+pub(crate) const USUAL_SOCKETS: [&str; 3] = [
     "/run/containerd/containerd.sock",
     "/run/crio/crio.sock",
     "/run/k3s/containerd/containerd.sock",

@@ -17,6 +17,8 @@ pub(crate) enum HandlerKind {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Handler {
     pub(super) kind: HandlerKind,
+    /// As the runtime's configuration names it, if that is shown.
+    pub(super) binary: Option<PathBuf>,
     pub(super) wrapper: Option<Wrapper>,
 }
 
@@ -29,38 +31,36 @@ pub(super) struct Wrapper {
 }
 
 impl Handler {
-    pub(super) const UNKNOWN: Self = Self {
-        kind: HandlerKind::Unknown,
-        wrapper: None,
-    };
+    pub(super) fn without_binary(kind: HandlerKind) -> Self {
+        Self {
+            kind,
+            binary: None,
+            wrapper: None,
+        }
+    }
 
     /// Judges a handler by its OCI runtime's binary, looking through the wrapper.
     pub(super) fn of_binary(binary: &str) -> Self {
         let link = which::which(binary).unwrap_or_else(|_| binary.into());
         let target = link.canonicalize().unwrap_or_else(|_| link.clone());
-        if ![&link, &target]
-            .iter()
-            .any(|path| file_name(path) == wrapper::NAME)
-        {
-            return Self {
-                kind: kind_of(&link),
-                wrapper: None,
-            };
-        }
-        match Settings::of_link(&link) {
-            Ok(settings) => Self {
-                kind: kind_of(&settings.runtime),
-                wrapper: Some(Wrapper {
-                    link,
-                    run_dir: settings.run_dir,
-                    oci_runtime: settings.runtime,
-                }),
-            },
+        let is_wrapper = [file_name(&link), file_name(&target)].contains(&wrapper::NAME);
+        let (kind, wrapper) = match is_wrapper.then(|| Settings::of_link(&link)) {
+            None => (kind_of(&link), None),
             // The wrapper will name the fault; once it is mended, no edit may be missing.
-            Err(_) => Self {
-                kind: HandlerKind::Plain,
-                wrapper: None,
-            },
+            Some(Err(_)) => (HandlerKind::Plain, None),
+            Some(Ok(Settings { runtime, run_dir })) => {
+                let wrapper = Wrapper {
+                    link,
+                    run_dir,
+                    oci_runtime: runtime,
+                };
+                (kind_of(&wrapper.oci_runtime), Some(wrapper))
+            }
+        };
+        Self {
+            kind,
+            binary: Some(binary.into()),
+            wrapper,
         }
     }
 }
@@ -104,13 +104,8 @@ mod tests {
             ("/absent/crun-vm", HandlerKind::Unknown),
             ("/absent/runsc", HandlerKind::Unknown),
         ] {
-            assert_eq!(
-                Handler::of_binary(binary),
-                Handler {
-                    kind,
-                    wrapper: None
-                }
-            );
+            let handler = Handler::of_binary(binary);
+            assert_eq!((handler.kind, handler.wrapper), (kind, None));
         }
     }
 
@@ -129,6 +124,7 @@ mod tests {
             Handler::of_binary(link.to_str().unwrap()),
             Handler {
                 kind: HandlerKind::Unknown,
+                binary: Some(link.clone()),
                 wrapper: Some(Wrapper {
                     link,
                     run_dir: "/r".into(),

@@ -20,12 +20,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 pub(super) struct OciFeatures(Mutex<HashSet<PathBuf>>);
 
 impl OciFeatures {
-    /// Asks through the wrapper's `link`, as containerd would. `None` if there is no answer.
-    pub(super) async fn maps_mounts(&self, link: &Path) -> Option<bool> {
-        if lock(&self.0).contains(link) {
+    /// Asks the `binary` that the runtime calls, wrapper or not. `None` if there is no answer.
+    pub(super) async fn maps_mounts(&self, binary: &Path) -> Option<bool> {
+        if lock(&self.0).contains(binary) {
             return Some(true);
         }
-        let mut features = Command::new(link);
+        let mut features = Command::new(binary);
         features.arg("features").stdin(Stdio::null());
         let output = timeout(PATIENCE, features.kill_on_drop(true).output());
         let output = output.await.ok()?.ok()?;
@@ -37,7 +37,7 @@ impl OciFeatures {
         let features: Value = serde_json::from_slice(&output.stdout).unwrap_or_default();
         let maps = features["linux"]["mountExtensions"]["idmap"]["enabled"] == true;
         if maps {
-            lock(&self.0).insert(link.to_owned());
+            lock(&self.0).insert(binary.to_owned());
         }
         Some(maps)
     }

@@ -2,11 +2,12 @@
 //!
 //! No CRI field says whether CDI or a user namespace will be honoured or silently dropped.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cri_shim_cdi::SpecVersion;
 use cri_shim_proto::cri::VersionResponse;
+use serde::Deserialize;
 use serde_json::Value;
 
 use super::handler::{Handler, HandlerKind};
@@ -33,8 +34,11 @@ pub(crate) struct Profile {
     pub(crate) id_mapped_mounts: bool,
     /// Where containerd keeps the files that it binds into every container.
     pub(crate) root_dir: PathBuf,
+    /// Where it reads CDI specs, if it says.
+    pub(crate) cdi_spec_dirs: Option<Vec<PathBuf>>,
+    pub(crate) default_handler: String,
     /// By name; `""` is the default one.
-    handlers: HashMap<String, Handler>,
+    handlers: BTreeMap<String, Handler>,
     oci_features: OciFeatures,
 }
 
@@ -70,6 +74,11 @@ impl Profile {
             // Its devices are left to it, but no pod's isolation rests on a guess.
             Family::Other => (true, false, false),
         };
+        let cdi_spec_dirs = match family {
+            Family::CriO => &config["crio"]["CDISpecDirs"],
+            _ => &config["cdiSpecDirs"],
+        };
+        let (handlers, default_handler) = handlers(config);
         Self {
             family,
             name: match version.runtime_name.as_str() {
@@ -86,7 +95,9 @@ impl Profile {
                 .as_str()
                 .unwrap_or("/var/lib")
                 .into(),
-            handlers: handlers(config),
+            cdi_spec_dirs: Vec::deserialize(cdi_spec_dirs).ok(),
+            default_handler: default_handler.to_owned(),
+            handlers,
             oci_features: OciFeatures::default(),
         }
     }
@@ -106,12 +117,26 @@ impl Profile {
         self.handlers.keys().map(String::as_str)
     }
 
+    /// The named handlers that call runc or crun, each with its binary as it is configured.
+    pub(crate) fn plain_handlers(&self) -> impl Iterator<Item = (&str, &Path)> {
+        let is_plain = |(name, handler): &(&String, &Handler)| {
+            !name.is_empty() && handler.kind == HandlerKind::Plain
+        };
+        let plain = self.handlers.iter().filter(is_plain);
+        plain.filter_map(|(name, handler)| Some((name.as_str(), handler.binary.as_deref()?)))
+    }
+
+    /// Whether an OCI runtime, or the one behind a link, can id-map mounts. `None` if it does not
+    /// answer.
+    pub(crate) async fn maps_mounts(&self, binary: &Path) -> Option<bool> {
+        self.oci_features.maps_mounts(binary).await
+    }
+
     /// The OCI runtime behind the handler's wrapper, and whether it can id-map mounts. `None` if
     /// there is no wrapper, or no answer.
     pub(crate) async fn wrapped_runtime_maps(&self, handler: &str) -> Option<(&Path, bool)> {
         let wrapper = self.handlers.get(handler)?.wrapper.as_ref()?;
-        let maps = self.oci_features.maps_mounts(&wrapper.link).await?;
-        Some((&wrapper.oci_runtime, maps))
+        Some((&wrapper.oci_runtime, self.maps_mounts(&wrapper.link).await?))
     }
 }
 
@@ -136,66 +161,44 @@ fn newest_cdi_spec(family: Family, release: Release) -> SpecVersion {
     SpecVersion::new(major, minor, 0)
 }
 
-fn handlers(config: &Value) -> HashMap<String, Handler> {
-    fn text(value: &Value) -> Option<&str> {
-        value.as_str().filter(|text| !text.is_empty())
-    }
-    let of_containerd = |(name, entry): (&String, &Value)| {
-        let is_runc = text(&entry["runtimeType"]).is_some_and(|kind| {
-            kind.starts_with("io.containerd.runc.") || kind == "io.containerd.runtime.v1.linux"
-        });
-        let binary = text(&entry["options"]["BinaryName"]).unwrap_or("runc");
-        (
-            name.clone(),
-            if is_runc {
-                Handler::of_binary(binary)
-            } else {
-                Handler::UNKNOWN
-            },
-        )
-    };
-    let of_cri_o = |(name, entry): (&String, &Value)| {
-        let is_vm = entry["RuntimeType"] == "vm";
-        let binary = text(&entry["RuntimePath"]).unwrap_or(name);
-        (
-            name.clone(),
-            if is_vm {
-                Handler::UNKNOWN
-            } else {
-                Handler::of_binary(binary)
-            },
-        )
-    };
+fn text(value: &Value) -> Option<&str> {
+    value.as_str().filter(|text| !text.is_empty())
+}
 
+/// The handlers, and the default one's name.
+fn handlers(config: &Value) -> (BTreeMap<String, Handler>, &str) {
     let (containerd, cri_o) = (&config["containerd"], &config["crio"]);
-    let (mut handlers, default): (HashMap<_, _>, _) =
-        if let Some(entries) = containerd["runtimes"].as_object() {
-            (
-                entries.iter().map(of_containerd).collect(),
-                text(&containerd["defaultRuntimeName"]),
-            )
-        } else if let Some(entries) = cri_o["Runtimes"].as_object() {
-            (
-                entries.iter().map(of_cri_o).collect(),
-                text(&cri_o["DefaultRuntime"]),
-            )
-        } else {
-            // CRI-O before 1.33 does not show its handlers; the usual names mean the usual things.
-            let plain = Handler {
-                kind: HandlerKind::Plain,
-                wrapper: None,
-            };
-            (
-                ["runc", "crun"]
-                    .map(|name| (name.to_owned(), plain.clone()))
-                    .into(),
-                None,
-            )
-        };
-    if let Some(default) = handlers.get(default.unwrap_or("runc")).cloned() {
-        handlers.insert(String::new(), default);
+    let mut handlers = BTreeMap::new();
+    let mut add = |name: &str, binary: Option<&str>| {
+        let unknown = Handler::without_binary(HandlerKind::Unknown);
+        handlers.insert(name.to_owned(), binary.map_or(unknown, Handler::of_binary));
+    };
+    let default = if let Some(entries) = containerd["runtimes"].as_object() {
+        for (name, entry) in entries {
+            let is_runc = text(&entry["runtimeType"]).is_some_and(|kind| {
+                kind.starts_with("io.containerd.runc.") || kind == "io.containerd.runtime.v1.linux"
+            });
+            let binary = text(&entry["options"]["BinaryName"]).unwrap_or("runc");
+            add(name, is_runc.then_some(binary));
+        }
+        text(&containerd["defaultRuntimeName"])
+    } else if let Some(entries) = cri_o["Runtimes"].as_object() {
+        for (name, entry) in entries {
+            let binary = text(&entry["RuntimePath"]).unwrap_or(name);
+            add(name, (entry["RuntimeType"] != "vm").then_some(binary));
+        }
+        text(&cri_o["DefaultRuntime"])
+    } else {
+        // CRI-O before 1.33 does not show its handlers; the usual names mean the usual things.
+        let plain = |name: &str| (name.into(), Handler::without_binary(HandlerKind::Plain));
+        handlers.extend(["runc", "crun"].map(plain));
+        None
+    };
+    let default = default.unwrap_or("runc");
+    if let Some(handler) = handlers.get(default).cloned() {
+        handlers.insert(String::new(), handler);
     }
-    handlers
+    (handlers, default)
 }
 
 #[cfg(test)]
@@ -264,6 +267,9 @@ mod tests {
                 HandlerKind::Unknown
             ]
         );
+        let plain = Vec::from_iter(profile.plain_handlers());
+        assert_eq!(plain, [("a", Path::new("runc"))]);
+        assert_eq!(profile.default_handler, "gpu");
     }
 
     #[test]
@@ -273,5 +279,6 @@ mod tests {
         let profile = profile("cri-o", "1.34.3", &info["config"]);
         assert_eq!(profile.handler_kind(""), HandlerKind::Plain);
         assert!(profile.wrapper_run_dir("").is_some());
+        assert_eq!(profile.cdi_spec_dirs.unwrap()[0], Path::new("/etc/cdi"));
     }
 }

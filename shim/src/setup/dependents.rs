@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
-use cri_shim_oci::plan::{Injector, PLAN_LABEL, joined};
+use cri_shim_oci::plan::{Injector, joined};
 use cri_shim_oci::{Plan, RunDir};
 use cri_shim_proto::cri::{Container, ContainerState, PodSandbox, PodSandboxState};
 use serde::Serialize;
 
 use super::live;
+use crate::calls::Planned;
 use crate::config::Config;
 use crate::features::assigned_range;
-use crate::runtime::Runtime;
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) struct Dependent {
@@ -23,8 +23,7 @@ pub(crate) struct Dependent {
 
 /// Asks the runtime itself, so it works while the shim is down.
 pub(crate) fn find(runtime_socket: &Path, config: &Config) -> Result<Vec<Dependent>> {
-    let (sandboxes, containers) = live::ask(runtime_socket, async |upstream| {
-        let runtime = Runtime::new(upstream, config.runtime);
+    let (sandboxes, containers) = live::ask(runtime_socket, config, async |runtime| {
         Ok((runtime.sandboxes().await?, runtime.containers().await?))
     })?;
     Ok(among(&sandboxes, &containers, config))
@@ -46,8 +45,8 @@ fn among(sandboxes: &[PodSandbox], containers: &[Container], config: &Config) ->
         if assigned_range(&sandbox.labels).is_some() {
             losses.push("its containers would restart as host root".to_owned());
         }
-        for token in own().filter_map(|container| container.labels.get(PLAN_LABEL)) {
-            match token.parse().ok().and_then(|t| run_dir.plan(t).ok()) {
+        for planned in own().filter_map(|c| Planned::find(&run_dir, &c.id, &c.labels).transpose()) {
+            match planned.ok().and_then(|p| run_dir.plan(p.token).ok()) {
                 Some(plan) => losses.extend(losses_of(&plan, hosts_plugins)),
                 None => losses.push("it has a plan that cannot be read".to_owned()),
             }
@@ -74,4 +73,41 @@ fn losses_of(plan: &Plan, hosts_plugins: bool) -> impl Iterator<Item = String> {
         .filter(|namespace| namespace.mounts_by_wrapper && !namespace.assigned)
         .map(|_| "the runtime cannot map its volumes, so it could not restart".to_owned());
     devices.into_iter().chain(volumes)
+}
+
+#[cfg(test)]
+mod tests {
+    use cri_shim_oci::PlanToken;
+    use cri_shim_oci::plan::PLAN_LABEL;
+
+    use super::*;
+
+    #[test]
+    fn an_unreadable_plan_counts_whether_a_label_or_a_binding_names_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = Config {
+            run_dir: dir.path().into(),
+            ..Config::default()
+        };
+        let (run_dir, token) = (RunDir::new(dir.path()), PlanToken::random().unwrap());
+        run_dir.prepare().unwrap();
+        let plain = Container {
+            id: "c".repeat(64),
+            state: ContainerState::ContainerRunning.into(),
+            ..Container::default()
+        };
+        let labelled = Container {
+            labels: [(PLAN_LABEL.into(), token.to_string())].into(),
+            ..plain.clone()
+        };
+        let losses = |container: &Container| {
+            let containers = std::slice::from_ref(container);
+            among(&[PodSandbox::default()], containers, &config).len()
+        };
+        assert_eq!([losses(&plain), losses(&labelled)], [0, 1]);
+        run_dir.bind(&plain.id.parse().unwrap(), token).unwrap();
+        assert_eq!(losses(&plain), 1);
+        run_dir.write_plan(token, &Plan::default()).unwrap();
+        assert_eq!([losses(&plain), losses(&labelled)], [0, 0]);
+    }
 }

@@ -130,7 +130,7 @@ fn main_version(files: &[Source]) -> Result<i64> {
             bail!("`version` in {} is not a number", file.display())
         }
         _ => bail!(
-            "{} is in version 1 of containerd's format; convert it to version 2 or 3, or leave \
+            "{} is in version 1 of containerd's format; convert it to version 2 or later, or leave \
              the wrapper out with --no-wrapper",
             file.display()
         ),

@@ -18,7 +18,7 @@ fn settings_file(link: &Path) -> PathBuf {
     link.with_added_extension("json")
 }
 
-pub(super) fn is_wrapper(tree: &Tree, binary: &Path) -> bool {
+pub(crate) fn is_wrapper(tree: &Tree, binary: &Path) -> bool {
     (tree.resolve(binary)).is_ok_and(|target| target.ends_with(wrapper::NAME))
 }
 

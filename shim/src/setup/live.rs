@@ -1,5 +1,6 @@
 //! Questions to the running node: its runtime, its services and its processes.
 
+use std::fmt::Display;
 use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -18,25 +19,38 @@ const CALL_LIMIT: Duration = Duration::from_secs(30);
 /// For a service to come back, on a full node.
 const START_LIMIT: Duration = Duration::from_secs(180);
 
-/// Runs `question` on a connection of its own, which is closed afterwards.
-pub(crate) fn ask<T>(
-    socket: &Path,
-    question: impl AsyncFnOnce(Upstream) -> Result<T, Status>,
-) -> Result<T> {
+/// For the commands, which have no executor of their own.
+pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut executor = tokio::runtime::Builder::new_current_thread();
-    executor.enable_all().build()?.block_on(async {
-        let upstream = Upstream::new(Some(Endpoint::at(socket)), Vec::new())?;
-        let answer = tokio::time::timeout(CALL_LIMIT, question(upstream)).await;
-        let silent = || format!("{} gave no answer in {CALL_LIMIT:?}", socket.display());
-        let answer = answer.ok().with_context(silent)?;
+    executor.enable_all().build()?.block_on(work)
+}
+
+/// Waits for `calls` to `peer`. Their connections are closed afterwards.
+pub(crate) fn within<T>(
+    limit: Duration,
+    peer: impl Display,
+    calls: impl Future<Output = Result<T, Status>>,
+) -> Result<T> {
+    block_on(async {
+        let answer = tokio::time::timeout(limit, calls).await.ok();
+        let answer = answer.with_context(|| format!("{peer} gave no answer in {limit:?}"))?;
         answer.map_err(|status| anyhow!("{}", status.message().trim_start_matches("cri-shim: ")))
     })
 }
 
+/// Puts `question` to the runtime, or the shim, at `socket`.
+pub(super) fn ask<T>(
+    socket: &Path,
+    config: &Config,
+    question: impl AsyncFnOnce(&Runtime) -> Result<T, Status>,
+) -> Result<T> {
+    let upstream = Upstream::new(Some(Endpoint::at(socket)), Vec::new())?;
+    let runtime = Runtime::new(upstream, config.runtime);
+    within(CALL_LIMIT, socket.display(), question(&runtime))
+}
+
 pub(crate) fn profile(socket: &Path, config: &Config) -> Result<Arc<Profile>> {
-    ask(socket, async |upstream| {
-        Runtime::new(upstream, config.runtime).profile().await
-    })
+    ask(socket, config, Runtime::profile)
 }
 
 pub(crate) fn has_systemd() -> bool {

@@ -8,6 +8,8 @@ use std::process::Command;
 
 use serde_json::{Value, json};
 
+use crate::Ran;
+
 const SHIM: &str = "unix:///run/cri-shim/cri-shim.sock";
 const RUNTIME: &str = "unix:///run/containerd/containerd.sock";
 const CONTAINERD: &str = "etc/containerd/config.toml";
@@ -41,12 +43,6 @@ version = 2
 "#;
 
 struct Root(tempfile::TempDir);
-
-struct Outcome {
-    code: i32,
-    stdout: String,
-    stderr: String,
-}
 
 impl Root {
     fn with(files: &[(&str, &str)]) -> Self {
@@ -106,22 +102,16 @@ impl Root {
         config["plugins"][plugin]["containerd"]["runtimes"].take()
     }
 
-    fn attempt(&self, args: &[&str]) -> Outcome {
+    fn attempt(&self, args: &[&str]) -> Ran {
         let mut command = Command::new(env!("CARGO_BIN_EXE_cri-shim"));
-        let output = command.args(args).arg("--root").arg(self.0.path()).output();
-        let output = output.unwrap();
-        Outcome {
-            code: output.status.code().unwrap(),
-            stdout: String::from_utf8(output.stdout).unwrap(),
-            stderr: String::from_utf8(output.stderr).unwrap(),
-        }
+        Ran::of(command.args(args).arg("--root").arg(self.0.path()))
     }
 
     #[track_caller]
     fn run(&self, args: &[&str]) -> String {
-        let outcome = self.attempt(args);
-        assert_eq!(outcome.code, 0, "{}{}", outcome.stdout, outcome.stderr);
-        outcome.stdout
+        let ran = self.attempt(args);
+        ran.assert(0, &[]);
+        ran.stdout
     }
 
     /// Fails with `code` and `words`, and leaves every file as it was.
@@ -242,6 +232,7 @@ fn every_form_of_containerds_file_gets_the_wrapper() {
         (Some("# Nothing yet.\n"), V2, true),
         (Some("version = 2"), V2, true),
         (Some("version = 3\n"), V3, true),
+        (Some("version = 4\n"), V3, true),
         (Some(&*inline), V2, true),
         (Some(&*bare), V3, false),
         (Some(&*windows), V2, true),
@@ -389,6 +380,15 @@ fn a_node_that_cannot_be_edited_safely_is_refused() {
         root.write(file, text);
         root.refuses(code, words);
     }
+}
+
+#[test]
+fn the_runtime_is_looked_for_where_the_daemon_looks() {
+    let k3s = "/run/k3s/containerd/containerd.sock";
+    let root = Root::with(&[(k3s, "")]);
+    root.round_trip(|| assert!(root.read("etc/cri-shim/config.toml").contains(k3s)));
+    root.write("run/crio/crio.sock", "");
+    root.refuses(1, &format!("several runtimes (/run/crio/crio.sock, {k3s})"));
 }
 
 #[test]

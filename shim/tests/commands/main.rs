@@ -34,22 +34,26 @@ impl Desk {
     }
 
     fn run(&self, args: &str) -> Ran {
-        let output = Command::new(env!("CARGO_BIN_EXE_cri-shim"))
-            .args(args.split(' '))
-            .current_dir(self.0.path())
-            .env("CRI_SHIM_CONFIG", "config.toml")
-            .stdin(File::open(self.0.path().join("stdin")).unwrap())
-            .output()
-            .unwrap();
-        Ran {
+        Ran::of(
+            Command::new(env!("CARGO_BIN_EXE_cri-shim"))
+                .args(args.split(' '))
+                .current_dir(self.0.path())
+                .env("CRI_SHIM_CONFIG", "config.toml")
+                .stdin(File::open(self.0.path().join("stdin")).unwrap()),
+        )
+    }
+}
+
+impl Ran {
+    fn of(command: &mut Command) -> Self {
+        let output = command.output().unwrap();
+        Self {
             code: output.status.code().unwrap(),
             stdout: String::from_utf8(output.stdout).unwrap(),
             stderr: String::from_utf8(output.stderr).unwrap(),
         }
     }
-}
 
-impl Ran {
     fn json(&self) -> Value {
         serde_json::from_str(&self.stdout).expect(&self.stderr)
     }

@@ -67,15 +67,13 @@ pub(super) fn units(node: &Node) -> Result<Findings> {
 pub(super) fn agreement(node: &Node) -> Result<Findings> {
     let (tree, socket) = (&node.tree, node.shim_socket());
     let fix = setup::owner::of(tree).unwrap_or(INSTALL.into());
-    let on_disk = Kubelet::on_disk(tree)?;
-    let running = live::kubelet_args().map(|args| Kubelet::running(tree, args));
-    let running = running.transpose()?;
-    let mut findings = Findings::new(match on_disk.is_some() || running.is_some() {
+    let kubelet = node.kubelet()?;
+    let mut findings = Findings::new(match kubelet.is_some() {
         true => format!("the kubelet and crictl use {}", socket.display()),
         false => format!("found no kubelet; crictl uses {}", socket.display()),
     });
 
-    if let Some(kubelet) = running.as_ref().or(on_disk.as_ref()) {
+    if let Some(kubelet) = kubelet {
         let endpoint = kubelet.endpoint(tree, Service::Runtime)?;
         let images = kubelet.endpoint(tree, Service::Image)?;
         let connections = node.connections.as_ref().map_err(|e| anyhow!("{e:#}"))?;
@@ -86,7 +84,7 @@ pub(super) fn agreement(node: &Node) -> Result<Findings> {
                 detail,
                 format!("{fix}; then restart the kubelet if it has not"),
             );
-        } else if running.is_some() && *connections == 0 {
+        } else if node.kubelet_args.is_some() && *connections == 0 {
             findings.fail(
                 "the kubelet's files name the shim, but it is not connected",
                 "run `systemctl restart kubelet`",
@@ -104,7 +102,7 @@ pub(super) fn agreement(node: &Node) -> Result<Findings> {
         }
     }
     // Where the kubelet itself is at fault, its files are no news.
-    if let Some(kubelet) = on_disk.filter(|_| findings.faults.is_empty()) {
+    if let Some(kubelet) = Kubelet::on_disk(tree)?.filter(|_| findings.faults.is_empty()) {
         let next = kubelet.endpoint(tree, Service::Runtime)?;
         if !node.is_shim(next.path()) {
             findings.fail(format!("after a restart the kubelet will use {next}"), &fix);

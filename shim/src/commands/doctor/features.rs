@@ -47,7 +47,7 @@ pub(super) fn of(node: &Node) -> Vec<Feature> {
         (false, true) => by("wrapper"),
         _ => ("shim", format!("none that need hooks; {GET_WRAPPER}")),
     };
-    let swap = match node.cgroups.swap_control() {
+    let swap = match node.machine.swap_control {
         SwapControl::V2 => by("runtime"),
         SwapControl::V1 => (
             "none",
@@ -55,7 +55,7 @@ pub(super) fn of(node: &Node) -> Vec<Feature> {
         ),
         SwapControl::Absent => ("none", "it takes cgroup v2 with swap accounting".into()),
     };
-    let cpus = match node.cgroups.node_cpus() {
+    let cpus = match node.machine.cgroups.node_cpus() {
         Ok(_) => by("runtime"),
         Err(error) => ("none", error.to_string()),
     };
@@ -120,18 +120,14 @@ pub(super) fn untested(node: &Node) -> Vec<String> {
     if profile.family == Family::CriO {
         untested.push("CRI-O, other than by recordings of 1.34".to_owned());
     }
-    let mut names = Vec::from_iter(profile.handler_names().filter(|name| !name.is_empty()));
-    names.sort_unstable();
-    untested.extend(
-        names
-            .into_iter()
-            .filter_map(|name| match profile.handler_kind(name) {
-                HandlerKind::Plain => None,
-                HandlerKind::Nvidia => Some(format!("handler {name}, which is NVIDIA's runtime")),
-                HandlerKind::Unknown => {
-                    Some(format!("handler {name}; its containers are not verified"))
-                }
-            }),
-    );
+    for name in profile.handler_names().filter(|name| !name.is_empty()) {
+        untested.extend(match profile.handler_kind(name) {
+            HandlerKind::Plain => None,
+            HandlerKind::Nvidia => Some(format!("handler {name}, which is NVIDIA's runtime")),
+            HandlerKind::Unknown => {
+                Some(format!("handler {name}; its containers are not verified"))
+            }
+        });
+    }
     untested
 }

@@ -53,11 +53,11 @@ fn confines_cpus(node: &Node) -> bool {
 }
 
 pub(super) fn cgroups(node: &Node) -> Result<Findings> {
-    let mut findings = Findings::new(match node.cgroups {
+    let mut findings = Findings::new(match node.machine.cgroups {
         Cgroups::V1 { .. } => "v1, with cpuset",
         Cgroups::V2 { .. } => "v2, with cpuset",
     });
-    if let Err(error) = node.cgroups.node_cpus() {
+    if let Err(error) = node.machine.cgroups.node_cpus() {
         let fix = "mount the cpuset controller, and take it out of cgroup_disable=";
         findings.lack(confines_cpus(node), format!("{error}"), fix);
     }
@@ -65,36 +65,29 @@ pub(super) fn cgroups(node: &Node) -> Result<Findings> {
 }
 
 pub(super) fn swap(node: &Node) -> Result<Findings> {
-    let memory = fs::read_to_string("/proc/meminfo")?;
-    let total = memory.lines().find_map(|l| l.strip_prefix("SwapTotal:"));
-    let kibibytes = total.and_then(|total| total.split_whitespace().next()?.parse().ok());
-    let mut findings = Findings::new("the node has none");
-    if let Some(kibibytes @ 1u64..) = kibibytes {
-        findings.summary = format!("{} MiB", kibibytes >> 10);
-        let control = node.cgroups.swap_control();
-        if control != SwapControl::V2 && node.is_on(node.config.swap.mode) {
-            let (is_lost, fault) = match control {
-                SwapControl::V1 => (false, "cannot be shared out under cgroup v1"),
-                _ => (true, "cannot be limited without swap accounting"),
-            };
-            findings.lack(
-                is_lost,
-                format!("{} of swap {fault}", findings.summary),
-                "boot with systemd.unified_cgroup_hierarchy=1 and swap accounting, or run swapoff",
-            );
-        }
+    let (bytes, control) = (node.machine.capacity()?.swap, node.machine.swap_control);
+    if bytes == 0 {
+        return Ok(Findings::new("the node has none"));
+    }
+    let mut findings = Findings::new(format!("{} MiB", bytes >> 20));
+    if control != SwapControl::V2 && node.is_on(node.config.swap.mode) {
+        let (is_lost, fault) = match control {
+            SwapControl::V1 => (false, "cannot be shared out under cgroup v1"),
+            _ => (true, "cannot be limited without swap accounting"),
+        };
+        findings.lack(
+            is_lost,
+            format!("{} of swap {fault}", findings.summary),
+            "boot with systemd.unified_cgroup_hierarchy=1 and swap accounting, or run swapoff",
+        );
     }
     Ok(findings)
 }
 
 pub(super) fn cpus(node: &Node) -> Result<Findings> {
     let cpu = &node.config.cpu;
-    let Some(all) = node
-        .cgroups
-        .node_cpus()
-        .ok()
-        .filter(|_| confines_cpus(node))
-    else {
+    let all = node.machine.cgroups.node_cpus().ok();
+    let Some(all) = all.filter(|_| confines_cpus(node)) else {
         return Ok(Findings::new("left to the node agent"));
     };
     let left = all.without(&cpu.reserved);

@@ -6,32 +6,30 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cri_shim_oci::Cgroups;
-use cri_shim_oci::wrapper::{self, Settings};
-use cri_shim_proto::cri::StatusRequest;
-use cri_shim_proto::cri::runtime_service_client::RuntimeServiceClient;
-use serde_json::Value;
+use cri_shim_oci::wrapper::Settings;
 
 use super::Findings;
 use crate::config::{Config, ConfigFile, Mode};
-use crate::runtime::{Family, HandlerKind, Profile};
+use crate::node::Node as Machine;
+use crate::runtime::Profile;
 use crate::setup::clients::Kubelet;
 use crate::setup::tree::Tree;
 use crate::setup::unit::Unit;
-use crate::setup::{self, live};
+use crate::setup::{self, links, live};
 
-/// For `--version` or `features`.
-const PROGRAM_LIMIT: Duration = Duration::from_secs(30);
+const VERSION_LIMIT: Duration = Duration::from_secs(30);
 
 pub(super) struct Node {
     pub(super) tree: Tree,
     pub(super) config: Config,
     /// What is wrong with the file, and what `config` is instead.
-    config_fault: Option<(String, &'static str)>,
+    pub(super) config_fault: Option<(String, &'static str)>,
     /// Connections to the shim before `doctor` made its own.
     pub(super) connections: Result<usize>,
     pub(super) runtime: Result<Runtime>,
-    pub(super) cgroups: Cgroups,
+    pub(super) machine: Machine,
+    /// The command line of the kubelet, if one runs.
+    pub(super) kubelet_args: Option<Vec<String>>,
 }
 
 pub(super) struct Runtime {
@@ -39,7 +37,6 @@ pub(super) struct Runtime {
     pub(super) profile: Arc<Profile>,
     /// Those that call runc or crun, with or without the wrapper.
     pub(super) handlers: Vec<Handler>,
-    pub(super) cdi_dirs: Option<Vec<PathBuf>>,
 }
 
 pub(super) struct Handler {
@@ -72,7 +69,8 @@ impl Node {
         Self {
             connections: live::connections(|path| setup::is_shim_socket(&tree, &config, path)),
             runtime: Runtime::ask(&tree, &config),
-            cgroups: Cgroups::detect(),
+            machine: Machine::detect(),
+            kubelet_args: live::kubelet_args(),
             tree,
             config,
             config_fault,
@@ -91,7 +89,7 @@ impl Node {
 
     /// The running one, else the one on disk.
     pub(super) fn kubelet(&self) -> Result<Option<Kubelet>> {
-        match live::kubelet_args() {
+        match self.kubelet_args.clone() {
             Some(args) => Kubelet::running(&self.tree, args).map(Some),
             None => Kubelet::on_disk(&self.tree),
         }
@@ -110,68 +108,46 @@ pub(super) fn config(node: &Node) -> Result<Findings> {
 }
 
 impl Runtime {
-    fn ask(tree: &Tree, config: &Config) -> Result<Self> {
+    pub(super) fn ask(tree: &Tree, config: &Config) -> Result<Self> {
         let kubelet = Kubelet::on_disk(tree).ok().flatten();
         let socket = setup::runtime_socket(tree, config, kubelet.as_ref())?;
         let profile = live::profile(&socket, config)?;
-        let status = live::ask(&socket, async |upstream| {
-            let origin = http::Uri::from_static("http://localhost");
-            let mut client = RuntimeServiceClient::with_origin(upstream, origin);
-            client.status(StatusRequest { verbose: true }).await
-        })?;
-        let settings = status.get_ref().info.get("config");
-        let settings: Value = settings.and_then(|s| s.parse().ok()).unwrap_or_default();
-        let (runtimes, default, cdi_dirs) = match profile.family {
-            Family::CriO => (
-                "/crio/Runtimes",
-                "/crio/DefaultRuntime",
-                "/crio/CDISpecDirs",
-            ),
-            _ => (
-                "/containerd/runtimes",
-                "/containerd/defaultRuntimeName",
-                "/cdiSpecDirs",
-            ),
-        };
-        let at = |pointer| settings.pointer(pointer).unwrap_or(&Value::Null);
         let unit = Unit::read(tree, setup::runtime_unit(profile.family)).unwrap_or_default();
-        let entries = at(runtimes).as_object().into_iter().flatten();
-        let handlers = entries.filter_map(|(name, entry)| {
-            let (binary, usual) = match profile.family {
-                Family::CriO => (&entry["RuntimePath"], name.as_str()),
-                _ => (&entry["options"]["BinaryName"], "runc"),
-            };
-            let binary = binary.as_str().filter(|b| !b.is_empty()).unwrap_or(usual);
-            (profile.handler_kind(name) == HandlerKind::Plain)
-                .then(|| Handler::examine(tree, &unit, name, at(default) == name, binary.as_ref()))
-        });
+        let mut handlers = Vec::new();
+        live::block_on(async {
+            for (name, binary) in profile.plain_handlers() {
+                handlers.push(Handler::examine(tree, &unit, &profile, name, binary).await);
+            }
+            Ok(())
+        })?;
         Ok(Self {
-            handlers: handlers.collect(),
-            cdi_dirs: serde_json::from_value(at(cdi_dirs).clone()).ok(),
             socket,
             profile,
+            handlers,
         })
     }
 }
 
 impl Handler {
-    fn examine(tree: &Tree, unit: &Unit, name: &str, is_default: bool, binary: &Path) -> Self {
+    async fn examine(
+        tree: &Tree,
+        unit: &Unit,
+        profile: &Profile,
+        name: &str,
+        binary: &Path,
+    ) -> Self {
         let find = |program: &Path| unit.which(tree, program).or(which::which(program).ok());
         let binary = find(binary).unwrap_or(binary.into());
-        let is_wrapper = (tree.resolve(&binary)).is_ok_and(|path| path.ends_with(wrapper::NAME));
-        let wrapper = is_wrapper.then(|| Ok(Settings::of_link(&binary)?));
+        let wrapper = links::is_wrapper(tree, &binary).then(|| Ok(Settings::of_link(&binary)?));
         let oci_runtime = match &wrapper {
             Some(settings) => settings.as_ref().ok().and_then(|s| find(&s.runtime)),
             None => find(&binary),
         };
-        let features = output_of(&binary, "features").ok();
-        let features: Value = features.and_then(|f| f.parse().ok()).unwrap_or_default();
-        let version = output_of(&binary, "--version");
         Self {
             name: name.into(),
-            version: version.map(|text| text.lines().next().unwrap_or_default().into()),
-            maps_mounts: features["linux"]["mountExtensions"]["idmap"]["enabled"] == true,
-            is_default,
+            is_default: name == profile.default_handler,
+            version: version_of(&binary).await,
+            maps_mounts: profile.maps_mounts(&binary).await == Some(true),
             binary,
             wrapper,
             oci_runtime,
@@ -179,17 +155,15 @@ impl Handler {
     }
 }
 
-fn output_of(program: &Path, argument: &str) -> Result<String> {
+async fn version_of(program: &Path) -> Result<String> {
     let mut command = tokio::process::Command::new(program);
-    command.arg(argument).stdin(Stdio::null());
-    let mut executor = tokio::runtime::Builder::new_current_thread();
-    let output = executor.enable_all().build()?.block_on(async {
-        tokio::time::timeout(PROGRAM_LIMIT, command.kill_on_drop(true).output()).await
-    });
+    command.arg("--version").stdin(Stdio::null());
+    let output = tokio::time::timeout(VERSION_LIMIT, command.kill_on_drop(true).output()).await;
     let cannot = || format!("cannot run {}", program.display());
     let output = output.with_context(cannot)?.with_context(cannot)?;
     let complaint = String::from_utf8_lossy(&output.stderr);
     let complaint = complaint.trim().trim_start_matches("cri-shim: ");
     ensure!(output.status.success(), "{}: {complaint}", cannot());
-    Ok(String::from_utf8_lossy(&output.stdout).into())
+    let text = String::from_utf8_lossy(&output.stdout);
+    Ok(text.lines().next().unwrap_or_default().into())
 }

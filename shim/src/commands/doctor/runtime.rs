@@ -124,7 +124,7 @@ pub(super) fn cdi(node: &Node) -> Result<Findings> {
     }
     if let Ok(runtime) = &node.runtime
         && runtime.profile.newest_cdi_spec.is_some()
-        && let Some(theirs) = &runtime.cdi_dirs
+        && let Some(theirs) = &runtime.profile.cdi_spec_dirs
         && !(theirs.len() == dirs.len()
             && theirs.iter().zip(dirs).all(|(a, b)| node.tree.same(a, b)))
     {
