@@ -23,6 +23,8 @@ struct Claim {
     calls_in_flight: u32,
     /// Lists that were asked for earlier prove nothing by the owner's absence.
     decidable_from: Instant,
+    /// [`Retention::expired`] has been told that something is reserved under this key.
+    is_reserved: bool,
 }
 
 impl<K> Default for Retention<K> {
@@ -34,11 +36,24 @@ impl<K> Default for Retention<K> {
 impl<K: Eq + Hash + Clone> Retention<K> {
     /// A call that may create the owner of `key` begins.
     pub fn call_began(&mut self, key: K, now: Instant) {
+        if self.0.len() == self.0.capacity() {
+            self.forget_unreserved(now);
+        }
         let claim = Claim {
             calls_in_flight: 0,
             decidable_from: now,
+            is_reserved: false,
         };
         self.0.entry(key).or_insert(claim).calls_in_flight += 1;
+    }
+
+    /// Where nothing is ever reserved, nobody asks what has expired. Forgetting a key too soon
+    /// only keeps its reservation longer.
+    fn forget_unreserved(&mut self, now: Instant) {
+        self.0.retain(|_, claim| {
+            let is_recent = now < claim.decidable_from + UNKNOWN_OUTCOME_GRACE;
+            claim.is_reserved || claim.calls_in_flight > 0 || is_recent
+        });
     }
 
     pub fn call_ended(&mut self, key: &K, outcome: Outcome, now: Instant) {
@@ -76,8 +91,10 @@ impl<K: Eq + Hash + Clone> Retention<K> {
             let found = Claim {
                 calls_in_flight: 0,
                 decidable_from: listed_at + grace,
+                is_reserved: true,
             };
-            let claim = before.remove(&key).unwrap_or(found);
+            let mut claim = before.remove(&key).unwrap_or(found);
+            claim.is_reserved = true;
             if !listed && claim.calls_in_flight == 0 && claim.decidable_from <= listed_at {
                 expired.push(key.clone());
             }
@@ -141,6 +158,25 @@ mod tests {
         clocked.call(Outcome::Known, 10);
         assert!(!clocked.frees(false, 299));
         assert!(clocked.frees(false, 300));
+    }
+
+    #[test]
+    fn calls_that_reserve_nothing_do_not_pile_up() {
+        let (mut retention, start) = (Retention::default(), Instant::now());
+        let at = |minute: u64| start + Duration::from_secs(60 * minute);
+        let (reserved, in_flight) = (0, 1);
+        retention.call_began(in_flight, start);
+        retention.call_began(reserved, start);
+        retention.call_ended(&reserved, Outcome::Known, start);
+        assert!(retention.expired([reserved], |_| true, start).is_empty());
+        for key in 2..1000 {
+            retention.call_began(key, at(key));
+            retention.call_ended(&key, Outcome::Known, at(key));
+        }
+        assert!(retention.0.len() < 100, "{} keys", retention.0.len());
+        assert_eq!(retention.0[&in_flight].calls_in_flight, 1);
+        let expired = retention.expired([reserved, in_flight], |_| false, at(1000));
+        assert_eq!(expired, [reserved]);
     }
 
     #[test]
