@@ -136,6 +136,30 @@ impl Resources {
     }
 }
 
+impl Container {
+    fn keeps_running(&self) -> bool {
+        self.restart_policy.as_deref() == Some("Always")
+    }
+}
+
+impl Spec {
+    /// The most that the containers request at any one time; `None` if none has a request.
+    fn peak(&self, amount: fn(Amounts) -> Option<u64>) -> Option<u64> {
+        let init = self.init_containers.iter().map(|c| (c, c.keeps_running()));
+        let (mut running, mut peak) = (0_u64, None);
+        for (container, stays) in init.chain(self.containers.iter().map(|c| (c, true))) {
+            if let Some(request) = amount(container.resources.requests()) {
+                let together = running.saturating_add(request);
+                peak = peak.max(Some(together));
+                if stays {
+                    running = together;
+                }
+            }
+        }
+        peak
+    }
+}
+
 impl Pod {
     fn qos(&self) -> Qos {
         let containers = self
@@ -145,15 +169,10 @@ impl Pod {
             .chain(&self.spec.containers);
         let mut deciding: Vec<Resources> = containers.map(|c| c.resources).collect();
         if self.spec.resources.is_set() {
-            // A missing request of the pod is its containers' sum, and failing that its limit.
-            let sum = |amount: fn(Amounts) -> Option<u64>| {
-                let regular = self.spec.containers.iter();
-                let amounts = regular.filter_map(|c| amount(c.resources.requests()));
-                amounts.reduce(u64::saturating_add)
-            };
+            // A missing request of the pod is its containers', and failing that its limit.
             let mut own = self.spec.resources;
-            own.requests.cpu = own.requests.cpu.or(sum(|a| a.cpu));
-            own.requests.memory = own.requests.memory.or(sum(|a| a.memory));
+            own.requests.cpu = own.requests.cpu.or(self.spec.peak(|a| a.cpu));
+            own.requests.memory = own.requests.memory.or(self.spec.peak(|a| a.memory));
             deciding = vec![own];
         }
         if !deciding.iter().any(|resources| resources.is_set()) {
@@ -184,11 +203,10 @@ impl Pod {
             let asked = container.resources.requests();
             settled &= is_pending || allocated.is_none_or(|allocated| allocated == asked);
             let requests = allocated.filter(|_| is_pending).unwrap_or(asked);
-            let keeps_running = container.restart_policy.as_deref() == Some("Always");
             ContainerFacts {
                 name: container.name.clone(),
                 role: match role {
-                    Role::Init if keeps_running => Role::Sidecar,
+                    Role::Init if container.keeps_running() => Role::Sidecar,
                     role => role,
                 },
                 memory_request: requests.memory.unwrap_or_default(),
@@ -277,13 +295,31 @@ mod tests {
             (&none, &both, &both, Qos::Guaranteed),
             (&none, &none, &both, Qos::Burstable),
             (&none, &both, &less, Qos::Burstable),
-            (&both, &none, &Value::Null, Qos::Guaranteed),
+            (&both, &Value::Null, &Value::Null, Qos::Guaranteed),
             (&both, &none, &less, Qos::Burstable),
         ] {
             let spec = json!({
                 "resources": pod,
                 "initContainers": [{"name": "init", "resources": init}],
                 "containers": [{"name": "app", "resources": app}],
+            });
+            assert_eq!(facts(spec.clone(), Value::Null).qos, qos, "{spec}");
+        }
+    }
+
+    #[test]
+    fn init_containers_and_sidecars_count_toward_a_pods_own_request() {
+        for (restart_policy, init, app, qos) in [
+            (None, Some("500m"), None, Qos::Burstable),
+            (None, Some("1"), Some("500m"), Qos::Guaranteed),
+            (None, Some("500m"), Some("500m"), Qos::Burstable),
+            (Some("Always"), Some("500m"), Some("500m"), Qos::Guaranteed),
+        ] {
+            let [init, app] = [init, app].map(|cpu| json!({"requests": {"cpu": cpu}}));
+            let spec = json!({
+                "resources": {"limits": {"cpu": 1, "memory": "1Gi"}},
+                "initContainers": [{"restartPolicy": restart_policy, "resources": init}],
+                "containers": [{"resources": app}],
             });
             assert_eq!(facts(spec.clone(), Value::Null).qos, qos, "{spec}");
         }
