@@ -49,11 +49,17 @@ impl PluginError {
         name: &str,
         known: impl Iterator<Item = &'a String>,
     ) -> Self {
-        let known = Some(joined(known, ", ")).filter(|list| !list.is_empty());
+        let known = Some(excerpt(&joined(known, ", "))).filter(|list| !list.is_empty());
         Self::Unknown {
             kind,
             name: name.to_owned(),
             known: known.unwrap_or("none".into()),
         }
     }
+}
+
+/// The start of an annotation or of a plugin's text, either of which may be far longer than an
+/// event can show. It has room for the longest valid item of an annotation.
+fn excerpt(text: &str) -> String {
+    text.chars().take(450).collect()
 }

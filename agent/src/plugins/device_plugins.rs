@@ -17,7 +17,7 @@ use tracing::{info, warn};
 
 use super::channel::{Call, Channel, origin};
 use super::request::is_resource_name;
-use super::{Grant, PluginError, Stock};
+use super::{Grant, PluginError, Stock, excerpt};
 
 /// The first two are the kubelet's limits. It gives the other calls none.
 const CONNECT_LIMIT: Duration = Duration::from_secs(10);
@@ -84,6 +84,7 @@ impl DevicePlugins {
         let resource = &request.resource_name;
         let socket = self.dir.join(&request.endpoint);
         let channel = dial(&socket).await.map_err(|error| {
+            let socket = excerpt(&socket.to_string_lossy());
             Status::unavailable(format!("cannot connect to {socket:?}: {error}"))
         })?;
         let mut client = DevicePluginClient::with_origin(channel, origin());
@@ -124,7 +125,7 @@ impl Registration for DevicePlugins {
         request: Request<api::RegisterRequest>,
     ) -> Result<Response<Empty>, Status> {
         let request = request.into_inner();
-        let resource = &request.resource_name;
+        let resource = excerpt(&request.resource_name);
         if let Err(status) = self.admit(&request).await {
             let reason = status.message();
             warn!(resource, reason, "refused a device plugin");
@@ -142,27 +143,33 @@ fn check(request: &api::RegisterRequest) -> Result<(), String> {
         resource_name,
     } = request;
     if version != "v1beta1" {
-        return Err(format!("the version {version:?} is not v1beta1"));
+        return Err(format!("the version {:?} is not v1beta1", excerpt(version)));
     }
     if !is_resource_name(resource_name) {
         return Err(format!(
-            "{resource_name:?} is not a resource name such as example.com/gpu"
+            "{:?} is not a resource name such as example.com/gpu",
+            excerpt(resource_name)
         ));
     }
     if Path::new(endpoint).file_name() != Some(endpoint.as_ref()) || endpoint == "kubelet.sock" {
         return Err(format!(
-            "the endpoint {endpoint:?} is not the name of a socket beside kubelet.sock"
+            "the endpoint {:?} is not the name of a socket beside kubelet.sock",
+            excerpt(endpoint)
         ));
     }
     Ok(())
 }
 
-/// Some plugins register a moment before they listen.
+/// Some plugins register a moment before they listen. No wait mends a path that is too long.
 async fn dial(socket: &Path) -> io::Result<Channel> {
     let deadline = Instant::now() + CONNECT_LIMIT;
     loop {
         match Channel::connect(socket).await {
-            Err(_) if Instant::now() < deadline => sleep(DIAL_PAUSE).await,
+            Err(error)
+                if error.kind() != io::ErrorKind::InvalidInput && Instant::now() < deadline =>
+            {
+                sleep(DIAL_PAUSE).await;
+            }
             outcome => return outcome,
         }
     }

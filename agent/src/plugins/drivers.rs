@@ -15,7 +15,7 @@ use tokio::sync::Mutex;
 use tracing::{info, warn};
 
 use super::channel::{Call, Channel, origin};
-use super::{Claim, PluginError};
+use super::{Claim, PluginError, excerpt};
 
 /// The kubelet's limits.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(1);
@@ -103,10 +103,11 @@ impl Drivers {
                     });
                 }
                 Err(error) => {
+                    let endpoint = excerpt(&driver.endpoint.to_string_lossy());
                     failure = PluginError::Refused {
                         who: who.clone(),
                         call: "a connection",
-                        reason: format!("{:?}: {error}", driver.endpoint),
+                        reason: format!("{endpoint:?}: {error}"),
                     };
                 }
             }
@@ -147,7 +148,7 @@ async fn greet(socket: &Path) -> Option<Result<Registered, String>> {
     match &verdict {
         Ok(_) if told.is_err() => return None,
         Ok(driver) => info!(
-            driver = info.name,
+            driver = excerpt(&info.name),
             beta = driver.is_beta,
             "a DRA driver registered"
         ),
@@ -160,13 +161,15 @@ fn judge(info: &PluginInfo, socket: &Path) -> Result<Registered, String> {
     if info.r#type != "DRAPlugin" {
         return Err(format!(
             "cri-shim hosts a DRAPlugin here, not a {:?}",
-            info.r#type
+            excerpt(&info.r#type)
         ));
     }
     let offered = &info.supported_versions;
     let version = offered.iter().find(|api| *api == V1 || *api == V1BETA1);
-    let version =
-        version.ok_or_else(|| format!("cri-shim speaks {V1} and {V1BETA1}, not {offered:?}"))?;
+    let version = version.ok_or_else(|| {
+        let offered = excerpt(&format!("{offered:?}"));
+        format!("cri-shim speaks {V1} and {V1BETA1}, not {offered}")
+    })?;
     Ok(Registered {
         name: info.name.clone(),
         endpoint: match info.endpoint.as_str() {

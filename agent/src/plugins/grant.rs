@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 use cri_shim_proto::device_plugin::ContainerAllocateResponse;
 use serde::{Deserialize, Serialize};
 
+use super::excerpt;
+
 /// One plugin's answer to Allocate, or several merged. Its JSON form is stored.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Grant {
@@ -50,6 +52,7 @@ fn merge<V: Clone + PartialEq>(
 ) -> Result<(), Conflict> {
     for (key, value) in from {
         if *into.entry(key.clone()).or_insert_with(|| value.clone()) != value {
+            let key = excerpt(&key);
             return Err(Conflict { part, key });
         }
     }

@@ -5,6 +5,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::excerpt;
+
 /// Holds `RESOURCE=COUNT`, comma-separated.
 pub const DEVICES_ANNOTATION: &str = "cri-shim/devices";
 /// Holds `DRIVER/CLAIM/UID[/REQUEST]`, comma-separated.
@@ -93,11 +95,6 @@ pub fn claim_uses(text: &str, namespace: &str) -> Result<Vec<ClaimUse>, RequestE
     items(text)
         .map(|item| parse(item).ok_or_else(|| RequestError::Claim(excerpt(item))))
         .collect()
-}
-
-/// Room for the longest valid item. An annotation may be far longer than an event can show.
-fn excerpt(text: &str) -> String {
-    text.chars().take(450).collect()
 }
 
 fn items(text: &str) -> impl Iterator<Item = &str> {

@@ -5,7 +5,7 @@
 
 mod store;
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -187,8 +187,8 @@ fn cdi_devices(devices: &[PreparedDevice], used: &ClaimUse) -> Result<Vec<String
         && matching.is_empty()
         && !devices.is_empty()
     {
-        let mut requests: Vec<_> = devices.iter().flat_map(|device| &device.requests).collect();
-        requests.dedup();
+        let requests: BTreeSet<_> = devices.iter().flat_map(|device| &device.requests).collect();
+        let requests = Vec::from_iter(requests);
         return Err(Refusal::Unmet(format!(
             "it has no device for the request {request}, only for {requests:?}"
         )));
