@@ -17,7 +17,7 @@ impl Shim {
     /// Stops a started container that lacks its isolation or devices, or whose limits cannot be set.
     pub(super) async fn verify_start(&self, planned: &Planned, plan: &Plan) -> Result<(), Refusal> {
         let (id, pod, container) = (&planned.id, &plan.pod, &plan.container);
-        let (report, receipt) = match self.start_report(id) {
+        let (mut report, receipt) = match self.start_report(id) {
             Some(report) => (report, None),
             None => match self.read_back(id, plan.clone()).await {
                 Ok(receipt) => (receipt.report.clone().unwrap_or_default(), Some(receipt)),
@@ -33,10 +33,17 @@ impl Shim {
             .cpus
             .as_ref()
             .is_some_and(|cpus| cpus.role == CpuRole::Shared);
-        if (is_shared || !report.unheld.is_empty())
-            && let Err(Refusal::Unmet(faults)) = self.hold_limits(planned, Parts::All).await
-        {
-            return Err(self.stop(id, plan, faults).await);
+        if is_shared || !report.unheld.is_empty() {
+            match self.hold_limits(planned, Parts::All).await {
+                Ok(()) => {}
+                Err(Refusal::Unmet(faults)) => return Err(self.stop(id, plan, faults).await),
+                Err(error) if report.unheld.is_empty() => report.unverified.push(error.to_string()),
+                Err(error) => {
+                    let faults = report.unheld.join("; ");
+                    let faults = format!("{faults}, and that cannot be mended ({error})");
+                    return Err(self.stop(id, plan, faults).await);
+                }
+            }
         }
         report_differences(plan, &report.changed);
         match report.unverified.join("; ") {

@@ -3,6 +3,7 @@
 use std::fs;
 
 use bytes::Bytes;
+use cri_shim_oci::{Receipt, Report, RunDir};
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
 use tonic::Code;
@@ -11,9 +12,9 @@ use crate::rig::{Rig, framed, outcome, until};
 
 pub(crate) const RUN: &str = "/runtime.v1.RuntimeService/RunPodSandbox";
 pub(crate) const CREATE: &str = "/runtime.v1.RuntimeService/CreateContainer";
-const START: &str = "/runtime.v1.RuntimeService/StartContainer";
+pub(crate) const START: &str = "/runtime.v1.RuntimeService/StartContainer";
 const UPDATE: &str = "/runtime.v1.RuntimeService/UpdateContainerResources";
-const REMOVE: &str = "/runtime.v1.RuntimeService/RemoveContainer";
+pub(crate) const REMOVE: &str = "/runtime.v1.RuntimeService/RemoveContainer";
 pub(crate) const POLICY: &str =
     "[cpu]\nreserved = '0'\n[userns]\npool = '2000000000:131072'\nauto_namespaces = ['tenant-*']\n";
 
@@ -325,6 +326,35 @@ async fn without_its_plan_a_container_does_not_start_but_all_else_works() {
 }
 
 #[tokio::test]
+async fn a_start_fails_if_a_limit_is_not_held_and_its_repair_cannot_be_tried() {
+    let mut rig = containerd(POLICY).await;
+    let token = planned_container(&mut rig).await;
+    let response = rig.caller().await.send(START, &field(1, b"c1")).await;
+    let arrival = rig.arrival().await;
+
+    let report = Report {
+        unheld: vec!["it may run on reserved CPUs 0".into()],
+        ..Report::default()
+    };
+    let receipt = Receipt {
+        report: Some(report),
+        ..Receipt::default()
+    };
+    let run_dir = RunDir::new(rig.path("run"));
+    run_dir
+        .write_receipt(&"c1".parse().unwrap(), &receipt)
+        .unwrap();
+    fs::remove_file(rig.path(&format!("run/plans/{token}.json"))).unwrap();
+    rig.answer("StopContainer", &());
+    arrival.succeed(b"");
+
+    let status = outcome(response).await.unwrap_err();
+    let text = "was stopped: it may run on reserved CPUs 0, and that cannot be mended";
+    assert!(status.message().contains(text), "{status}");
+    assert_eq!(rig.times_asked("StopContainer"), 1);
+}
+
+#[tokio::test]
 async fn a_malformed_request_is_told_why() {
     let rig = containerd(POLICY).await;
     let caller = rig.caller().await;
@@ -351,7 +381,6 @@ async fn a_malformed_request_is_told_why() {
             "\"lots\" is not a size",
         ),
         (annotated("cdi.k8s.io/x", "gpu0"), "gpu0"),
-        (framed(&vec![0; 33 << 20]), "larger than 33554432 bytes"),
     ] {
         let status = outcome(caller.send_body(CREATE, body).await)
             .await

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fs;
+use std::future::poll_fn;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 use std::sync::{Arc, Mutex};
@@ -156,13 +157,20 @@ impl Caller {
     }
 }
 
-/// What the runtime says to the shim's own questions, by method; to others, Unimplemented.
-type Answers = Arc<Mutex<HashMap<String, Vec<u8>>>>;
+/// What the runtime and plugins say to the shim's own questions.
+#[derive(Default)]
+struct Script {
+    /// By method; any other gets Unimplemented.
+    answers: HashMap<String, Vec<u8>>,
+    asked: Vec<String>,
+}
+
+type SharedScript = Arc<Mutex<Script>>;
 
 pub(crate) struct Rig {
     pub(crate) shim: Child,
     dir: TempDir,
-    answers: Answers,
+    script: SharedScript,
     runtime: Option<(JoinHandle<()>, mpsc::UnboundedReceiver<Arrival>)>,
 }
 
@@ -181,7 +189,7 @@ impl Rig {
         let rig = Self {
             shim,
             dir,
-            answers: Answers::default(),
+            script: SharedScript::default(),
             runtime: None,
         };
         rig.listening().await;
@@ -249,27 +257,40 @@ impl Rig {
     }
 
     pub(crate) fn answer(&self, method: &str, message: &impl Message) {
-        self.answers
-            .lock()
-            .unwrap()
-            .insert(method.into(), message.encode_to_vec());
+        let answers = &mut self.script.lock().unwrap().answers;
+        answers.insert(method.into(), message.encode_to_vec());
+    }
+
+    /// How often the shim has called this method on its own.
+    pub(crate) fn times_asked(&self, method: &str) -> usize {
+        let asked = &self.script.lock().unwrap().asked;
+        asked.iter().filter(|asked| *asked == method).count()
     }
 
     pub(crate) fn start_runtime(&mut self) {
-        let listener = UnixListener::bind(self.path("runtime.sock")).unwrap();
+        self.runtime = Some(self.serve("runtime.sock"));
+    }
+
+    /// It gives the same answers as the runtime, until the test ends.
+    pub(crate) fn start_plugin(&self, socket: &str) {
+        self.serve(socket);
+    }
+
+    fn serve(&self, socket: &str) -> (JoinHandle<()>, mpsc::UnboundedReceiver<Arrival>) {
+        let listener = UnixListener::bind(self.path(socket)).unwrap();
         let (sender, arrivals) = mpsc::unbounded_channel();
-        let answers = Arc::clone(&self.answers);
+        let script = Arc::clone(&self.script);
         let task = tokio::spawn(async move {
             let mut connections = JoinSet::new();
             while let Ok((stream, _)) = listener.accept().await {
                 connections.spawn(serve_connection(
                     stream,
-                    Arc::clone(&answers),
+                    Arc::clone(&script),
                     sender.clone(),
                 ));
             }
         });
-        self.runtime = Some((task, arrivals));
+        (task, arrivals)
     }
 
     /// Drops the runtime's connections without a goodbye.
@@ -343,7 +364,7 @@ pub(crate) fn serve_command(dir: &Path) -> Command {
 
 async fn serve_connection(
     stream: UnixStream,
-    answers: Answers,
+    script: SharedScript,
     to_test: mpsc::UnboundedSender<Arrival>,
 ) {
     let mut builder = h2::server::Builder::new();
@@ -360,10 +381,18 @@ async fn serve_connection(
             continue;
         }
         let method = arrival.request.uri().path().rsplit('/').next().unwrap();
-        let answer = answers.lock().unwrap().get(method).cloned();
+        let is_watch = method == "ListAndWatch";
+        let mut script = script.lock().unwrap();
+        script.asked.push(method.into());
+        let answer = script.answers.get(method).cloned();
         tokio::spawn(async move {
             arrival.message().await;
             match answer {
+                Some(message) if is_watch => {
+                    let mut reply = arrival.open_reply();
+                    reply.send_data(framed(&message), false).unwrap();
+                    let _ = poll_fn(|context| reply.poll_reset(context)).await;
+                }
                 Some(message) => arrival.succeed(&message),
                 None => arrival.fail(Status::unimplemented("")),
             }
