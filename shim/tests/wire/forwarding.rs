@@ -9,11 +9,11 @@ use tonic::{Code, Status};
 
 use crate::rig::{MARK, Rig, framed, outcome, read_all, soon, status_headers};
 
-const UNKNOWN: &str = "/example.v9.Future/Call";
-const PULL: &str = "/runtime.v1.ImageService/PullImage";
+pub(crate) const UNKNOWN: &str = "/example.v9.Future/Call";
+pub(crate) const PULL: &str = "/runtime.v1.ImageService/PullImage";
 const CREATE: &str = "/runtime.v1.RuntimeService/CreateContainer";
 const EVENTS: &str = "/runtime.v1.RuntimeService/GetContainerEvents";
-const PATHS: [&str; 3] = [UNKNOWN, PULL, CREATE];
+pub(crate) const PATHS: [&str; 3] = [UNKNOWN, PULL, CREATE];
 
 fn headers(pairs: &[(&'static str, &'static str)]) -> HeaderMap {
     let pair = |(name, value): &(&'static str, &'static str)| {
@@ -23,7 +23,7 @@ fn headers(pairs: &[(&'static str, &'static str)]) -> HeaderMap {
 }
 
 /// A valid message of any type: one field that none declares.
-fn message_of(size: usize) -> Vec<u8> {
+pub(crate) fn message_of(size: usize) -> Vec<u8> {
     let mut message = vec![0xfa, 0x7f];
     let length = size - 6;
     message.extend([0, 7, 14].map(|shift| (length >> shift).to_le_bytes()[0] | 0x80));
@@ -129,27 +129,6 @@ async fn streams_flow_both_ways_before_they_end() {
             soon(response.data()).await.unwrap().unwrap(),
             framed(&[round])
         );
-    }
-}
-
-#[tokio::test]
-async fn a_thousand_calls_are_in_flight_at_once() {
-    let mut rig = Rig::start("").await;
-    let caller = rig.caller().await;
-    let mut responses = Vec::new();
-    for size in 10..1010 {
-        responses.push((size, caller.send(PATHS[size % 3], &message_of(size)).await));
-    }
-    let mut arrivals = Vec::new();
-    while arrivals.len() < responses.len() {
-        arrivals.push(rig.arrival().await);
-    }
-    for mut arrival in arrivals.into_iter().rev() {
-        let message = arrival.message().await;
-        arrival.succeed(&message);
-    }
-    for (size, response) in responses {
-        assert_eq!(outcome(response).await.unwrap(), message_of(size));
     }
 }
 

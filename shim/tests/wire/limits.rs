@@ -1,5 +1,8 @@
-//! Input past each limit in docs/limits.md is refused in few words, by a process whose memory and
-//! CPU time are capped.
+//! The limits in docs/limits.md, tried on a process whose memory and CPU time are capped. Input past
+//! one is refused in few words, and the daemon serves the next call.
+
+mod load;
+mod plugins;
 
 use std::fs::{self, File};
 use std::io::{Read, Write};
@@ -10,7 +13,8 @@ use std::process::Command;
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
 
-use crate::edits::CREATE;
+use crate::edits::{CREATE, REMOVE, START, field};
+use crate::forwarding::UNKNOWN;
 use crate::observing::metrics_address;
 use crate::rig::{Rig, framed, outcome};
 
@@ -18,8 +22,7 @@ use crate::rig::{Rig, framed, outcome};
 const CAPS: [&str; 2] = ["--data=268435456", "--cpu=20"];
 /// What the API server lets an object's annotations add up to.
 const LONG: usize = 256 << 10;
-const POLICY: &str = "metrics_address = '127.0.0.1:0'\n\
-                      [cpu]\nreserved = '0'\n[cdi]\nspec_dirs = ['DIR/cdi']";
+const METRICS: &str = "metrics_address = '127.0.0.1:0'";
 
 #[track_caller]
 fn assert_brief(text: &str, cause: &str) {
@@ -28,11 +31,19 @@ fn assert_brief(text: &str, cause: &str) {
     assert!(text.contains(cause), "{cause:?} is not in: {start}");
 }
 
-async fn capped_shim() -> Rig {
-    let rig = Rig::start(POLICY).await;
+fn cap(rig: &Rig, limits: &[&str]) {
     let pid = format!("--pid={}", rig.shim.id());
-    let capped = Command::new("prlimit").arg(pid).args(CAPS).status();
+    let capped = Command::new("prlimit").arg(pid).args(limits).status();
     assert!(capped.unwrap().success());
+}
+
+async fn assert_alive(rig: &mut Rig) {
+    rig.relay(UNKNOWN, b"alive", b"").await;
+}
+
+async fn capped_shim(config: &str) -> Rig {
+    let rig = Rig::start(config).await;
+    cap(&rig, &CAPS);
     let version = VersionResponse {
         runtime_name: "containerd".into(),
         runtime_version: "v1.7.24".into(),
@@ -41,6 +52,8 @@ async fn capped_shim() -> Rig {
     let mut sandbox = PodSandboxStatusResponse::default();
     sandbox.status.get_or_insert_default().id = "pod1".into();
     rig.answer("PodSandboxStatus", &sandbox);
+    rig.answer("ListPodSandbox", &ListPodSandboxResponse::default());
+    rig.answer("ListContainers", &ListContainersResponse::default());
     rig
 }
 
@@ -52,12 +65,13 @@ fn create(edit: impl FnOnce(&mut ContainerConfig)) -> Vec<u8> {
     request.encode_to_vec()
 }
 
+fn annotated(key: &str, value: String) -> Vec<u8> {
+    create(|config| config.annotations = [(key.into(), value)].into())
+}
+
 #[tokio::test]
 async fn a_request_past_a_limit() {
-    let mut rig = capped_shim().await;
-    let annotated = |key: &str, value: String| {
-        create(|config| config.annotations = [(key.into(), value)].into())
-    };
+    let mut rig = capped_shim("[cpu]\nreserved = '0'\n[cdi]\nspec_dirs = ['DIR/cdi']").await;
     let cpus = create(|config| {
         let resources = &mut config.linux.get_or_insert_default().resources;
         resources.get_or_insert_default().cpuset_cpus = "0-8191,".repeat(LONG / 7) + "8192";
@@ -87,12 +101,35 @@ async fn a_request_past_a_limit() {
         let call = rig.caller().await.send_body(CREATE, framed(&request)).await;
         assert_brief(outcome(call).await.unwrap_err().message(), cause);
     }
-    rig.relay("/any.Service/Method", b"alive", b"").await;
+    assert_alive(&mut rig).await;
+}
+
+#[tokio::test]
+async fn an_id_past_its_limit() {
+    let mut rig = capped_shim("").await;
+    for (length, cause) in [
+        (200, "json is missing"),
+        (201, "is not a container or sandbox id"),
+        (LONG, "is not a container or sandbox id"),
+    ] {
+        let id = "a".repeat(length);
+        let start = field(1, id.as_bytes());
+        let mut found = ContainerStatusResponse::default();
+        found.status.get_or_insert_default().id = id;
+        rig.answer("ContainerStatus", &found);
+        assert!(rig.relay(START, &start, b"").await == start);
+
+        let labels = &mut found.status.get_or_insert_default().labels;
+        labels.insert("cri-shim/plan".into(), "0".repeat(32));
+        rig.answer("ContainerStatus", &found);
+        assert_brief(rig.refusal(START, &start).await.message(), cause);
+        rig.relay(REMOVE, &start, b"").await;
+    }
 }
 
 #[tokio::test]
 async fn headers_without_end() {
-    let mut rig = capped_shim().await;
+    let mut rig = capped_shim("").await;
     let mut stream = UnixStream::connect(rig.path("shim.sock")).unwrap();
     let settings_and_headers = b"\0\0\0\x04\0\0\0\0\0\0\0\0\x01\0\0\0\0\x01";
     stream
@@ -103,19 +140,19 @@ async fn headers_without_end() {
     let twice_the_limit = 2048;
     let mut writes = (0..twice_the_limit).map(|_| stream.write_all(&continuation));
     assert!(writes.any(|write| write.is_err()));
-    rig.relay("/any.Service/Method", b"alive", b"").await;
+    assert_alive(&mut rig).await;
 }
 
 #[tokio::test]
 async fn a_scrape_without_end() {
-    let mut rig = capped_shim().await;
+    let mut rig = capped_shim(METRICS).await;
     let mut stream = TcpStream::connect(metrics_address(&rig).await).unwrap();
     let request = format!("GET /metrics HTTP/1.1\r\na: {}", "a".repeat(17 << 10));
     stream.write_all(request.as_bytes()).unwrap();
     let mut status = [0; 12];
     stream.read_exact(&mut status).unwrap();
     assert_eq!(&status, b"HTTP/1.1 431");
-    rig.relay("/any.Service/Method", b"alive", b"").await;
+    assert_alive(&mut rig).await;
 }
 
 #[test]

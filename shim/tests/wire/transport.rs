@@ -10,14 +10,14 @@ use tokio::net::UnixStream;
 use tokio::time::timeout;
 use tonic::{Code, Status};
 
-use crate::rig::{Rig, outcome, read_all, soon};
+use crate::forwarding::UNKNOWN;
+use crate::rig::{Rig, outcome, soon};
 
-const UNKNOWN: &str = "/example.v9.Future/Call";
 /// Far more than the windows and buffers on the way hold.
 const ENDLESS: usize = 16 << 20;
 
 /// Sends until the other end has taken nothing for a while, and returns how much it took.
-async fn fill(stream: &mut SendStream<Bytes>) -> usize {
+pub(crate) async fn fill(stream: &mut SendStream<Bytes>) -> usize {
     let mut sent = 0;
     while sent < ENDLESS {
         stream.reserve_capacity(64 << 10);
@@ -41,24 +41,6 @@ async fn pings_are_answered_on_an_idle_connection() {
     tokio::spawn(connection);
     for _ in 0..5 {
         soon(pings.ping(Ping::opaque())).await.unwrap();
-    }
-}
-
-#[tokio::test]
-async fn a_reader_that_stalls_holds_up_its_sender_and_loses_nothing() {
-    let mut rig = Rig::start("").await;
-    let (response, mut request) = rig.caller().await.open(UNKNOWN, HeaderMap::new()).await;
-    let mut arrival = rig.arrival().await;
-    let mut reply = arrival.open_reply();
-    let mut response = soon(response).await.unwrap();
-    for (sender, reader) in [
-        (&mut request, arrival.request.body_mut()),
-        (&mut reply, response.body_mut()),
-    ] {
-        let sent = fill(sender).await;
-        assert!(sent < 2 << 20, "the shim took {sent} bytes");
-        sender.send_data(Bytes::new(), true).unwrap();
-        assert_eq!(read_all(reader).await.unwrap().len(), sent);
     }
 }
 

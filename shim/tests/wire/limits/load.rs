@@ -1,0 +1,210 @@
+//! More connections, calls, data and failures than the daemon holds at once.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use cri_shim_proto::Message;
+use cri_shim_proto::cri::{ImageSpec, PullImageRequest};
+use http::HeaderMap;
+use serde_json::Value;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpStream, UnixStream};
+use tokio::time::{sleep, timeout};
+use tonic::Status;
+
+use super::{METRICS, assert_alive, cap, capped_shim};
+use crate::edits::REMOVE;
+use crate::forwarding::{PATHS, PULL, UNKNOWN, message_of};
+use crate::observing::metrics_address;
+use crate::rig::{Caller, Rig, outcome, read_all, soon, until};
+use crate::transport::fill;
+
+#[tokio::test]
+async fn more_connections_than_descriptors() {
+    let mut rig = capped_shim("").await;
+    cap(&rig, &["--nofile=64"]);
+    let first = rig.caller().await;
+    let in_flight = first.send(UNKNOWN, b"").await;
+    let arrival = rig.arrival().await;
+
+    let mut crowd = Vec::new();
+    for _ in 0..100 {
+        crowd.push(UnixStream::connect(rig.path("shim.sock")).await.unwrap());
+    }
+    until(|| rig.log().contains("Too many open files")).await;
+    arrival.succeed(b"in flight");
+    assert_eq!(outcome(in_flight).await.unwrap(), b"in flight");
+    let later = first.send(UNKNOWN, b"").await;
+    rig.arrival().await.succeed(b"later");
+    assert_eq!(outcome(later).await.unwrap(), b"later");
+
+    // Each has been let in or turned away once it ends, so none still competes for a descriptor.
+    for stream in &mut crowd {
+        stream.shutdown().await.unwrap();
+    }
+    for mut stream in crowd {
+        soon(stream.read_to_end(&mut Vec::new())).await.unwrap();
+    }
+    assert_alive(&mut rig).await;
+}
+
+#[tokio::test]
+async fn five_thousand_calls_at_once() {
+    let mut rig = capped_shim("").await;
+    let caller = rig.caller().await;
+    let mut responses = Vec::new();
+    for index in 0..5000 {
+        let message = message_of(10 + index % 1000);
+        responses.push((caller.send(PATHS[index % 3], &message).await, message));
+    }
+    let mut arrivals = Vec::new();
+    while arrivals.len() < responses.len() {
+        arrivals.push(rig.arrival().await);
+    }
+    for mut arrival in arrivals.into_iter().rev() {
+        let message = arrival.message().await;
+        arrival.succeed(&message);
+    }
+    for (response, message) in responses {
+        assert_eq!(outcome(response).await.unwrap(), message);
+    }
+}
+
+#[tokio::test]
+async fn a_reader_that_stalls_holds_up_its_sender_and_loses_nothing() {
+    let mut rig = capped_shim("").await;
+    let (response, mut request) = rig.caller().await.open(UNKNOWN, HeaderMap::new()).await;
+    let mut arrival = rig.arrival().await;
+    let mut reply = arrival.open_reply();
+    let mut response = soon(response).await.unwrap();
+    for (sender, reader) in [
+        (&mut request, arrival.request.body_mut()),
+        (&mut reply, response.body_mut()),
+    ] {
+        let sent = fill(sender).await;
+        assert!(sent < 2 << 20, "the shim took {sent} bytes");
+        sender.send_data(Bytes::new(), true).unwrap();
+        assert_eq!(read_all(reader).await.unwrap().len(), sent);
+    }
+}
+
+#[tokio::test]
+async fn a_reply_larger_than_the_daemons_memory() {
+    const MEBIBYTES: usize = 300;
+    let mut rig = capped_shim("").await;
+    let response = rig.caller().await.send(UNKNOWN, b"").await;
+    let mut reply = rig.arrival().await.open_reply();
+    let piece = Bytes::from(vec![0; 1 << 20]);
+    for count in 1..=MEBIBYTES {
+        reply.send_data(piece.clone(), count == MEBIBYTES).unwrap();
+    }
+    let mut body = soon(response).await.unwrap().into_body();
+    assert_alive(&mut rig).await;
+
+    let mut received = 0;
+    while let Some(data) = soon(body.data()).await {
+        let length = data.unwrap().len();
+        body.flow_control().release_capacity(length).unwrap();
+        received += length;
+    }
+    assert_eq!(received, MEBIBYTES << 20);
+}
+
+#[tokio::test]
+async fn a_ninth_scrape_waits_for_one_of_eight() {
+    let mut rig = capped_shim(METRICS).await;
+    let address = metrics_address(&rig).await;
+    let mut idle = Vec::new();
+    for _ in 0..8 {
+        idle.push(TcpStream::connect(&address).await.unwrap());
+    }
+    let mut ninth = TcpStream::connect(&address).await.unwrap();
+    ninth
+        .write_all(b"GET /metrics HTTP/1.1\r\n\r\n")
+        .await
+        .unwrap();
+    assert_alive(&mut rig).await;
+    let mut status = [0; 12];
+    let early = timeout(Duration::from_millis(500), ninth.read_exact(&mut status));
+    assert!(early.await.is_err(), "it did not wait");
+
+    idle.pop();
+    soon(ninth.read_exact(&mut status)).await.unwrap();
+    assert_eq!(&status, b"HTTP/1.1 200");
+}
+
+fn pull(pod: usize, image: usize) -> Vec<u8> {
+    let mut request = PullImageRequest {
+        image: Some(ImageSpec {
+            image: format!("r.example/a:{image}"),
+        }),
+        ..PullImageRequest::default()
+    };
+    let sandbox = request.sandbox_config.get_or_insert_default();
+    sandbox.metadata.get_or_insert_default().uid = pod.to_string();
+    request.encode_to_vec()
+}
+
+async fn fail(rig: &mut Rig, caller: &Caller, request: &[u8]) {
+    let response = caller.send(PULL, request).await;
+    rig.arrival().await.fail(Status::unknown("denied"));
+    outcome(response).await.unwrap_err();
+}
+
+#[tokio::test]
+async fn more_failed_pulls_than_are_remembered() {
+    let mut rig = capped_shim("").await;
+    let caller = rig.caller().await;
+    // Six failures bring a back-off of five minutes, which outlasts this test.
+    let (oldest, next) = (pull(0, 0), pull(1, 0));
+    for request in [[&oldest; 6], [&next; 6]].concat() {
+        fail(&mut rig, &caller, request).await;
+    }
+    // 1,025 pods in all, of which the last 128 have an image each.
+    for pod in 2..=1024_usize {
+        fail(
+            &mut rig,
+            &caller,
+            &pull(pod, pod.saturating_sub(1024 - 128)),
+        )
+        .await;
+    }
+
+    let pulls = soon(async {
+        loop {
+            let status: Value = rig.status("json").await.parse().unwrap();
+            if status["pulls"]["failures_by_cause"]["Unauthorized"] == 12 + 1023 {
+                break status["pulls"].clone();
+            }
+        }
+    });
+    let pulls = pulls.await;
+    let images = pulls["images"].as_array().unwrap();
+    assert_eq!(images.len(), 128);
+    assert_eq!(images[127]["image"], "r.example/a:1");
+
+    rig.reload("[pulls]\nbackoff = true").await;
+    let withheld = outcome(caller.send(PULL, &next).await).await.unwrap_err();
+    assert!(withheld.message().starts_with("Back-off"), "{withheld}");
+    rig.relay(PULL, &oldest, b"").await;
+}
+
+/// A slow machine only makes the passes rarer.
+#[tokio::test]
+async fn a_stream_of_removals_brings_one_comparison_a_second() {
+    let mut rig = capped_shim("").await;
+    // Something to compare: a plan that no list shows is kept for five minutes.
+    let plan = rig.path(&format!("run/plans/{}.json", "0".repeat(32)));
+    assert_alive(&mut rig).await;
+    fs::write(plan, "").unwrap();
+    let (began, before) = (Instant::now(), rig.times_asked("ListContainers"));
+    soon(async {
+        while rig.times_asked("ListContainers") < before + 3 {
+            rig.relay(REMOVE, b"", b"").await;
+            sleep(Duration::from_millis(20)).await;
+        }
+    })
+    .await;
+    assert!(began.elapsed() >= Duration::from_secs(2));
+}
