@@ -14,7 +14,7 @@ use http::{HeaderMap, HeaderValue};
 use serde_json::{Value, json};
 use tonic::{Code, Status};
 
-use crate::rig::{Rig, framed, outcome, soon, until};
+use crate::rig::{Rig, framed, outcome, soon};
 
 const PULL: &str = "/runtime.v1.ImageService/PullImage";
 const IMAGE_STATUS: &str = "/runtime.v1.ImageService/ImageStatus";
@@ -68,16 +68,17 @@ fn cri_shim(args: &[&str], input: &[u8]) -> Output {
     child.wait_with_output().unwrap()
 }
 
-fn status(rig: &Rig, format: &str) -> Output {
-    let config = rig.path("config.toml");
-    cri_shim(
-        &["status", "-o", format, "--config", config.to_str().unwrap()],
-        b"",
-    )
-}
-
-fn pulls(rig: &Rig) -> Value {
-    serde_json::from_slice::<Value>(&status(rig, "json").stdout).unwrap()["pulls"].take()
+/// Asks `cri-shim status` until what it says of pulls is `wanted`, and returns that.
+pub(crate) async fn pulls_once(rig: &Rig, wanted: impl Fn(&Value) -> bool) -> Value {
+    soon(async {
+        loop {
+            let mut status: Value = rig.status("json").await.parse().unwrap();
+            if wanted(&status["pulls"]) {
+                break status["pulls"].take();
+            }
+        }
+    })
+    .await
 }
 
 #[tokio::test]
@@ -120,7 +121,7 @@ async fn no_secret_is_left_in_text_details_metadata_log_or_state() {
         assert!(!format!("{status:?}").contains("SECRET"), "{status:?}");
         assert_eq!(status.metadata().get("cost").unwrap(), "1");
     }
-    until(|| pulls(&rig)["images"][0]["count"] == 3).await;
+    pulls_once(&rig, |pulls| pulls["images"][0]["count"] == 3).await;
     for file in ["log", "run/pulls.json"] {
         let text = fs::read_to_string(rig.path(file)).unwrap();
         assert!(text.contains(IMAGE) && !text.contains("SECRET"), "{text}");
@@ -241,7 +242,10 @@ async fn audit_and_off_change_and_withhold_nothing() {
 #[tokio::test]
 async fn status_outlives_the_daemon_and_drops_an_image_once_it_is_pulled() {
     let mut rig = Rig::start("").await;
-    assert_eq!(pulls(&rig), json!({"failures_by_cause": {}, "images": []}));
+    assert_eq!(
+        pulls_once(&rig, |_| true).await,
+        json!({"failures_by_cause": {}, "images": []})
+    );
     for count in 1..=2 {
         failing(
             &mut rig,
@@ -250,10 +254,10 @@ async fn status_outlives_the_daemon_and_drops_an_image_once_it_is_pulled() {
             Status::unknown("denied"),
         )
         .await;
-        until(|| pulls(&rig)["images"][0]["count"] == count).await;
+        pulls_once(&rig, |pulls| pulls["images"][0]["count"] == count).await;
         rig.kill_and_restart_shim().await;
     }
-    let text = String::from_utf8(status(&rig, "text").stdout).unwrap();
+    let text = rig.status("text").await;
     assert!(
         text.contains("Unauthorized 2") && text.contains(IMAGE),
         "{text}"
@@ -261,7 +265,7 @@ async fn status_outlives_the_daemon_and_drops_an_image_once_it_is_pulled() {
 
     rig.relay(PULL, &request("pod", ""), b"").await;
     let expected = json!({"failures_by_cause": {"Unauthorized": 2}, "images": []});
-    until(|| pulls(&rig) == expected).await;
+    pulls_once(&rig, |pulls| *pulls == expected).await;
 }
 
 #[tokio::test]
@@ -271,10 +275,10 @@ async fn a_newer_record_is_left_alone_and_a_damaged_one_replaced() {
     for (content, replaced) in [(r#"{"version": 2}"#, false), ("{", true)] {
         fs::write(rig.path("run/pulls.json"), content).unwrap();
         rig.kill_and_restart_shim().await;
-        assert!(!status(&rig, "text").status.success());
+        assert!(!rig.try_status("text").await.status.success());
         let error = failing(&mut rig, PULL, b"", Status::unknown("denied")).await;
         assert_error(&error, Code::Unknown, "Unauthorized: ");
-        until(|| status(&rig, "text").status.success() == replaced).await;
+        soon(async { while rig.try_status("text").await.status.success() != replaced {} }).await;
     }
 }
 

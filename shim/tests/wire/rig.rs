@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::fs;
 use std::future::poll_fn;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, ExitStatus};
+use std::process::{Child, Command, ExitStatus, Output};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -241,12 +241,16 @@ impl Rig {
     }
 
     /// The output of `cri-shim status`, which may ask this thread's runtime.
-    pub(crate) async fn status(&self, format: &str) -> String {
+    pub(crate) async fn try_status(&self, format: &str) -> Output {
         let mut command = tokio::process::Command::new(env!("CARGO_BIN_EXE_cri-shim"));
         command
             .args(["status", "-o", format, "--config"])
             .arg(self.path("config.toml"));
-        let output = command.output().await.unwrap();
+        command.output().await.unwrap()
+    }
+
+    pub(crate) async fn status(&self, format: &str) -> String {
+        let output = self.try_status(format).await;
         assert!(output.status.success(), "{output:?}");
         String::from_utf8(output.stdout).unwrap()
     }

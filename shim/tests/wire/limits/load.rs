@@ -7,7 +7,6 @@ use bytes::Bytes;
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::{ImageSpec, PullImageRequest};
 use http::HeaderMap;
-use serde_json::Value;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
@@ -17,6 +16,7 @@ use super::{METRICS, assert_alive, cap, capped_shim};
 use crate::edits::REMOVE;
 use crate::forwarding::{PATHS, PULL, UNKNOWN, message_of};
 use crate::observing::metrics_address;
+use crate::pulls::pulls_once;
 use crate::rig::{Caller, Rig, outcome, read_all, soon, until};
 use crate::transport::fill;
 
@@ -171,15 +171,10 @@ async fn more_failed_pulls_than_are_remembered() {
         .await;
     }
 
-    let pulls = soon(async {
-        loop {
-            let status: Value = rig.status("json").await.parse().unwrap();
-            if status["pulls"]["failures_by_cause"]["Unauthorized"] == 12 + 1023 {
-                break status["pulls"].clone();
-            }
-        }
-    });
-    let pulls = pulls.await;
+    let pulls = pulls_once(&rig, |pulls| {
+        pulls["failures_by_cause"]["Unauthorized"] == 12 + 1023
+    })
+    .await;
     let images = pulls["images"].as_array().unwrap();
     assert_eq!(images.len(), 128);
     assert_eq!(images[127]["image"], "r.example/a:1");
