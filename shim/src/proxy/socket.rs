@@ -1,67 +1,70 @@
 //! A Unix socket under an HTTP/2 connection, which spends few system calls and wake-ups on it.
 
-use std::io::{self, Write};
-use std::net::Shutdown;
-use std::os::unix::net::UnixStream;
+mod stream;
+
+use std::io;
 use std::pin::{Pin, pin};
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
-use tokio::net::unix::pipe;
+use tokio::net::UnixStream;
 use tokio::time::{Sleep, sleep};
 
+use self::stream::Stream;
 use crate::holds::lock;
 
 /// Output is sent once there is this much of it, or when the connection has no more to say.
 const BATCH: usize = 64 << 10;
 /// h2 would read one frame at a time.
-const READ_AHEAD: usize = 128 << 10;
+const READ_AHEAD: usize = BATCH;
 /// The header of the frame that answers a PING. Eight bytes of payload follow.
 const PING_ACK: [u8; 9] = [0, 0, 8, 6, 1, 0, 0, 0, 0];
-/// grpc-go pings after nearly every message, to size its windows. An answer sent alone would cost
-/// a write and wake the peer, so it waits at most this long for other output to travel with.
+/// To size its windows, grpc-go pings after each message unless its last ping is unanswered. That
+/// doubles the wake-ups of a call, so in a burst of calls a late answer spares most of them.
 const ACK_DELAY: Duration = Duration::from_millis(10);
 
 /// The end that h2 holds. What it writes is only gathered; the [`Outbox`] sends it.
-pub(super) struct Socket {
-    input: BufReader<Input>,
-    outbox: Outbox,
+pub(super) struct Socket(BufReader<Input>);
+
+struct Input {
+    shared: Arc<Mutex<Shared>>,
+    /// The last read filled the buffer.
+    has_more: bool,
 }
 
-/// tokio's pipe ends each watch one direction. Its `UnixStream` watches both, and so wakes the
-/// process whenever the peer reads.
-struct Input(pipe::Receiver);
+pub(super) struct Outbox(Arc<Mutex<Shared>>);
 
-#[derive(Clone)]
-pub(super) struct Outbox(Arc<Mutex<Output>>);
-
-struct Output {
-    stream: UnixStream,
+struct Shared {
+    stream: Stream,
     unsent: Vec<u8>,
-    /// Watches for room, while the kernel's buffer is full.
-    congested: Option<pipe::Sender>,
-    /// Whether `unsent` is the answer to a PING, held back until `ack_due`.
-    holding: bool,
-    ack_due: Option<Pin<Box<Sleep>>>,
+    /// The connection learns of it once it has read what had arrived.
+    failure: Option<io::Error>,
+    /// Whether h2 has flushed since its last write. Only then is it known where a frame begins.
+    is_between_frames: bool,
+    late_ack: Option<LateAck>,
 }
 
-pub(super) fn split(stream: tokio::net::UnixStream) -> io::Result<(Socket, Outbox)> {
-    let stream = stream.into_std()?;
-    let input = pipe::Receiver::from_owned_fd_unchecked(stream.try_clone()?.into())?;
-    let outbox = Outbox(Arc::new(Mutex::new(Output {
-        stream,
+struct LateAck {
+    frame: [u8; PING_ACK.len() + 8],
+    due: Pin<Box<Sleep>>,
+}
+
+pub(super) fn split(stream: UnixStream) -> io::Result<(Socket, Outbox)> {
+    let shared = Arc::new(Mutex::new(Shared {
+        stream: Stream::new(stream)?,
         unsent: Vec::new(),
-        congested: None,
-        holding: false,
-        ack_due: None,
-    })));
-    let socket = Socket {
-        input: BufReader::with_capacity(READ_AHEAD, Input(input)),
-        outbox: outbox.clone(),
+        failure: None,
+        is_between_frames: false,
+        late_ack: None,
+    }));
+    let input = Input {
+        shared: Arc::clone(&shared),
+        has_more: false,
     };
-    Ok((socket, outbox))
+    let socket = Socket(BufReader::with_capacity(READ_AHEAD, input));
+    Ok((socket, Outbox(shared)))
 }
 
 impl Outbox {
@@ -77,16 +80,19 @@ impl Outbox {
     }
 }
 
-impl Output {
+impl Shared {
     fn end_turn(&mut self, context: &mut Context<'_>) {
-        if self.unsent.is_empty() || self.ack_can_wait(context) {
-            return;
+        let is_due = |ack: &mut LateAck| ack.due.as_mut().poll(context).is_ready();
+        if self.is_between_frames
+            && let Some(ack) = self.late_ack.take_if(is_due)
+        {
+            self.unsent.extend_from_slice(&ack.frame);
         }
         let was_full = self.unsent.len() >= BATCH;
-        if let Poll::Ready(Err(_)) = self.poll_send(context) {
-            // The connection learns of it by reading the end of its input.
-            let _ = self.stream.shutdown(Shutdown::Both);
+        if let Poll::Ready(Err(error)) = self.poll_send(context) {
             self.unsent.clear();
+            self.failure = Some(error);
+            context.waker().wake_by_ref();
         }
         if was_full && self.unsent.is_empty() {
             // The connection may have been waiting for this room.
@@ -94,39 +100,22 @@ impl Output {
         }
     }
 
-    fn ack_can_wait(&mut self, context: &mut Context<'_>) -> bool {
-        if self.unsent.len() != PING_ACK.len() + 8 || !self.unsent.starts_with(&PING_ACK) {
-            return false;
-        }
-        // A timer that an earlier answer left running is kept, since setting one is not free.
-        let mut due = self
-            .ack_due
-            .take()
-            .filter(|due| !due.is_elapsed() || self.holding);
-        let timer = due.get_or_insert_with(|| Box::pin(sleep(ACK_DELAY)));
-        self.holding = timer.as_mut().poll(context).is_pending();
-        self.ack_due = due;
-        self.holding
+    /// Holds back the answer to a PING, if `bytes` begin with one, and returns its length.
+    fn take_ack(&mut self, bytes: &[u8]) -> Option<usize> {
+        let may_wait = self.is_between_frames && self.late_ack.is_none();
+        let frame = *(bytes.first_chunk()).filter(|_| may_wait && bytes.starts_with(&PING_ACK))?;
+        let due = Box::pin(sleep(ACK_DELAY));
+        Some(self.late_ack.insert(LateAck { frame, due }).frame.len())
     }
 
     fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.holding = false;
-        while !self.unsent.is_empty() {
-            let written = match &mut self.congested {
-                Some(watched) => ready!(Pin::new(watched).poll_write(context, &self.unsent)),
-                None => self.stream.write(&self.unsent),
-            };
-            match written {
-                Ok(count) => drop(self.unsent.drain(..count)),
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
-                    let copy = self.stream.try_clone()?.into();
-                    self.congested = Some(pipe::Sender::from_owned_fd_unchecked(copy)?);
-                }
-                Err(error) => return Poll::Ready(Err(error)),
-            }
-        }
-        self.congested = None;
-        Poll::Ready(Ok(()))
+        self.stream.poll_send(context, &mut self.unsent)
+    }
+}
+
+impl Socket {
+    fn shared(&self) -> MutexGuard<'_, Shared> {
+        lock(&self.0.get_ref().shared)
     }
 }
 
@@ -136,14 +125,20 @@ impl AsyncRead for Input {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.0).poll_read(context, buffer))?;
-        // After a short read a socket, unlike a pipe, is known to be empty; this spares the read
-        // that would say so. No event can come between, as this thread also polls for them.
-        if buffer.remaining() > 0 {
-            let _ = self
-                .0
-                .try_io(|| Err::<(), _>(io::ErrorKind::WouldBlock.into()));
+        // Each part of a long message is passed on before the next is read, while it is in the cache.
+        if std::mem::take(&mut self.has_more) {
+            context.waker().wake_by_ref();
+            return Poll::Pending;
         }
+        let mut shared = lock(&self.shared);
+        if shared.stream.poll_read(context, buffer)?.is_pending() {
+            return shared
+                .failure
+                .take()
+                .map_or(Poll::Pending, |error| Poll::Ready(Err(error)));
+        }
+        drop(shared);
+        self.has_more = buffer.remaining() == 0;
         Poll::Ready(Ok(()))
     }
 }
@@ -154,7 +149,7 @@ impl AsyncRead for Socket {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.input).poll_read(context, buffer)
+        Pin::new(&mut self.0).poll_read(context, buffer)
     }
 }
 
@@ -164,23 +159,65 @@ impl AsyncWrite for Socket {
         context: &mut Context<'_>,
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
-        let mut output = lock(&self.outbox.0);
-        if output.unsent.len() >= BATCH {
-            ready!(output.poll_send(context))?;
+        let mut shared = self.shared();
+        if let Some(taken) = shared.take_ack(bytes) {
+            return Poll::Ready(Ok(taken));
+        }
+        shared.is_between_frames = false;
+        if shared.unsent.len() >= BATCH {
+            ready!(shared.poll_send(context))?;
         }
         let taken = &bytes[..bytes.len().min(BATCH)];
-        output.unsent.extend_from_slice(taken);
+        shared.unsent.extend_from_slice(taken);
         Poll::Ready(Ok(taken.len()))
     }
 
-    /// h2 flushes in the middle of a reply, which would wake the caller twice.
+    /// Sends nothing: h2 flushes in the middle of a reply, which would wake the caller twice.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.shared().is_between_frames = true;
         Poll::Ready(Ok(()))
     }
 
+    /// The stream closes when the connection is dropped, which follows at once.
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        let mut output = lock(&self.outbox.0);
-        ready!(output.poll_send(context))?;
-        Poll::Ready(output.stream.shutdown(Shutdown::Write))
+        self.shared().poll_send(context)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+
+    /// What the peer gets of these writes, each followed by a flush or not.
+    async fn delivered(writes: &[(&[u8], bool)]) -> Vec<u8> {
+        let (ours, mut theirs) = UnixStream::pair().unwrap();
+        let (mut socket, outbox) = split(ours).unwrap();
+        let mut arrived = vec![0; writes.iter().map(|(bytes, _)| bytes.len()).sum()];
+        let exchange = async {
+            for (bytes, is_flushed) in writes {
+                socket.write_all(bytes).await.unwrap();
+                if *is_flushed {
+                    socket.flush().await.unwrap();
+                }
+            }
+            theirs.read_exact(&mut arrived).await.unwrap();
+        };
+        outbox.carry(exchange).await;
+        arrived
+    }
+
+    #[tokio::test]
+    async fn only_a_whole_frame_is_moved_and_only_to_between_frames() {
+        let ack: &[u8] = &[&PING_ACK[..], b"12345678"].concat();
+        let (start, end): (&[u8], &[u8]) = (b"start", b"end");
+        let overtaken = delivered(&[(start, true), (ack, false), (end, true)]).await;
+        assert_eq!(overtaken, [start, end, ack].concat());
+        // A message may hold any bytes.
+        let payload = delivered(&[(start, false), (ack, false), (end, true)]).await;
+        assert_eq!(payload, [start, ack, end].concat());
+        let two = delivered(&[(start, true), (ack, true), (ack, false), (end, true)]).await;
+        assert_eq!(two, [start, ack, end, ack].concat());
     }
 }

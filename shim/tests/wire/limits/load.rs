@@ -22,8 +22,14 @@ use crate::transport::fill;
 
 #[tokio::test]
 async fn more_connections_than_descriptors() {
+    for limit in ["--nofile=64", "--nofile=65"] {
+        run_out_of_descriptors(limit).await;
+    }
+}
+
+async fn run_out_of_descriptors(limit: &str) {
     let mut rig = capped_shim("").await;
-    cap(&rig, &["--nofile=64"]);
+    cap(&rig, &[limit]);
     let first = rig.caller().await;
     let in_flight = first.send(UNKNOWN, b"").await;
     let arrival = rig.arrival().await;
@@ -35,16 +41,25 @@ async fn more_connections_than_descriptors() {
     until(|| rig.log().contains("Too many open files")).await;
     arrival.succeed(b"in flight");
     assert_eq!(outcome(in_flight).await.unwrap(), b"in flight");
-    let later = first.send(UNKNOWN, b"").await;
-    rig.arrival().await.succeed(b"later");
-    assert_eq!(outcome(later).await.unwrap(), b"later");
-
-    // Each has been let in or turned away once it ends, so none still competes for a descriptor.
-    for stream in &mut crowd {
-        stream.shutdown().await.unwrap();
+    // Together these replies overfill the socket, so the shim has to wait for room.
+    let (mut later, reply) = (Vec::new(), message_of(60_000));
+    for _ in 0..100 {
+        later.push(first.send(UNKNOWN, b"").await);
     }
+    let mut arrivals = Vec::new();
+    for _ in &later {
+        arrivals.push(rig.arrival().await);
+    }
+    for arrival in arrivals {
+        arrival.succeed(&reply);
+    }
+    for call in later {
+        assert_eq!(outcome(call).await.unwrap(), reply);
+    }
+
+    // Each one is greeted in its turn, and none is turned away.
     for mut stream in crowd {
-        soon(stream.read_to_end(&mut Vec::new())).await.unwrap();
+        soon(stream.read_u8()).await.unwrap();
     }
     assert_alive(&mut rig).await;
 }
