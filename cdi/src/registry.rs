@@ -21,6 +21,8 @@ pub struct Registry {
     dirs: Vec<PathBuf>,
     watch: Watch,
     catalog: Catalog,
+    /// A change was seen, and the files have not been read since.
+    is_stale: bool,
 }
 
 /// All that a list of devices needs in a container.
@@ -41,6 +43,7 @@ impl Registry {
             dirs,
             watch: Watch::default(),
             catalog: Catalog::default(),
+            is_stale: false,
         }
     }
 
@@ -48,8 +51,21 @@ impl Registry {
     pub fn resolve(&mut self, names: &[DeviceName]) -> Result<Resolved, ResolveError> {
         if !names.is_empty() && self.needs_rescan(names) {
             self.catalog.rescan(&self.dirs);
+            self.is_stale = false;
         }
+        self.look_up(names)
+    }
 
+    /// The same, unless that could block: because a file has to be read, or is not on a local disk.
+    pub fn try_resolve(&mut self, names: &[DeviceName]) -> Option<Result<Resolved, ResolveError>> {
+        if !self.catalog.is_local() {
+            return None;
+        }
+        self.is_stale = self.needs_rescan(names);
+        (!self.is_stale).then(|| self.look_up(names))
+    }
+
+    fn look_up(&self, names: &[DeviceName]) -> Result<Resolved, ResolveError> {
         let (mut found, mut missing) = (Vec::new(), Vec::new());
         for name in names {
             match self.catalog.find(name) {
@@ -99,6 +115,7 @@ impl Registry {
         let is_suspect =
             |name| (self.catalog.find(name)).is_none_or(|found| found.file.has_changed());
         self.watch.may_have_changed(&self.dirs)
+            || self.is_stale
             || self.catalog.has_stale_symlink()
             || names.iter().any(is_suspect)
     }

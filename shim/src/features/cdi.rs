@@ -5,7 +5,9 @@ mod user_namespace;
 
 use std::sync::{Arc, Mutex};
 
-use cri_shim_cdi::{ContainerEdits, Registry, requested_devices};
+use cri_shim_cdi::{
+    ContainerEdits, DeviceName, Registry, ResolveError, Resolved, requested_devices,
+};
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::{Devices, Injector};
 use cri_shim_proto::cri::ContainerConfig;
@@ -27,6 +29,19 @@ impl Cdi {
         Self {
             registry: Arc::new(Mutex::new(Registry::new(config.spec_dirs.clone()))),
         }
+    }
+
+    /// On this thread while that cannot block, since waking another takes longer than the work.
+    async fn resolve(
+        &self,
+        names: &[DeviceName],
+    ) -> Result<Result<Resolved, ResolveError>, Refusal> {
+        let at_once = (self.registry.try_lock().ok()).and_then(|mut free| free.try_resolve(names));
+        if let Some(resolved) = at_once {
+            return Ok(resolved);
+        }
+        let (registry, names) = (Arc::clone(&self.registry), names.to_vec());
+        blocking(move || lock(&registry).resolve(&names)).await
     }
 }
 
@@ -56,8 +71,7 @@ impl Feature for Cdi {
         if names.is_empty() {
             return Ok(());
         }
-        let (registry, wanted) = (Arc::clone(&self.registry), names.clone());
-        let resolved = blocking(move || lock(&registry).resolve(&wanted)).await?;
+        let resolved = self.resolve(&names).await?;
 
         let newest = pod.runtime.newest_cdi_spec;
         let by_nvidia = pod.handler_kind() == HandlerKind::Nvidia
@@ -103,14 +117,15 @@ impl Feature for Cdi {
             // A patch release may read more than we know of; if not, it refuses.
             Ok(found) if newest.is_some() => (Injector::Runtime, found.edits),
             Ok(found) => {
-                cri_fields::check(&found.edits).map_err(|part| {
+                let check = move || cri_fields::check(&found.edits).map(|()| found.edits);
+                let edits = blocking(check).await?.map_err(|part| {
                     Refusal::Unmet(format!(
                         "its CDI devices need {part}, which CRI cannot express, and {} ignores CDI; \
                          enable CDI there, or install cri-shim-oci and re-create the pod",
                         pod.runtime.name
                     ))
                 })?;
-                (Injector::CriFields, found.edits)
+                (Injector::CriFields, edits)
             }
         };
         let fault = closed.or(renamed.filter(|_| injected_by != Injector::Wrapper));
