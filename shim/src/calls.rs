@@ -1,6 +1,7 @@
 //! The calls that the shim reads. All others, stop and list among them, go straight through.
 
 mod create;
+mod hints;
 mod limits;
 mod neighbours;
 mod pull;

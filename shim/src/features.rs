@@ -201,6 +201,17 @@ impl Features {
         container: &ContainerConfig,
         reservation: &mut Reservation,
     ) -> Result<Plan, Refusal> {
+        let plan = self.draft_container(pod, container, reservation).await?;
+        reservation.finish_checks(&plan).await.map(|()| plan)
+    }
+
+    /// A plan that stands only after [`Reservation::finish_checks`].
+    pub(crate) async fn draft_container(
+        &self,
+        pod: Pod<'_>,
+        container: &ContainerConfig,
+        reservation: &mut Reservation,
+    ) -> Result<Plan, Refusal> {
         let name = container.name();
         let metadata = pod.config.metadata.as_ref();
         let mut enforced = Plan {

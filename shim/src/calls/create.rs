@@ -7,10 +7,13 @@ use cri_shim_agent::pods::manifest::is_static;
 use cri_shim_agent::retention::Outcome;
 use cri_shim_oci::{Plan, PlanToken};
 use cri_shim_proto::cri::{CreateContainerRequest, PodSandboxConfig};
+use futures_util::FutureExt;
+use futures_util::future::join;
+use tokio::task::yield_now;
 use tonic::Code;
 use tracing::{info, warn};
 
-use super::{Shim, forward, rewrite};
+use super::{Shim, forward, hints, rewrite};
 use crate::activity;
 use crate::config::Mode;
 use crate::features::{Pod, Reservation};
@@ -67,21 +70,15 @@ impl Shim {
 
         let plan = self
             .features
-            .plan_container(pod, &container, reservation)
+            .draft_container(pod, &container, reservation)
             .await?;
-        report(&plan);
-        let stored = if plan.is_empty() {
-            None
-        } else {
-            Some(self.store(&plan)?)
-        };
+        let token = (!plan.is_empty()).then(new_token).transpose()?;
         call.edit(|request| {
             request.nested(CreateContainerRequest::CONFIG, |config| {
                 rewrite::strip_container(config)?;
-                let Some((token, _)) = &stored else {
-                    return Ok(());
-                };
-                rewrite::container(config, &container, &plan, *token)
+                token.map_or(Ok(()), |token| {
+                    rewrite::container(config, &container, &plan, token)
+                })
             })?;
             // containerd compares the container's user namespace with this copy, not with its own.
             request.nested(CreateContainerRequest::SANDBOX_CONFIG, |config| {
@@ -93,16 +90,21 @@ impl Shim {
             })
         })?;
 
+        reservation.finish_checks(&plan).await?;
+        let hold = token.map(|token| self.store_as(token, &plan)).transpose()?;
+
         reservation.outcome = Outcome::Unknown;
-        let mut reply = forward(call).await?;
+        // The line is written while the runtime works.
+        let (reply, ()) = join(forward(call), yield_now().map(|()| report(&plan))).await;
+        let mut reply = reply?;
         reservation.outcome = reply.outcome();
-        if let Some((_, hold)) = stored {
+        if let Some(hold) = hold {
             hold.release(reply.outcome());
         }
-        rewrite::explain_tripwire(&mut reply)?;
-        rewrite::explain_devices(&mut reply, &plan)?;
+        hints::bypassed_wrapper(&mut reply)?;
+        hints::devices(&mut reply, &plan)?;
         if plan.user_namespace.is_some() {
-            rewrite::explain_half_copy(&mut reply)?;
+            hints::half_copy(&mut reply)?;
         }
         self.redact(&mut reply)?;
         Ok(reply)
@@ -129,14 +131,21 @@ impl Shim {
     }
 
     pub(super) fn store(&self, plan: &Plan) -> Result<(PlanToken, Hold), Refusal> {
-        let token = PlanToken::random().map_err(|error| {
-            Refusal::Broken(format!("cannot draw a name for the plan: {error}"))
-        })?;
+        let token = new_token()?;
+        Ok((token, self.store_as(token, plan)?))
+    }
+
+    fn store_as(&self, token: PlanToken, plan: &Plan) -> Result<Hold, Refusal> {
         let hold = self.holds.hold(token.to_string());
         let write = || self.run_dir.write_plan(token, plan);
         write().or_else(|_| self.run_dir.prepare().and_then(|()| write()))?;
-        Ok((token, hold))
+        Ok(hold)
     }
+}
+
+fn new_token() -> Result<PlanToken, Refusal> {
+    let broken = |error| Refusal::Broken(format!("cannot draw a name for the plan: {error}"));
+    PlanToken::random().map_err(broken)
 }
 
 /// One line for each create that is edited, or that policy could not be applied to.

@@ -5,7 +5,7 @@ use cri_shim_oci::plan::IdMapping;
 use cri_shim_proto::cri::{PodSandboxConfig, RunPodSandboxRequest, RunPodSandboxResponse};
 use tracing::info;
 
-use super::{Shim, forward, rewrite};
+use super::{Shim, forward, hints, rewrite};
 use crate::activity;
 use crate::config::{Config, Mode};
 use crate::features::{Pod, assigned_range, sent_mapping};
@@ -81,7 +81,7 @@ impl Shim {
             );
         }
         if plan.range.is_some() || sent_mapping(config.namespace_options()).is_some() {
-            rewrite::explain_half_copy(&mut reply)?;
+            hints::half_copy(&mut reply)?;
         }
         self.redact(&mut reply)?;
         Ok(reply)

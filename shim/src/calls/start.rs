@@ -4,7 +4,7 @@ use cri_shim_oci::plan::CpuRole;
 use cri_shim_proto::cri::StartContainerRequest;
 use tonic::Code;
 
-use super::{Shim, forward, rewrite};
+use super::{Shim, forward, hints};
 use crate::activity;
 use crate::proxy::{Reply, UnaryCall};
 use crate::refusal::Refusal;
@@ -43,9 +43,9 @@ impl Shim {
             self.verify_start(&planned, &plan).await?;
         }
         hold.release(reply.outcome());
-        rewrite::explain_tripwire(&mut reply)?;
-        rewrite::explain_devices(&mut reply, &plan)?;
-        rewrite::explain_upgrade(&mut reply, &plan)?;
+        hints::bypassed_wrapper(&mut reply)?;
+        hints::devices(&mut reply, &plan)?;
+        hints::upgrade(&mut reply, &plan)?;
         Ok(reply)
     }
 }

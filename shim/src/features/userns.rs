@@ -228,19 +228,20 @@ impl Feature for Userns {
         pod: Pod<'_>,
         container: &ContainerConfig,
         plan: &mut Plan,
-        _: &mut Reservation,
+        reservation: &mut Reservation,
     ) -> Result<(), Refusal> {
         if container::must_follow(pod, container) {
             return Ok(());
         }
         if let Some(sent) = sent_mapping(container.namespace_options()) {
             if pod.runtime.family != Family::Other {
-                plan.user_namespace = Some(container::as_sent(pod, container, sent).await?);
+                plan.user_namespace =
+                    Some(container::as_sent(pod, container, sent, reservation).await?);
             }
         } else if matches!(demand(pod), Ok(Some(_))) {
             if pod.dry_run {
                 // For the refusals that enforcing would bring.
-                container::supplied(pod, container, obstacles::any_range()).await?;
+                container::supplied(pod, container, obstacles::any_range(), reservation).await?;
             } else {
                 warn!(
                     pod = pod.name(),

@@ -12,6 +12,7 @@ use std::process::Stdio;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -45,54 +46,54 @@ pub(crate) enum Verdict {
     Unknown(String),
 }
 
-/// One verdict for each path.
-pub(crate) async fn ask(paths: Vec<PathBuf>) -> Vec<Verdict> {
-    let count = paths.len();
-    let stuck = paths.iter().position(|path| lock(&STUCK).contains(path));
-    let not_reached = Verdict::Unknown("an earlier volume hangs".into());
-    let (mut verdicts, rest) = match stuck {
-        Some(index) => {
-            let mut verdicts = vec![not_reached.clone(); index];
-            verdicts.push(Verdict::Hung);
-            (verdicts, not_reached)
-        }
-        None => match ask_child(paths).await {
-            Ok(verdicts) => (verdicts, not_reached),
+/// One verdict for each path. The question goes out at once, so the caller can work meanwhile.
+pub(crate) fn ask(paths: Vec<PathBuf>) -> impl Future<Output = Vec<Verdict>> {
+    let (count, (answer, answered)) = (paths.len(), oneshot::channel());
+    let mut asking = Box::pin(ask_child(paths, answer));
+    if (&mut asking).now_or_never().is_none() {
+        // A task of its own, so that the child is counted and reaped even if the caller hangs up.
+        tokio::spawn(asking);
+    }
+    async move {
+        let (mut verdicts, rest) = match answered.await.unwrap_or_else(|_| Err(ended())) {
+            Ok(verdicts) => (verdicts, not_reached()),
             Err(error) => (Vec::new(), Verdict::Unknown(error.to_string())),
-        },
-    };
-    verdicts.resize(count, rest);
-    verdicts
+        };
+        verdicts.resize(count, rest);
+        verdicts
+    }
 }
 
-/// The verdicts up to the first path that hangs.
-async fn ask_child(paths: Vec<PathBuf>) -> io::Result<Vec<Verdict>> {
-    let idle = lock(&IDLE).take();
-    let idle = idle.and_then(|mut prober| prober.is_alive().then_some(prober));
-    let mut prober = match idle {
-        Some(prober) => prober,
-        None => Prober::start().await?,
+fn not_reached() -> Verdict {
+    Verdict::Unknown("another volume hangs".into())
+}
+
+/// Answers with the verdicts up to the first path that hangs.
+async fn ask_child(paths: Vec<PathBuf>, answer: oneshot::Sender<io::Result<Vec<Verdict>>>) {
+    if let Some(index) = paths.iter().position(|path| lock(&STUCK).contains(path)) {
+        let mut verdicts = vec![not_reached(); index];
+        verdicts.push(Verdict::Hung);
+        return drop(answer.send(Ok(verdicts)));
+    }
+    let mut prober = match Prober::idle_or_new().await {
+        Ok(prober) => prober,
+        Err(error) => return drop(answer.send(Err(error))),
     };
-    let (answer, answered) = oneshot::channel();
-    // A task of its own, so that the child is counted and reaped even if the caller hangs up.
-    tokio::spawn(async move {
-        let verdicts = prober.ask(&paths).await;
-        let hung = verdicts.iter().flatten().position(|v| *v == Verdict::Hung);
-        let hung = hung.map(|index| &paths[index]);
-        lock(&STUCK).extend(hung.cloned());
-        // What kept a child from asking may be mended by the time of the next one.
-        let is_sound = |v: &Verdict| !matches!(v, Verdict::Hung | Verdict::Unknown(_));
-        let spent = match verdicts.as_ref().is_ok_and(|all| all.iter().all(is_sound)) {
-            true => lock(&IDLE).replace(prober),
-            false => Some(prober),
-        };
-        let _ = answer.send(verdicts);
-        if let Some(mut spent) = spent {
-            let _ = spent.child.kill().await;
-            lock(&STUCK).retain(|path| Some(path) != hung);
-        }
-    });
-    answered.await.map_err(io::Error::other)?
+    let verdicts = prober.ask(&paths).await;
+    let hung = verdicts.iter().flatten().position(|v| *v == Verdict::Hung);
+    let hung = hung.map(|index| &paths[index]);
+    lock(&STUCK).extend(hung.cloned());
+    // What kept a child from asking may be mended by the time of the next one.
+    let is_sound = |v: &Verdict| !matches!(v, Verdict::Hung | Verdict::Unknown(_));
+    let spent = match verdicts.as_ref().is_ok_and(|all| all.iter().all(is_sound)) {
+        true => lock(&IDLE).replace(prober),
+        false => Some(prober),
+    };
+    let _ = answer.send(verdicts);
+    if let Some(mut spent) = spent {
+        let _ = spent.child.kill().await;
+        lock(&STUCK).retain(|path| Some(path) != hung);
+    }
 }
 
 struct Prober {
@@ -107,7 +108,13 @@ fn ended() -> io::Error {
 }
 
 impl Prober {
-    async fn start() -> io::Result<Self> {
+    async fn idle_or_new() -> io::Result<Self> {
+        let idle = lock(&IDLE).take();
+        if let Some(mut idle) = idle
+            && matches!(idle.child.try_wait(), Ok(None))
+        {
+            return Ok(idle);
+        }
         let permit = CHILDREN
             .try_acquire()
             .map_err(|_| io::Error::other("too many probes are under way"))?;
@@ -127,10 +134,6 @@ impl Prober {
             child,
             _permit: permit,
         })
-    }
-
-    fn is_alive(&mut self) -> bool {
-        matches!(self.child.try_wait(), Ok(None))
     }
 
     async fn ask(&mut self, paths: &[PathBuf]) -> io::Result<Vec<Verdict>> {

@@ -7,6 +7,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
+use std::thread;
 
 use anyhow::{Context, Result};
 use composefs_ioctls::mount::mount_setattr_idmap;
@@ -82,8 +83,8 @@ fn user_namespace() -> Result<File> {
     namespace
 }
 
-/// Dropping a copy of a mount waits for all CPUs, so a yes is remembered. The path is looked up
-/// each time: it may lead elsewhere by now, or hang.
+/// A yes is remembered for the mount. The path is looked up each time: it may lead elsewhere by
+/// now, or hang.
 fn recall_or_probe(
     path: &Path,
     namespace: &File,
@@ -117,7 +118,10 @@ fn probe(file: &OwnedFd, namespace: &File) -> io::Result<Verdict> {
         Err(Errno::NOSYS) => return Ok(Verdict::KernelTooOld),
         copy => copy?,
     };
-    let Err(error) = mount_setattr_idmap(&copy, namespace) else {
+    let mapped = mount_setattr_idmap(&copy, namespace);
+    // Dropping it waits for all CPUs, which the answer need not. Without a thread it is dropped here.
+    let _ = thread::Builder::new().spawn(move || drop(copy));
+    let Err(error) = mapped else {
         return Ok(Verdict::Mappable);
     };
     match (Errno::from_io_error(&error), describe(file)) {
