@@ -15,6 +15,7 @@ use std::time::Instant;
 use std::{fs, io};
 
 use cri_shim_agent::id_range::{Book, Claim, HostIds, IdRange, Source, subordinate_ids};
+use cri_shim_oci::StateError;
 use tracing::{info, warn};
 
 use self::files::Files;
@@ -72,9 +73,7 @@ impl Ledger {
     }
 
     pub(super) fn is_empty(&self) -> Result<bool, Refusal> {
-        let mut state = lock(&self.state);
-        state.load()?;
-        Ok(state.book.claims().next().is_none())
+        Ok(lock(&self.state).is_empty()?)
     }
 
     /// The pod's range: the one that it has, else a new one. It is on disk when this returns.
@@ -127,10 +126,12 @@ impl Ledger {
             return;
         }
         state.listed_at = Some(listing.asked_at);
-        // A failure shows again when there is something to write.
-        let _ = state.load();
-        let has_work = !listing.claims.is_empty() || state.book.claims().next().is_some();
+        let has_work = !listing.claims.is_empty() || state.is_empty().is_ok_and(|empty| !empty);
         let locked = has_work.then(|| state.lock_files());
+        if let Some(Err(_)) = locked {
+            // A failure shows again when there is something to write.
+            let _ = state.load();
+        }
 
         for claim in listing.claims {
             state.add(claim.ids, &claim.pod, claim.source);
@@ -178,6 +179,10 @@ fn warn_if_unsaved(saved: Result<(), Refusal>) {
 }
 
 impl State {
+    fn is_empty(&self) -> Result<bool, StateError> {
+        Ok(self.book.claims().next().is_none() && self.files.are_absent()?)
+    }
+
     fn add(&mut self, ids: HostIds, pod: &str, source: Source) {
         let pod = pod.into();
         if self.book.insert(Claim { ids, pod, source }) {

@@ -61,6 +61,11 @@ impl Files {
         self.foreign.contains(&ids)
     }
 
+    pub(super) fn are_absent(&self) -> Result<bool, StateError> {
+        let paths = state_file::list(&self.dir)?;
+        Ok(paths.iter().all(|path| ids_of(path).is_none()))
+    }
+
     /// Keeps other processes out until the result is dropped.
     pub(super) fn lock(&self) -> Result<File, Refusal> {
         state_file::create_dir(&self.dir)?;
