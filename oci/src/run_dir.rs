@@ -78,8 +78,20 @@ impl RunDir {
 
     /// Every file. Each one's stem is the token or id that it belongs to.
     pub fn files(&self) -> Result<Vec<PathBuf>, StateError> {
-        let lists = self.folders().map(|dir| state_file::list(&dir));
-        Ok(lists.into_iter().collect::<Result<Vec<_>, _>>()?.concat())
+        let mut files = Vec::new();
+        for dir in self.folders() {
+            files.extend(state_file::list(&dir)?);
+        }
+        Ok(files)
+    }
+
+    pub fn is_empty(&self) -> Result<bool, StateError> {
+        for dir in self.folders() {
+            if state_file::entries(&dir)?.next().is_some() {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 
     /// The containers that have been tied to a plan.
@@ -185,7 +197,10 @@ impl FromStr for RuntimeId {
         if (1..=200).contains(&text.len()) && text.bytes().all(plain) {
             return Ok(Self(text.to_owned()));
         }
-        Err(BadName::new(text, "a container or sandbox id"))
+        Err(BadName::new(
+            text,
+            "a container or sandbox id (up to 200 letters, digits, - and _)",
+        ))
     }
 }
 

@@ -115,22 +115,33 @@ pub fn remove(path: &Path) -> Result<(), StateError> {
 
 /// The paths in a folder; none if there is no folder.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>, StateError> {
-    let paths = fs::read_dir(dir).and_then(|dir| dir.map(|entry| Ok(entry?.path())).collect());
-    let paths = if_present(paths).map_err(StateError::io("list", dir))?;
-    Ok(paths.unwrap_or_default())
+    entries(dir)?.collect()
+}
+
+/// The same, one at a time.
+pub(crate) fn entries(
+    dir: &Path,
+) -> Result<impl Iterator<Item = Result<PathBuf, StateError>>, StateError> {
+    let entries = if_present(fs::read_dir(dir)).map_err(StateError::io("list", dir))?;
+    let path = |entry: io::Result<fs::DirEntry>| entry.map(|entry| entry.path());
+    Ok((entries.into_iter().flatten()).map(move |e| path(e).map_err(StateError::io("list", dir))))
 }
 
 /// Removes what writers that were killed over `age` ago left in `dir` and its subfolders.
 pub fn remove_unfinished(dir: &Path, age: Duration) -> Result<(), StateError> {
-    let is_abandoned = |path: &&PathBuf| {
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_abandoned = |path: &PathBuf| {
+        let name = path.file_name().unwrap_or_default().as_encoded_bytes();
         let written = || path.metadata().ok()?.modified().ok()?.elapsed().ok();
-        name.starts_with(UNFINISHED) && written().is_some_and(|ago| ago >= age)
+        name.starts_with(UNFINISHED.as_bytes()) && written().is_some_and(|ago| ago >= age)
     };
     let top = list(dir)?;
-    let below = Vec::from_iter(top.iter().filter_map(|path| list(path).ok()).flatten());
-    let mut abandoned = top.iter().chain(&below).filter(is_abandoned);
-    abandoned.try_for_each(|path| remove(path))
+    let below = top
+        .iter()
+        .flat_map(|path| entries(path))
+        .flatten()
+        .flatten();
+    let mut abandoned = top.iter().cloned().chain(below).filter(is_abandoned);
+    abandoned.try_for_each(|path| remove(&path))
 }
 
 /// Makes a root-only folder, with its parents.

@@ -3,10 +3,12 @@
 //! The structs in [`cri`] are for reading, and for building new values. They drop the fields that
 //! they do not declare, so a caller's message is only ever changed through an [`Editor`].
 
+mod arriving;
 mod editor;
 mod field;
 mod views;
 
+pub use arriving::Arriving;
 pub use editor::Editor;
 pub use field::{Field, shape};
 pub use prost::{DecodeError, Message};

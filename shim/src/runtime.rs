@@ -1,6 +1,7 @@
 //! The questions that the shim asks the runtime on its own behalf.
 
 mod handler;
+mod listing;
 pub(crate) mod mount_probe;
 mod oci_features;
 mod profile;
@@ -172,22 +173,18 @@ impl Runtime {
         if let Peer::Imagined(sandbox) = &self.peer {
             return Ok(vec![sandbox.clone()]);
         }
-        let reply = self
-            .client()?
-            .list_pod_sandbox(cri::ListPodSandboxRequest {})
-            .await?;
-        Ok(reply.into_inner().items)
+        let list: cri::ListPodSandboxResponse =
+            listing::ask(self.upstream()?, "ListPodSandbox").await?;
+        Ok(list.items)
     }
 
     pub(crate) async fn containers(&self) -> Result<Vec<cri::Container>, Status> {
         if let Peer::Imagined(_) = self.peer {
             return Ok(Vec::new());
         }
-        let reply = self
-            .client()?
-            .list_containers(cri::ListContainersRequest {})
-            .await?;
-        Ok(reply.into_inner().containers)
+        let list: cri::ListContainersResponse =
+            listing::ask(self.upstream()?, "ListContainers").await?;
+        Ok(list.containers)
     }
 
     pub(crate) async fn update(

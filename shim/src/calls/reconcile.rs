@@ -1,12 +1,13 @@
 //! Brings the shim's files in line with the runtime, and the kernel with the plans, in the background.
 
 use std::collections::HashSet;
-use std::path::Path;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use cri_shim_oci::state_file;
+use cri_shim_oci::{RunDir, StateError, state_file};
 use cri_shim_proto::cri::{Container, ContainerState};
+use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 use tonic::Code;
 use tracing::warn;
@@ -14,7 +15,8 @@ use tracing::warn;
 use super::limits::Parts;
 use super::{Planned, Shim};
 use crate::config::Config;
-use crate::refusal::Refusal;
+use crate::holds::Holds;
+use crate::refusal::{Refusal, blocking};
 
 /// Catches what was made or removed behind the shim's back. It also bounds one pass.
 const INTERVAL: Duration = Duration::from_secs(60);
@@ -45,36 +47,22 @@ impl Shim {
     }
 
     async fn reconcile_run_dir(&self) -> Result<(), Refusal> {
-        if self.run_dir.files()?.is_empty() {
+        let run_dir = self.run_dir.clone();
+        if blocking(move || run_dir.is_empty()).await?? {
             return Ok(());
         }
         let listed_at = Instant::now();
-        let sandboxes = self.runtime.sandboxes().await?;
+        let sandboxes = self.runtime.sandboxes().await?.into_iter();
+        let mut listed: HashSet<String> = sandboxes.map(|sandbox| sandbox.id).collect();
         let containers = self.runtime.containers().await?;
-
-        let tokens = containers.iter().filter_map(|container| {
-            let planned = Planned::find(&self.run_dir, &container.id, &container.labels);
-            Some(planned.ok()??.token.to_string())
-        });
-        let listed: HashSet<String> = (sandboxes.into_iter().map(|sandbox| sandbox.id))
-            .chain(containers.iter().map(|container| container.id.clone()))
-            .chain(tokens)
-            .collect();
-        let key = |file: &Path| {
-            file.file_stem()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned()
-        };
-        let files = self.run_dir.files()?;
-        let reserved = files.iter().map(|file| key(file));
-        let expired = self
-            .holds
-            .expired(reserved, |key| listed.contains(key), listed_at);
-        let expired: HashSet<String> = expired.into_iter().collect();
-
-        let mut stale = files.iter().filter(|file| expired.contains(&key(file)));
-        let removed = stale.try_for_each(|file| state_file::remove(file));
+        for Container { id, labels, .. } in &containers {
+            let planned = Planned::find(&self.run_dir, id, labels).ok().flatten();
+            listed.extend(planned.map(|planned| planned.token.to_string()));
+            listed.insert(id.clone());
+        }
+        let (run_dir, holds) = (self.run_dir.clone(), self.holds.clone());
+        let removed =
+            blocking(move || remove_unlisted(&run_dir, &holds, &listed, listed_at)).await?;
 
         for container in &containers {
             if container.state() == ContainerState::ContainerRunning
@@ -86,6 +74,7 @@ impl Shim {
                     "not as planned"
                 );
             }
+            yield_now().await;
         }
         Ok(removed?)
     }
@@ -105,13 +94,33 @@ impl Shim {
     }
 }
 
+fn remove_unlisted(
+    run_dir: &RunDir,
+    holds: &Holds,
+    listed: &HashSet<String>,
+    listed_at: Instant,
+) -> Result<(), StateError> {
+    let key = |file: &PathBuf| -> String {
+        file.file_stem()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into()
+    };
+    let files = run_dir.files()?;
+    let expired = holds.expired(files.iter().map(key), |key| listed.contains(key), listed_at);
+    let expired: HashSet<String> = expired.into_iter().collect();
+    let mut stale = files.iter().filter(|file| expired.contains(&key(file)));
+    stale.try_for_each(|file| state_file::remove(file))
+}
+
 /// Only a killed predecessor leaves any. A draining one may still be writing, so the fresh ones
 /// wait for a second pass.
 async fn remove_unfinished_files(policy: Arc<Config>) {
     for pause in [Duration::ZERO, INTERVAL] {
         sleep(pause).await;
-        for dir in [&policy.state_dir, &policy.run_dir] {
-            if let Err(error) = state_file::remove_unfinished(dir, INTERVAL / 2) {
+        for dir in [policy.state_dir.clone(), policy.run_dir.clone()] {
+            let removed = blocking(move || state_file::remove_unfinished(&dir, INTERVAL / 2));
+            if let Ok(Err(error)) = removed.await {
                 warn!(%error, "cannot remove an unfinished file");
             }
         }
