@@ -102,6 +102,17 @@ pub(super) struct Machine {
 impl Machine {
     /// Boots with `payload` as `/dev/vdb` and an empty `/dev/vdc` for swap.
     pub(super) fn boot(hardware: &Hardware, payload: &Path, scratch: &Path) -> Result<Self> {
+        match Self::boot_once(hardware, payload, scratch) {
+            // An emulated CPU can miss its timer, before anything of ours has run.
+            Err(error) if error.to_string().contains("rcu_preempt") => {
+                eprintln!("     The guest's kernel stalled");
+                Self::boot_once(hardware, payload, scratch)
+            }
+            booted => booted,
+        }
+    }
+
+    fn boot_once(hardware: &Hardware, payload: &Path, scratch: &Path) -> Result<Self> {
         let kvm = hardware.kvm_works(scratch)?;
         let how = if kvm { "with KVM" } else { "emulated" };
         eprintln!("     Booting the guest, {how}");
