@@ -23,7 +23,7 @@ const READ_AHEAD: usize = BATCH;
 const PING_ACK: [u8; 9] = [0, 0, 8, 6, 1, 0, 0, 0, 0];
 /// To size its windows, grpc-go pings after each message unless its last ping is unanswered. That
 /// doubles the wake-ups of a call, so in a burst of calls a late answer spares most of them.
-const ACK_DELAY: Duration = Duration::from_millis(10);
+const ACK_DELAY: Duration = Duration::from_millis(100);
 
 /// The end that h2 holds. What it writes is only gathered; the [`Outbox`] sends it.
 pub(super) struct Socket(BufReader<Input>);
