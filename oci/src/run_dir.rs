@@ -78,20 +78,15 @@ impl RunDir {
 
     /// Every file. Each one's stem is the token or id that it belongs to.
     pub fn files(&self) -> Result<Vec<PathBuf>, StateError> {
-        let mut files = Vec::new();
-        for dir in self.folders() {
-            files.extend(state_file::list(&dir)?);
-        }
-        Ok(files)
+        self.each_file()?.collect()
     }
 
-    pub fn is_empty(&self) -> Result<bool, StateError> {
-        for dir in self.folders() {
-            if state_file::entries(&dir)?.next().is_some() {
-                return Ok(false);
-            }
-        }
-        Ok(true)
+    /// The same, one at a time.
+    pub fn each_file(
+        &self,
+    ) -> Result<impl Iterator<Item = Result<PathBuf, StateError>>, StateError> {
+        let [plans, bindings, receipts] = self.folders().map(state_file::entries);
+        Ok(plans?.chain(bindings?).chain(receipts?))
     }
 
     /// The containers that have been tied to a plan.

@@ -115,16 +115,16 @@ pub fn remove(path: &Path) -> Result<(), StateError> {
 
 /// The paths in a folder; none if there is no folder.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>, StateError> {
-    entries(dir)?.collect()
+    entries(dir.into())?.collect()
 }
 
 /// The same, one at a time.
 pub(crate) fn entries(
-    dir: &Path,
+    dir: PathBuf,
 ) -> Result<impl Iterator<Item = Result<PathBuf, StateError>>, StateError> {
-    let entries = if_present(fs::read_dir(dir)).map_err(StateError::io("list", dir))?;
-    let path = |entry: io::Result<fs::DirEntry>| entry.map(|entry| entry.path());
-    Ok((entries.into_iter().flatten()).map(move |e| path(e).map_err(StateError::io("list", dir))))
+    let entries = if_present(fs::read_dir(&dir)).map_err(StateError::io("list", &dir))?;
+    let paths = entries.into_iter().flatten().map(|entry| Ok(entry?.path()));
+    Ok(paths.map(move |path| path.map_err(StateError::io("list", &dir))))
 }
 
 /// Removes what writers that were killed over `age` ago left in `dir` and its subfolders.
@@ -135,11 +135,7 @@ pub fn remove_unfinished(dir: &Path, age: Duration) -> Result<(), StateError> {
         name.starts_with(UNFINISHED.as_bytes()) && written().is_some_and(|ago| ago >= age)
     };
     let top = list(dir)?;
-    let below = top
-        .iter()
-        .flat_map(|path| entries(path))
-        .flatten()
-        .flatten();
+    let below = top.iter().cloned().flat_map(entries).flatten().flatten();
     let mut abandoned = top.iter().cloned().chain(below).filter(is_abandoned);
     abandoned.try_for_each(|path| remove(&path))
 }

@@ -48,7 +48,8 @@ impl Shim {
 
     async fn reconcile_run_dir(&self) -> Result<(), Refusal> {
         let run_dir = self.run_dir.clone();
-        if blocking(move || run_dir.is_empty()).await?? {
+        let is_empty = move || run_dir.each_file().map(|mut files| files.next().is_none());
+        if blocking(is_empty).await?? {
             return Ok(());
         }
         let listed_at = Instant::now();
@@ -106,11 +107,16 @@ fn remove_unlisted(
             .to_string_lossy()
             .into()
     };
-    let files = run_dir.files()?;
-    let expired = holds.expired(files.iter().map(key), |key| listed.contains(key), listed_at);
+    // Gathered first, since calls wait while the holds are locked.
+    let reserved = run_dir.each_file()?.map(|file| Ok(key(&file?)));
+    let reserved: Vec<String> = reserved.collect::<Result<_, StateError>>()?;
+    let expired = holds.expired(reserved, |key| listed.contains(key), listed_at);
     let expired: HashSet<String> = expired.into_iter().collect();
-    let mut stale = files.iter().filter(|file| expired.contains(&key(file)));
-    stale.try_for_each(|file| state_file::remove(file))
+    let mut stale = run_dir
+        .each_file()?
+        .flatten()
+        .filter(|file| expired.contains(&key(file)));
+    stale.try_for_each(|file| state_file::remove(&file))
 }
 
 /// Only a killed predecessor leaves any. A draining one may still be writing, so the fresh ones
