@@ -8,7 +8,8 @@ import (
 )
 
 // measureCreate times CreateContainer on a full node, directly and through a shim that gives the
-// container a user namespace, id-mapped volumes, a device, a swap limit and a cpuset.
+// container a user namespace, id-mapped volumes, a device, a swap limit and a cpuset. The same
+// request also goes through that shim unread, which tells the editing from the passing on.
 func measureCreate(found samples, _ []string) {
 	api := startAPIServer(fullNode)
 	defer api.close()
@@ -18,8 +19,16 @@ func measureCreate(found samples, _ []string) {
 	n.shim.fill(fullNode)
 
 	request := n.shim.runPod(0)
-	create := func(r route) { must(r.CreateContainer(ctx, request)) }
-	load{name: "create", rounds: 40, callers: 1, calls: 50, call: create}.interleave(found, n.direct, n.shim)
+	unread := n.shim
+	unread.name = "unread"
+	create := func(r route) {
+		service := cri.RuntimeService_ServiceDesc.ServiceName
+		if r.name == unread.name {
+			service = unreadService
+		}
+		check(r.connection.Invoke(ctx, "/"+service+"/CreateContainer", request, &cri.CreateContainerResponse{}))
+	}
+	load{name: "create", rounds: 100, callers: 1, calls: 50, call: create}.interleave(found, n.direct, unread, n.shim)
 	n.shim.expectEdits(must(n.shim.CreateContainer(ctx, request)).ContainerId)
 }
 

@@ -38,6 +38,7 @@ func main() {
 		"restart": measureRestart,
 		"wrapper": measureWrapper,
 		"pods":    comparePodStarts,
+		"tour":    tour,
 		"stub":    serveStub,
 	}
 	part, known := parts[flag.Arg(0)]

@@ -47,9 +47,10 @@ func (p *process) cpu() (total time.Duration) {
 
 // memory reads a size such as VmRSS, and adds what its children do not share with it.
 func (p *process) memory(field string) float64 {
-	total := size(p.Process.Pid, field)
+	total := size(proc(p.Process.Pid, "status"), field)
 	for _, child := range p.children() {
-		total += size(child, "RssAnon")
+		pages := proc(child, "smaps_rollup")
+		total += size(pages, "Private_Clean") + size(pages, "Private_Dirty")
 	}
 	return total
 }
@@ -61,8 +62,8 @@ func (p *process) children() (pids []int) {
 	return pids
 }
 
-func size(pid int, field string) float64 {
-	_, rest, _ := strings.Cut(proc(pid, "status"), field+":")
+func size(table, field string) float64 {
+	_, rest, _ := strings.Cut(table, field+":")
 	return 1024 * must(strconv.ParseFloat(strings.Fields(rest)[0], 64))
 }
 

@@ -34,7 +34,8 @@ func compareProxies(found samples, args []string) {
 	for _, l := range []load{
 		{name: "small-1", rounds: 60, callers: 1, calls: 300, call: route.version},
 		{name: "small-32", rounds: 60, callers: 32, calls: 50, call: route.version},
-		{name: "list", rounds: 150, callers: 1, calls: 7, call: list},
+		// Garbage collection makes one list twice as slow as the next, so a few percent take many.
+		{name: "list", rounds: 2500, callers: 1, calls: 1, call: list},
 	} {
 		l.interleave(found, routes...)
 	}

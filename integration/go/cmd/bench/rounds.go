@@ -18,6 +18,7 @@ import (
 type route struct {
 	name string
 	cri.RuntimeServiceClient
+	connection *grpc.ClientConn
 	// Nil where nothing of ours is in between.
 	proxy *process
 }
@@ -32,7 +33,7 @@ func dial(name, socket string, proxy *process) route {
 		grpc.WithConnectParams(grpc.ConnectParams{Backoff: retries, MinConnectTimeout: 5 * time.Second}),
 		grpc.WithDefaultCallOptions(grpc.MaxCallRecvMsgSize(16<<20)),
 		grpc.WithUnaryInterceptor(withDeadline)))
-	r := route{name, cri.NewRuntimeServiceClient(connection), proxy}
+	r := route{name, cri.NewRuntimeServiceClient(connection), connection, proxy}
 	if _, err := r.Version(ctx, &cri.VersionRequest{}, grpc.WaitForReady(true)); err != nil {
 		check(fmt.Errorf("%s does not answer: %w", name, err))
 	}

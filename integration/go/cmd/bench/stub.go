@@ -33,6 +33,9 @@ type created struct {
 	state   cri.ContainerState
 }
 
+// The stub also serves under this name, whose calls the shim passes on without reading them.
+const unreadService = "bench.RuntimeService"
+
 var bornAt = time.Now().UnixNano()
 
 // startStub gives the stub a process of its own, as a runtime has.
@@ -43,15 +46,21 @@ func startStub(socket string) (*process, route) {
 
 func serveStub(_ samples, args []string) {
 	server := grpc.NewServer(grpc.MaxRecvMsgSize(16 << 20))
-	cri.RegisterRuntimeServiceServer(server, &stub{
-		sandboxes:  map[string]*cri.PodSandboxConfig{},
-		containers: map[string]created{},
-	})
+	runtime := &stub{sandboxes: map[string]*cri.PodSandboxConfig{}, containers: map[string]created{}}
+	cri.RegisterRuntimeServiceServer(server, runtime)
+	alias := cri.RuntimeService_ServiceDesc
+	alias.ServiceName = unreadService
+	server.RegisterService(&alias, runtime)
 	check(server.Serve(must(net.Listen("unix", args[0]))))
 }
 
 func idOf(name string) string {
 	return fmt.Sprintf("%x", sha256.Sum256([]byte(name)))
+}
+
+func containerID(request *cri.CreateContainerRequest) string {
+	metadata := request.Config.Metadata
+	return idOf(fmt.Sprint(request.PodSandboxId, metadata.Name, metadata.Attempt))
 }
 
 func (*stub) Version(context.Context, *cri.VersionRequest) (*cri.VersionResponse, error) {
@@ -103,7 +112,7 @@ func (s *stub) ListPodSandbox(context.Context, *cri.ListPodSandboxRequest) (*cri
 func (s *stub) CreateContainer(_ context.Context, request *cri.CreateContainerRequest) (*cri.CreateContainerResponse, error) {
 	s.Lock()
 	defer s.Unlock()
-	id := idOf(request.PodSandboxId + request.Config.Metadata.Name)
+	id := containerID(request)
 	s.containers[id] = created{request.PodSandboxId, request.Config, cri.ContainerState_CONTAINER_CREATED}
 	return &cri.CreateContainerResponse{ContainerId: id}, nil
 }
@@ -118,6 +127,13 @@ func (s *stub) StartContainer(_ context.Context, request *cri.StartContainerRequ
 	c.state = cri.ContainerState_CONTAINER_RUNNING
 	s.containers[request.ContainerId] = c
 	return &cri.StartContainerResponse{}, nil
+}
+
+func (s *stub) RemoveContainer(_ context.Context, request *cri.RemoveContainerRequest) (*cri.RemoveContainerResponse, error) {
+	s.Lock()
+	defer s.Unlock()
+	delete(s.containers, request.ContainerId)
+	return &cri.RemoveContainerResponse{}, nil
 }
 
 func (s *stub) ContainerStatus(_ context.Context, request *cri.ContainerStatusRequest) (*cri.ContainerStatusResponse, error) {

@@ -1,4 +1,4 @@
-//! `cargo xtask bench`: measures the release build against general proxies and against its targets.
+//! `cargo xtask bench`: measures the packaged binaries against general proxies and against its targets.
 
 mod chart;
 mod measure;
@@ -6,24 +6,24 @@ mod programs;
 mod samples;
 mod tables;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use cri_shim_integration::host;
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::Containerd;
-use cri_shim_integration::workspace::{self, BIN_DIR_VARIABLE};
+use cri_shim_integration::workspace::BIN_DIR_VARIABLE;
 
-use self::measure::Part;
+pub(crate) use self::measure::Part;
 use self::samples::Samples;
-use crate::root;
+use crate::{package, root};
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// The parts to run; all by default, which takes about seven minutes
+    /// The parts to run; all by default, which takes about nine minutes
     parts: Vec<Part>,
     /// Measure nothing, and report the samples.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with = "parts")]
@@ -35,7 +35,7 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let parts = match &options.parts[..] {
-        [] => Part::value_variants(),
+        [] => &Part::MEASURED,
         some => some,
     };
     if options.prepared {
@@ -47,7 +47,11 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let json = match &options.from {
         Some(file) => fs::read_to_string(file).with_context(|| format!("cannot read {file:?}"))?,
         None => {
-            let json = measure_as_root(parts)?;
+            let product = match env::var_os(BIN_DIR_VARIABLE) {
+                Some(dir) => dir.into(),
+                None => package::build_shipped()?,
+            };
+            let json = measure_as_root(&product, parts)?;
             fs::write(dir.join("samples.json"), &json)?;
             json
         }
@@ -62,21 +66,17 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn measure_as_root(parts: &[Part]) -> Result<String> {
+/// Returns the samples of the binaries in the folder `product`.
+pub(crate) fn measure_as_root(product: &Path, parts: &[Part]) -> Result<String> {
     let sudo = root::prefix()?;
-    let product: PathBuf = match env::var_os(BIN_DIR_VARIABLE) {
-        Some(dir) => dir.into(),
-        None => {
-            let build = ["build", "--locked", "--release", "--package", "cri-shim"];
-            workspace::cargo().args(build).run()?;
-            workspace::target_dir().join("release")
-        }
-    };
     programs::build()?;
     if parts.contains(&Part::Proxies) {
         programs::rivals()?;
     }
-    if parts.contains(&Part::Pods) || parts.contains(&Part::Wrapper) {
+    if parts
+        .iter()
+        .any(|part| matches!(part, Part::Pods | Part::Wrapper | Part::Tour))
+    {
         host::provision()?;
         Containerd::V1_7.bin_dir()?;
         Containerd::V2.bin_dir()?;
@@ -84,6 +84,7 @@ fn measure_as_root(parts: &[Part]) -> Result<String> {
     let mut again = Command::new("env");
     again.args(sudo).arg("env");
     again.arg(format!("{BIN_DIR_VARIABLE}={}", product.display()));
-    again.arg(env::current_exe()?).args(env::args_os().skip(1));
+    again.arg(env::current_exe()?).arg("bench");
+    again.args(parts.iter().map(|part| part.name()));
     again.arg("--prepared").stderr(Stdio::inherit()).read()
 }

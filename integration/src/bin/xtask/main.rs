@@ -4,6 +4,7 @@ mod bench;
 mod conformance;
 mod demo;
 mod fuzz;
+mod layout;
 mod lint;
 mod package;
 mod report;
@@ -33,6 +34,8 @@ enum Task {
     Bench(bench::Options),
     /// Build a .deb and a tarball of static binaries into target/packages
     Package(package::Options),
+    /// Record which functions a serving shim runs, for the packaged binary to keep together
+    Layout,
 }
 
 fn main() -> Result<()> {
@@ -45,5 +48,6 @@ fn main() -> Result<()> {
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),
+        Task::Layout => layout::run(),
     }
 }

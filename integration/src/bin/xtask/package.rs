@@ -10,6 +10,15 @@ use cri_shim_integration::package::{self, Contents};
 use cri_shim_integration::process::Run;
 use cri_shim_integration::workspace::{self, cargo};
 
+const RUSTFLAGS: [&str; 4] = [
+    "-Ctarget-feature=+crt-static",
+    // Half a megabyte less to read at each start. The C library must be glibc 2.36 or later.
+    "-Clink-arg=-Wl,-z,pack-relative-relocs",
+    // The layout goes by names, and only these tell the instances of a generic function apart.
+    "-Csymbol-mangling-version=v0",
+    "-Clink-arg=-Tpackaging/code-layout.ld",
+];
+
 #[derive(Args)]
 pub(crate) struct Options {
     /// Pack the cri-shim and cri-shim-oci in this folder, and build nothing
@@ -18,7 +27,7 @@ pub(crate) struct Options {
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
-    let bin_dir = options.bin_dir.clone().map_or_else(build_static, Ok)?;
+    let bin_dir = options.bin_dir.clone().map_or_else(build_shipped, Ok)?;
     let contents = Contents::of(&bin_dir, &workspace::target_dir())?;
     ensure!(
         contents.is_static() || options.bin_dir.is_some(),
@@ -34,14 +43,21 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     Ok(())
 }
 
-fn build_static() -> Result<PathBuf> {
+/// Builds the binaries that go into the packages, and returns their folder.
+pub(crate) fn build_shipped() -> Result<PathBuf> {
+    build_static(&[])
+}
+
+/// The same, with more arguments for cargo.
+pub(crate) fn build_static(more: &[&str]) -> Result<PathBuf> {
     let mut rustc = Command::new("rustc");
     let target = rustc.args(["--print", "host-tuple"]).read()?;
-    // With a named target the flag spares build scripts and macros, which cannot be static.
+    // With a named target the flags spare build scripts and macros, which cannot be static.
     cargo()
         .args(["build", "--locked", "--release", "--package=cri-shim"])
         .args(["--target", &target])
-        .env("CARGO_ENCODED_RUSTFLAGS", "-Ctarget-feature=+crt-static")
+        .args(more)
+        .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
         .run()
         .context("cannot build static binaries; they need libc6-dev")?;
     Ok(workspace::target_dir().join(target).join("release"))

@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use anyhow::{Context, Result};
 use clap::ValueEnum;
-use cri_shim_integration::host::fixtures::{self, POOL_POLICY};
+use cri_shim_integration::host::fixtures;
 use cri_shim_integration::host::{BUSYBOX, Node, Setup};
 use cri_shim_integration::process::Run;
 use cri_shim_integration::workspace;
@@ -16,9 +16,10 @@ use tempfile::TempDir;
 
 use super::programs;
 use super::samples::Samples;
+use crate::layout;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-pub(super) enum Part {
+pub(crate) enum Part {
     /// Small calls and lists, through each proxy
     Proxies,
     /// The editing of a CreateContainer
@@ -33,6 +34,9 @@ pub(super) enum Part {
     Wrapper,
     /// A pod's whole start on containerd
     Pods,
+    /// No measurement, but a working day for `cargo xtask layout`
+    #[value(hide = true)]
+    Tour,
 }
 
 pub(super) fn run(parts: &[Part]) -> Result<Samples> {
@@ -47,12 +51,26 @@ pub(super) fn run(parts: &[Part]) -> Result<Samples> {
 }
 
 impl Part {
+    pub(super) const MEASURED: [Self; 7] = [
+        Self::Proxies,
+        Self::Create,
+        Self::Growth,
+        Self::Memory,
+        Self::Restart,
+        Self::Wrapper,
+        Self::Pods,
+    ];
+
+    pub(super) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
     fn measure(self) -> Result<String> {
         let (disk, tmpfs) = (scratch("/var/tmp")?, scratch("/dev/shm")?);
-        let (reserved, cpu_policy) = fixtures::reserve_first_cpu()?;
+        let (reserved, _) = fixtures::reserve_first_cpu()?;
         let node = |setup| -> Result<Node> {
             let mut node = Node::start(setup)?;
-            node.set_policy(&format!("{POOL_POLICY}\n{cpu_policy}"))?;
+            node.set_policy(&fixtures::pool_and_reserved_cpu()?)?;
             Ok(node)
         };
         let mut bench = Command::new(programs::output_dir().join("bench"));
@@ -60,7 +78,7 @@ impl Part {
         bench.arg("-shim").arg(workspace::product("cri-shim")?);
         bench.arg(format!("-reserved-cpu={reserved}"));
         bench.arg(format!("-shared-cpus={}", cpus_after_the_first()?));
-        bench.arg(format!("{self:?}").to_lowercase());
+        bench.arg(self.name());
         let samples = match self {
             Self::Proxies => {
                 let rivals = programs::rivals()?;
@@ -80,6 +98,12 @@ impl Part {
                 let wrapped = node(Setup::CONTAINERD_2.with_wrapper())?;
                 bench.arg(BUSYBOX);
                 bench.args([plain.path(""), wrapped.path("")]).read()
+            }
+            Self::Tour => {
+                for setup in [Setup::CONTAINERD_1_7.with_wrapper(), Setup::CONTAINERD_2] {
+                    layout::tour(node(setup)?)?;
+                }
+                bench.read()
             }
             Self::Create | Self::Growth | Self::Memory | Self::Restart => bench.read(),
         };

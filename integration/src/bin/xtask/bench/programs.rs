@@ -14,6 +14,7 @@ pub(super) fn output_dir() -> PathBuf {
 
 /// Puts `bench` and `grpc-proxy` into the output folder.
 pub(super) fn build() -> Result<()> {
+    fs::create_dir_all(output_dir())?;
     let mut go = go::command()?;
     go.args(["build", "-o"]).arg(output_dir());
     go.args(["./cmd/bench", "./cmd/grpc-proxy"]).run()

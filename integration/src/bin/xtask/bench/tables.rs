@@ -41,6 +41,10 @@ pub(super) fn print(samples: &Samples) -> usize {
             target.measure
         );
     }
+    if let Some(whole) = samples.added("create", "cri-shim", "p50") {
+        let whole = whole.text(0, " µs");
+        println!("\nEditing and passing on together add {whole} to a direct CreateContainer.");
+    }
     for signal in ["SIGTERM", "SIGKILL"] {
         if let Some(failed) = samples.0.get(&format!("restart/{signal}/failures")) {
             let (restarts, failed) = (failed.len(), failed.iter().sum::<f64>());
@@ -136,10 +140,9 @@ fn targets(samples: &Samples) -> Vec<Target> {
         1.03,
         Some(1.01),
     );
-    let create = samples.added("create", "cri-shim", "p50");
     add(
-        "Added to a CreateContainer, all edits on",
-        create,
+        "Editing a CreateContainer, all edits on",
+        samples.difference("create/cri-shim/p50", "create/unread/p50"),
         WHOLE_MICROS,
         300.0,
         Some(100.0),
