@@ -75,12 +75,12 @@ impl<K: Eq + Hash + Clone> Retention<K> {
         is_listed: impl Fn(&K) -> bool,
         listed_at: Instant,
     ) -> Vec<K> {
-        let mut before = std::mem::take(&mut self.0);
+        // In place: a table that is built anew at each pass wears holes into the heap.
+        for claim in self.0.values_mut() {
+            claim.is_reserved = false;
+        }
         let mut expired = Vec::new();
         for key in reserved {
-            if self.0.contains_key(&key) {
-                continue;
-            }
             let listed = is_listed(&key);
             // One that we never saw made may be from a call that a crash cut short.
             let grace = if listed {
@@ -88,23 +88,18 @@ impl<K: Eq + Hash + Clone> Retention<K> {
             } else {
                 UNKNOWN_OUTCOME_GRACE
             };
-            let found = Claim {
+            let claim = self.0.entry(key.clone()).or_insert(Claim {
                 calls_in_flight: 0,
                 decidable_from: listed_at + grace,
-                is_reserved: true,
-            };
-            let mut claim = before.remove(&key).unwrap_or(found);
-            claim.is_reserved = true;
-            if !listed && claim.calls_in_flight == 0 && claim.decidable_from <= listed_at {
-                expired.push(key.clone());
+                is_reserved: false,
+            });
+            let is_repeat = std::mem::replace(&mut claim.is_reserved, true);
+            let is_decidable = claim.calls_in_flight == 0 && claim.decidable_from <= listed_at;
+            if !listed && is_decidable && !is_repeat {
+                expired.push(key);
             }
-            self.0.insert(key, claim);
         }
-        self.0.extend(
-            before
-                .into_iter()
-                .filter(|(_, claim)| claim.calls_in_flight > 0),
-        );
+        (self.0).retain(|_, claim| claim.is_reserved || claim.calls_in_flight > 0);
         expired
     }
 }

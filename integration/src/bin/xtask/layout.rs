@@ -28,12 +28,13 @@ const HEADER: &str =
 
 /// Parts of the names of functions that do not run under valgrind: it has no pidfd, cannot start
 /// the probe, and is too slow to fill a socket.
-const UNTRACED: [&str; 5] = [
+const UNTRACED: [&str; 6] = [
     "pidfd",
     "mount_probe",
     "3std2fs5write",
     "5Stdin",
     "6socket6stream",
+    "10poll_write",
 ];
 /// The same for sections of C. valgrind has no AVX-512 and no vDSO, and begins after the start.
 const UNTRACED_C: &str = "*(.text.main) *crt1.o(.text) *libm*.a:s_trunc*.o(.text .text.*)
