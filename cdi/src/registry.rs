@@ -4,6 +4,7 @@ mod catalog;
 mod error;
 mod file;
 mod inventory;
+mod stamp;
 mod watch;
 
 use std::collections::HashSet;
@@ -14,6 +15,10 @@ pub use self::error::ResolveError;
 pub use self::inventory::{DeviceReport, FileReport, Inventory};
 use self::watch::Watch;
 use crate::{ContainerEdits, DeviceName, SpecVersion, host_node, spec};
+
+/// Up to this many spec files are each looked at for every request; more are left to inotify.
+/// Closing a watch takes the kernel tens of milliseconds, which a restart's callers would wait.
+const FEW_FILES: usize = 32;
 
 /// The devices that the spec directories define at the time of each request.
 #[derive(Debug)]
@@ -110,13 +115,17 @@ impl Registry {
     }
 
     fn needs_rescan(&mut self, names: &[DeviceName]) -> bool {
-        // inotify is deaf to writes through a hard link, a bind mount or a network file system.
-        // So the files that a request uses are checked too, and a miss is never taken on trust.
-        let is_suspect =
-            |name| (self.catalog.find(name)).is_none_or(|found| found.file.has_changed());
-        self.watch.may_have_changed(&self.dirs)
-            || self.is_stale
-            || self.catalog.has_stale_symlink()
-            || names.iter().any(is_suspect)
+        let may_have_changed = if self.catalog.files().len() <= FEW_FILES {
+            self.catalog.is_in_doubt()
+        } else {
+            // inotify is deaf to writes through a hard link, a bind mount or a network file system.
+            let mut used = names.iter().filter_map(|name| self.catalog.find(name));
+            self.watch.may_have_changed(&self.dirs)
+                || self.catalog.has_stale_symlink()
+                || used.any(|found| found.file.has_changed())
+        };
+        // A miss is never taken on trust.
+        let is_missing = |name| self.catalog.find(name).is_none();
+        may_have_changed || self.is_stale || names.iter().any(is_missing)
     }
 }

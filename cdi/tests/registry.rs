@@ -3,13 +3,18 @@
 #![cfg(test)]
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{MetadataExt, symlink};
 use std::path::PathBuf;
+use std::thread::sleep;
+use std::time::Duration;
 
 use cri_shim_cdi::{Registry, Resolved, SpecVersion, requested_devices};
 use nix::sys::stat::Mode;
 use serde_json::{Value, json};
 use tempfile::TempDir;
+
+/// After this the registry trusts a file's times.
+const SETTLING: Duration = Duration::from_millis(1100);
 
 /// A registry over `etc` and then `run`, neither of which exists yet.
 struct Node {
@@ -22,6 +27,18 @@ impl Node {
         let root = tempfile::tempdir().unwrap();
         let registry = Registry::new(vec![root.path().join("etc"), root.path().join("run")]);
         Self { root, registry }
+    }
+
+    /// One that looks at each file, and one with so many more in `crowd` that it needs inotify.
+    fn both() -> [Self; 2] {
+        let mut crowded = Self::new();
+        let dirs = ["crowd", "etc", "run"].map(|dir| crowded.root.path().join(dir));
+        crowded.registry = Registry::new(dirs.into());
+        for index in 0..40 {
+            let name = format!("other{index}");
+            crowded.write(&format!("crowd/{name}.json"), spec("1", &[&name]));
+        }
+        [Self::new(), crowded]
     }
 
     /// The full path of `file`, whose directory now exists.
@@ -61,6 +78,7 @@ fn only_unchanged_local_files_are_resolved_without_blocking() {
     let write = |file, name| fs::write(dir.path().join(file), spec("1", &[name]).to_string());
     let names = requested_devices(["a/b=d"], []).unwrap();
     write("d.json", "d").unwrap();
+    sleep(SETTLING);
 
     let mut registry = Registry::new(vec![dir.path().into(), dir.path().join("absent")]);
     assert!(registry.try_resolve(&names).is_none());
@@ -124,52 +142,93 @@ fn nodes_are_completed_from_the_host_at_each_request() {
 
 #[test]
 fn every_change_counts_at_the_next_request() {
-    let mut node = Node::new();
-    assert!(node.resolve(&["a/b=d"]).is_err());
-    // Rewrites of one size, faster than file times tick.
-    for mark in 100..200 {
-        node.write("etc/a.json", spec(&mark.to_string(), &["d"]));
-        assert_eq!(node.env("a/b=d"), format!("d={mark}"));
-    }
+    for mut node in Node::both() {
+        assert!(node.resolve(&["a/b=d"]).is_err());
+        // Rewrites of one size, faster than file times tick.
+        for mark in 100..200 {
+            node.write("etc/a.json", spec(&mark.to_string(), &["d"]));
+            assert_eq!(node.env("a/b=d"), format!("d={mark}"));
+        }
 
-    node.write("new", spec("renamed", &["d"]));
-    fs::rename(node.place("new"), node.place("etc/a.json")).unwrap();
-    assert_eq!(node.env("a/b=d"), "d=renamed");
-
-    for _ in 0..2 {
-        node.write("run/z.yaml", spec("later", &["d"]));
-        assert_eq!(node.env("a/b=d"), "d=later");
-        fs::remove_dir_all(node.place("run")).unwrap();
+        node.write("new", spec("renamed", &["d"]));
+        fs::rename(node.place("new"), node.place("etc/a.json")).unwrap();
         assert_eq!(node.env("a/b=d"), "d=renamed");
-    }
 
-    fs::remove_file(node.place("etc/a.json")).unwrap();
-    assert!(node.resolve(&["a/b=d"]).is_err());
+        for _ in 0..2 {
+            node.write("run/z.yaml", spec("later", &["d"]));
+            assert_eq!(node.env("a/b=d"), "d=later");
+            fs::remove_dir_all(node.place("run")).unwrap();
+            assert_eq!(node.env("a/b=d"), "d=renamed");
+        }
+
+        fs::remove_file(node.place("etc/a.json")).unwrap();
+        assert!(node.resolve(&["a/b=d"]).is_err());
+    }
 }
 
 #[test]
 fn a_rewrite_of_an_unused_file_can_override_a_device() {
-    let mut node = Node::new();
-    node.write("etc/a.json", spec("etc", &["d", "e"]));
-    node.write("run/a.json", spec("run", &["x"]));
-    assert_eq!(node.env("a/b=d"), "d=etc");
-    node.write("run/a.json", spec("run", &["d"]));
-    assert_eq!(node.env("a/b=d"), "d=run");
-    assert_eq!(node.env("a/b=e"), "e=etc");
+    for mut node in Node::both() {
+        node.write("etc/a.json", spec("etc", &["d", "e"]));
+        node.write("run/a.json", spec("run", &["x"]));
+        assert_eq!(node.env("a/b=d"), "d=etc");
+        node.write("run/a.json", spec("run", &["d"]));
+        assert_eq!(node.env("a/b=d"), "d=run");
+        assert_eq!(node.env("a/b=e"), "e=etc");
+    }
+}
+
+#[test]
+fn a_change_counts_after_a_long_rest() {
+    let changes: [fn(&Node); 4] = [
+        |node| node.write("etc/a.json", spec("new", &["d"])),
+        |node| node.write("run/unused.json", spec("new", &["d"])),
+        |node| node.write("run/added.json", spec("new", &["d"])),
+        |node| {
+            fs::rename(node.place("run"), node.place("former")).unwrap();
+            fs::rename(node.place("staged"), node.place("run")).unwrap();
+        },
+    ];
+    let cases = changes.map(|change| Node::both().map(|node| (node, change)));
+    for (node, _) in cases.as_flattened() {
+        node.write("etc/a.json", spec("old", &["d"]));
+        node.write("run/unused.json", spec("old", &["x"]));
+        node.write("staged/unused.json", spec("new", &["d"]));
+    }
+    sleep(SETTLING);
+    for (index, (mut node, change)) in cases.into_iter().flatten().enumerate() {
+        assert_eq!([node.env("a/b=d"), node.env("a/b=d")], ["d=old"; 2]);
+        change(&node);
+        assert_eq!(node.env("a/b=d"), "d=new", "case {index}");
+    }
+}
+
+#[test]
+fn only_many_files_take_an_inotify_watch() {
+    let is_watched = |mut node: Node| {
+        node.write("etc/a.json", spec("1", &["d"]));
+        assert_eq!([node.env("a/b=d"), node.env("a/b=d")], ["d=1"; 2]);
+        let watch = format!(" ino:{:x} ", node.place("etc").metadata().unwrap().ino());
+        let descriptors = fs::read_dir("/proc/self/fdinfo").unwrap().flatten();
+        let mut infos = descriptors.flat_map(|entry| fs::read_to_string(entry.path()));
+        infos.any(|info| info.contains(&watch))
+    };
+    assert_eq!(Node::both().map(is_watched), [false, true]);
 }
 
 #[test]
 fn changes_behind_links_count() {
-    let mut node = Node::new();
-    node.write("store/hard", spec("old", &["d"]));
-    fs::hard_link(node.place("store/hard"), node.place("etc/a.json")).unwrap();
-    symlink(node.place("store/soft"), node.place("run/a.json")).unwrap();
-    assert_eq!(node.env("a/b=d"), "d=old");
+    for mut node in Node::both() {
+        node.write("store/hard", spec("old", &["d"]));
+        fs::hard_link(node.place("store/hard"), node.place("etc/a.json")).unwrap();
+        symlink(node.place("store/soft"), node.place("run/a.json")).unwrap();
+        assert_eq!(node.env("a/b=d"), "d=old");
 
-    node.write("store/hard", spec("newer", &["d"]));
-    assert_eq!(node.env("a/b=d"), "d=newer");
-    node.write("store/soft", spec("linked", &["d"]));
-    assert_eq!(node.env("a/b=d"), "d=linked");
+        node.write("store/hard", spec("newer", &["d"]));
+        assert_eq!(node.env("a/b=d"), "d=newer");
+        node.write("store/soft", spec("linked", &["d"]));
+        assert_eq!(node.env("a/b=d"), "d=linked");
+    }
 }
 
 #[test]

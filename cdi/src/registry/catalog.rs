@@ -9,11 +9,13 @@ use std::sync::Arc;
 use nix::sys::statfs::{self, statfs};
 
 use super::file::SpecFile;
+use super::stamp::Stamp;
 use crate::spec::Spec;
 use crate::{ContainerEdits, DeviceName};
 
 #[derive(Debug, Default)]
 pub(super) struct Catalog {
+    dirs: Vec<(PathBuf, Stamp)>,
     files: Vec<Arc<SpecFile>>,
     symlinks: Vec<Arc<SpecFile>>,
     /// Files that no runtime reads, though their authors most likely meant them as specs.
@@ -47,6 +49,7 @@ impl Catalog {
         let previous = std::mem::take(self).files;
         let previous: HashMap<_, _> = previous.iter().map(|file| (&file.path, file)).collect();
         for (priority, dir) in dirs.iter().enumerate() {
+            self.dirs.push((dir.clone(), Stamp::of(dir)));
             let paths = list_files(dir).unwrap_or_else(|error| {
                 if error.kind() != io::ErrorKind::NotFound {
                     self.unreadable_dirs.push((dir.clone(), error));
@@ -92,6 +95,13 @@ impl Catalog {
             self.symlinks.push(Arc::clone(&file));
         }
         self.files.push(file);
+    }
+
+    /// Whether a rescan could change anything. It takes a system call for each directory and file.
+    pub(super) fn is_in_doubt(&self) -> bool {
+        !self.unreadable_dirs.is_empty()
+            || !self.dirs.iter().all(|(dir, stamp)| stamp.vouches_for(dir))
+            || self.files.iter().any(|file| file.is_in_doubt())
     }
 
     pub(super) fn has_stale_symlink(&self) -> bool {
