@@ -61,6 +61,32 @@ async fn the_agents_pod_arrives_unchanged_even_with_unusable_state() {
 }
 
 #[tokio::test]
+async fn a_sandbox_that_never_ran_anything_is_not_asked_about() {
+    let (ready, stopped) = (
+        PodSandboxState::SandboxReady,
+        PodSandboxState::SandboxNotready,
+    );
+    for (state, inhabited, questions) in [(stopped, "b", 0), (stopped, "a", 1), (ready, "b", 1)] {
+        let mut rig = Rig::start(POOL).await;
+        answer_version(&rig, "v2.1.0");
+        let items = vec![PodSandbox {
+            id: "a".into(),
+            state: state.into(),
+            ..PodSandbox::default()
+        }];
+        let containers = vec![Container {
+            pod_sandbox_id: inhabited.into(),
+            ..Container::default()
+        }];
+        rig.answer("ListContainers", &ListContainersResponse { containers });
+        rig.answer("ListPodSandbox", &ListPodSandboxResponse { items });
+        rig.relay(RUN, &agents_pod(), b"").await;
+        let asked = rig.times_asked("PodSandboxStatus");
+        assert_eq!(asked.min(1), questions, "{state:?}, {inhabited}");
+    }
+}
+
+#[tokio::test]
 async fn status_does_not_wait_for_an_oci_runtime_that_hangs() {
     let mut rig = Rig::without_runtime("").await;
     // The OCI runtime behind the wrapper waits until the rig's folder is gone.

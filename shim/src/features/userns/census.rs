@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cri_shim_agent::id_range::{Claim, HostIds, Source};
-use cri_shim_proto::cri::PodSandboxMetadata;
+use cri_shim_proto::cri::{PodSandbox, PodSandboxMetadata, PodSandboxState};
 use tokio::time::timeout;
 use tracing::warn;
 
@@ -56,23 +56,45 @@ impl Census {
             asked_at: Instant::now(),
         };
         let sandboxes = self.runtime.sandboxes().await?;
+        let stillborn = match with_agents {
+            true => self.stillborn(&sandboxes).await?,
+            false => HashSet::new(),
+        };
         for sandbox in &sandboxes {
             let pod = owner(sandbox.metadata.as_ref());
+            listing.pods.insert(pod.clone());
             let (source, held) = match assigned_range(&sandbox.labels) {
                 Some(range) => (Source::Shim, vec![range.into()]),
-                None if with_agents => (Source::Agent, self.agents_ids(&sandbox.id).await),
-                None => (Source::Agent, Vec::new()),
+                None if !with_agents || stillborn.contains(&sandbox.id) => continue,
+                None => (Source::Agent, self.agents_ids(&sandbox.id).await),
             };
             listing.claims.extend(held.into_iter().map(|ids| Claim {
                 ids,
                 pod: pod.clone(),
                 source,
             }));
-            listing.pods.insert(pod);
         }
         let listed: HashSet<&String> = sandboxes.iter().map(|sandbox| &sandbox.id).collect();
         lock(&self.agents_ids).retain(|id, _| listed.contains(id));
         Ok(listing)
+    }
+
+    /// The new sandboxes that are not ready and have no container, so that nothing uses their ids.
+    /// They are not asked about: the status of one whose start was cut short can crash containerd 1.7.
+    async fn stillborn(&self, sandboxes: &[PodSandbox]) -> Result<HashSet<String>, Refusal> {
+        let is_suspect = |sandbox: &&PodSandbox| {
+            sandbox.state() != PodSandboxState::SandboxReady
+                && assigned_range(&sandbox.labels).is_none()
+                && !lock(&self.agents_ids).contains_key(&sandbox.id)
+        };
+        let suspects = sandboxes.iter().filter(is_suspect);
+        let mut suspects: HashSet<String> = suspects.map(|sandbox| sandbox.id.clone()).collect();
+        if !suspects.is_empty() {
+            for container in self.runtime.containers().await? {
+                suspects.remove(&container.pod_sandbox_id);
+            }
+        }
+        Ok(suspects)
     }
 
     async fn agents_ids(&self, id: &str) -> Vec<HostIds> {
