@@ -10,6 +10,7 @@ use std::time::Duration;
 use cri_shim_proto::dra::{self, dra_plugin_client as v1, v1beta1::dra_plugin_client as v1beta1};
 use cri_shim_proto::plugin_registration::registration_client::RegistrationClient;
 use cri_shim_proto::plugin_registration::{InfoRequest, PluginInfo, RegistrationStatus};
+use futures_util::future::join_all;
 use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tracing::{info, warn};
@@ -73,10 +74,11 @@ impl Drivers {
         let present = sockets_in(&self.dir);
         let mut known = self.sockets.lock().await;
         known.retain(|socket, _| present.contains(socket));
-        for socket in present {
-            if !known.contains_key(&socket)
-                && let Some(verdict) = greet(&socket.path).await
-            {
+        // All at once, so that a create waits no longer for many hung ones than for one.
+        let new = present.iter().filter(|socket| !known.contains_key(socket));
+        let greetings = new.map(|socket| async { (socket.clone(), greet(&socket.path).await) });
+        for (socket, verdict) in join_all(greetings).await {
+            if let Some(verdict) = verdict {
                 known.insert(socket, verdict.ok());
             }
         }

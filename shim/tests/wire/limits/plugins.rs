@@ -1,4 +1,8 @@
-//! Device plugins and DRA drivers that say too much.
+//! Device plugins and DRA drivers that say too much, or nothing.
+
+use std::fs;
+use std::io::Read;
+use std::os::unix::net::UnixStream;
 
 use cri_shim_proto::device_plugin::{
     AllocateResponse, ContainerAllocateResponse, Device, DevicePluginOptions, ListAndWatchResponse,
@@ -6,11 +10,12 @@ use cri_shim_proto::device_plugin::{
 };
 use cri_shim_proto::plugin_registration::PluginInfo;
 use cri_shim_proto::{Message, dra};
+use tokio::net::UnixListener;
 use tonic::Status;
 
 use super::{LONG, annotated, assert_alive, assert_brief, capped_shim};
 use crate::edits::CREATE;
-use crate::rig::{Caller, Rig, outcome, until};
+use crate::rig::{Caller, Rig, outcome, soon, until};
 
 const MESSAGE_LIMIT: usize = 4 << 20;
 const TOO_LARGE: &str = "the limit is: 4194304 bytes";
@@ -139,5 +144,28 @@ async fn a_dra_drivers_message_past_its_limit() {
         assert_brief(&refusal(&rig, "cri-shim/claims", "d.io/c/1").await, cause);
     }
     assert_logged_briefly(&rig, "cri-shim speaks");
+    assert_alive(&mut rig).await;
+}
+
+#[tokio::test]
+async fn no_dra_driver_waits_until_a_hung_one_is_given_up() {
+    let mut rig = hosting_shim().await;
+    fs::create_dir(rig.path("staged")).unwrap();
+    let hung = ["staged/a", "staged/b"].map(|name| UnixListener::bind(rig.path(name)).unwrap());
+    fs::rename(rig.path("staged"), rig.path("drivers")).unwrap();
+    let is_open = |mut stream: &UnixStream| stream.read_to_end(&mut Vec::new()).is_err();
+    // Each scan greets them again, so a slow machine has more than one try.
+    soon(async {
+        loop {
+            let mut greetings = Vec::new();
+            for listener in &hung {
+                greetings.push(listener.accept().await.unwrap().0.into_std().unwrap());
+            }
+            if greetings.iter().all(is_open) {
+                break;
+            }
+        }
+    })
+    .await;
     assert_alive(&mut rig).await;
 }
