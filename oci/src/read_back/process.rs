@@ -45,8 +45,9 @@ impl Process {
     }
 
     /// A process gives up its root before its mounts go, so this vouches for all earlier reads.
+    /// It takes no descriptor, so a shortage of those does not pass for an exit.
     pub(super) fn is_alive(&self) -> bool {
-        self.open_entry("root", OFlag::O_PATH).is_ok()
+        readlinkat(&self.0, "root").is_ok()
     }
 
     pub(super) fn has_changed_root(&self) -> bool {

@@ -1,7 +1,10 @@
 //! The shim's own read-back at a start, for containers that the wrapper did not verify.
 
+use std::io;
+
 use cri_shim_oci::plan::CpuRole;
 use cri_shim_oci::{Plan, Receipt, Report, RuntimeId, Whereabouts};
+use nix::errno::Errno;
 use tracing::{debug, info, warn};
 
 use super::limits::{Parts, report_differences};
@@ -50,6 +53,7 @@ impl Shim {
             reason if reason.is_empty() => debug!(pod, container, %id, "verified"),
             reason => info!(pod, container, %id, reason, "unverified"),
         }
+        let receipt = receipt.filter(|_| !met_a_shortage(&report));
         if let Some(Err(error)) = receipt.map(|receipt| self.run_dir.write_receipt(id, &receipt)) {
             warn!(%id, %error, "cannot record the read-back");
         }
@@ -89,4 +93,11 @@ impl Shim {
         })
         .await
     }
+}
+
+/// Such a read-back leaves no receipt, so that the next reconciliation repeats it.
+fn met_a_shortage(report: &Report) -> bool {
+    let shortages = [Errno::EMFILE, Errno::ENFILE, Errno::ENOMEM].map(io::Error::from);
+    let is_shortage = |why: &String| shortages.iter().any(|s| why.ends_with(&s.to_string()));
+    report.unverified.iter().any(is_shortage)
 }

@@ -90,7 +90,7 @@ pub(crate) fn pod(namespace: &str, labels: &[(&str, &str)]) -> RunPodSandboxRequ
 }
 
 /// Creates a planned container `c1`, and returns its plan's name.
-async fn planned_container(rig: &mut Rig) -> String {
+pub(crate) async fn planned_container(rig: &mut Rig) -> String {
     let arrived = rig.relay(CREATE, &create("0-1", b""), b"").await;
     let labels = CreateContainerRequest::decode(&arrived[..])
         .unwrap()

@@ -4,8 +4,10 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use cri_shim_oci::plan::{Devices, Injector};
+use cri_shim_oci::{Plan, RunDir};
 use cri_shim_proto::Message;
-use cri_shim_proto::cri::{ImageSpec, PullImageRequest};
+use cri_shim_proto::cri::*;
 use http::HeaderMap;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
@@ -13,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use tonic::Status;
 
 use super::{METRICS, assert_alive, cap, capped_shim};
-use crate::edits::REMOVE;
+use crate::edits::{POLICY, REMOVE, START, field, planned_container};
 use crate::forwarding::{PATHS, PULL, UNKNOWN, message_of};
 use crate::observing::metrics_address;
 use crate::pulls::pulls_once;
@@ -62,6 +64,57 @@ async fn run_out_of_descriptors(limit: &str) {
         soon(stream.read_u8()).await.unwrap();
     }
     assert_alive(&mut rig).await;
+}
+
+#[tokio::test]
+async fn a_read_back_without_descriptors_is_repeated() {
+    let mut rig = capped_shim(POLICY).await;
+    let token = planned_container(&mut rig).await;
+    let run_dir = RunDir::new(rig.path("run"));
+    let plan = Plan {
+        devices: Some(Devices {
+            names: Vec::new(),
+            injected_by: Injector::Runtime,
+            edits: Default::default(),
+            doubt: None,
+        }),
+        verifiable: true,
+        ..Plan::default()
+    };
+    run_dir.write_plan(token.parse().unwrap(), &plan).unwrap();
+    let (id, state) = ("c1".to_owned(), ContainerState::ContainerRunning.into());
+    let labels = [("cri-shim/plan".into(), token)].into();
+    let status = ContainerStatus {
+        id: id.clone(),
+        labels: Clone::clone(&labels),
+        state,
+    };
+    let info = [("info".into(), format!(r#"{{"pid": {}}}"#, rig.shim.id()))].into();
+    let status = Some(status);
+    rig.answer("ContainerStatus", &ContainerStatusResponse { status, info });
+
+    let response = rig.caller().await.send(START, &field(1, b"c1")).await;
+    let arrival = rig.arrival().await;
+    // One is enough to write a receipt, and too few to read a process.
+    let is_free = |fd: &u32| fs::read_link(format!("/proc/{}/fd/{fd}", rig.shim.id())).is_err();
+    let limit = (0..1024).filter(is_free).nth(1).unwrap();
+    cap(&rig, &[&format!("--nofile={limit}:")]);
+    arrival.succeed(b"");
+    outcome(response).await.unwrap();
+
+    cap(&rig, &["--nofile=1024:"]);
+    let containers = vec![Container {
+        id,
+        labels,
+        state,
+        ..Container::default()
+    }];
+    rig.answer("ListContainers", &ListContainersResponse { containers });
+    rig.relay(REMOVE, b"", b"").await;
+    let report = || run_dir.receipt(&"c1".parse().unwrap()).unwrap()?.report;
+    until(|| report().is_some()).await;
+    let why = report().unwrap().unverified.concat();
+    assert!(!why.contains("Too many open files"), "{why}");
 }
 
 #[tokio::test]
