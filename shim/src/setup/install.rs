@@ -88,16 +88,24 @@ fn program(tree: &Tree, live: bool) -> Result<PathBuf> {
         return Ok(if is_local { local } else { PACKAGED_PROGRAM }.into());
     }
     let program = std::env::current_exe()?;
-    let is_roots = |path: &Path| (path.metadata()).is_ok_and(|m| m.uid() == 0 && m.mode() & 2 == 0);
+    let is_roots = |path: &Path| {
+        (path.metadata()).is_ok_and(|file| only_root_writes(file.uid(), file.gid(), file.mode()))
+    };
     let wrapper = program.with_file_name(wrapper::NAME);
     if let Some(path) = (program.ancestors().chain([&*wrapper])).find(|path| !is_roots(path)) {
         bail!(
             "{} is missing or not root's alone, and the node would run what is there as root; \
-             copy cri-shim and cri-shim-oci to /usr/local/bin and run that one",
+             copy cri-shim and cri-shim-oci to a folder that only root can write, such as \
+             /usr/local/bin, and run that one",
             path.display()
         );
     }
     Ok(program)
+}
+
+fn only_root_writes(owner: u32, group: u32, mode: u32) -> bool {
+    let writers = if group == 0 { 0o002 } else { 0o022 };
+    owner == 0 && mode & writers == 0
 }
 
 impl Planner {
@@ -309,4 +317,17 @@ fn check_wrapped(runtime: &Path, config: &Config, handlers: &[String]) -> Result
         );
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_group_that_may_write_must_be_roots() {
+        assert!(only_root_writes(0, 50, 0o755) && only_root_writes(0, 0, 0o775));
+        for (owner, group, mode) in [(0, 50, 0o2775), (0, 0, 0o1777), (1000, 0, 0o555)] {
+            assert!(!only_root_writes(owner, group, mode), "{mode:o}");
+        }
+    }
 }
