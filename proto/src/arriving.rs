@@ -1,7 +1,8 @@
 //! Decodes a long message while it arrives, so that its encoded form is never held whole.
 
-use prost::encoding::{self, DecodeContext};
 use prost::{DecodeError, Message};
+
+use crate::editor::skip_field;
 
 /// A message of type `M`, of which a part has arrived.
 #[derive(Default)]
@@ -16,7 +17,7 @@ impl<M: Message> Arriving<M> {
     pub fn push(&mut self, bytes: &[u8]) -> Result<(), DecodeError> {
         self.pending.extend_from_slice(bytes);
         let mut rest = &self.pending[..];
-        while let Ok(after) = after_field(rest) {
+        while let Ok((_, after)) = skip_field(rest) {
             rest = after;
         }
         let whole = self.pending.len() - rest.len();
@@ -31,12 +32,6 @@ impl<M: Message> Arriving<M> {
         self.message.merge(&self.pending[..])?;
         Ok(self.message)
     }
-}
-
-fn after_field(mut bytes: &[u8]) -> Result<&[u8], DecodeError> {
-    let (number, wire_type) = encoding::decode_key(&mut bytes)?;
-    encoding::skip_field(wire_type, number, &mut bytes, DecodeContext::default())?;
-    Ok(bytes)
 }
 
 #[cfg(test)]

@@ -54,14 +54,21 @@ impl Record {
     }
 }
 
+/// The number of the first field in `bytes`, and what follows that field.
+pub(crate) fn skip_field(mut bytes: &[u8]) -> Result<(u32, &[u8]), DecodeError> {
+    let (number, wire_type) = encoding::decode_key(&mut bytes)?;
+    encoding::skip_field(wire_type, number, &mut bytes, DecodeContext::default())?;
+    Ok((number, bytes))
+}
+
 impl<M> Editor<M> {
     pub fn new(message: Bytes) -> Result<Self, DecodeError> {
         let mut records = Vec::new();
         let mut rest = &message[..];
         while rest.has_remaining() {
             let start = message.len() - rest.len();
-            let (number, wire_type) = encoding::decode_key(&mut rest)?;
-            encoding::skip_field(wire_type, number, &mut rest, DecodeContext::default())?;
+            let (number, after) = skip_field(rest)?;
+            rest = after;
             let bytes = message.slice(start..message.len() - rest.len());
             records.push(Record { number, bytes });
         }

@@ -23,6 +23,8 @@ use crate::calls::Shim;
 pub(crate) type Request = http::Request<Body>;
 pub(crate) type Response = http::Response<Body>;
 
+/// A gRPC message is preceded by a compression flag and its length.
+pub(crate) const PREFIX: usize = 5;
 /// The most that a stalled call can make the shim buffer in one direction.
 const STREAM_WINDOW: u32 = 1 << 20;
 /// As large as HTTP/2 allows, so that stalled calls never starve the others on their connection.

@@ -112,11 +112,16 @@ fn remove_unlisted(
     let reserved: Vec<String> = reserved.collect::<Result<_, StateError>>()?;
     let expired = holds.expired(reserved, |key| listed.contains(key), listed_at);
     let expired: HashSet<String> = expired.into_iter().collect();
-    let mut stale = run_dir
-        .each_file()?
-        .flatten()
-        .filter(|file| expired.contains(&key(file)));
-    stale.try_for_each(|file| state_file::remove(&file))
+    if expired.is_empty() {
+        return Ok(());
+    }
+    for file in run_dir.each_file()? {
+        let file = file?;
+        if expired.contains(&key(&file)) {
+            state_file::remove(&file)?;
+        }
+    }
+    Ok(())
 }
 
 /// Only a killed predecessor leaves any. A draining one may still be writing, so the fresh ones

@@ -17,13 +17,11 @@ use percent_encoding::percent_decode;
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::{Request, Response, Upstream};
+use super::{PREFIX, Request, Response, Upstream};
 use crate::refusal::Refusal;
 
 /// Twice what containerd accepts. Calls that the shim does not read have no limit.
 const MESSAGE_LIMIT: usize = 32 << 20;
-/// A gRPC message is preceded by a compression flag and its length.
-const PREFIX: usize = 5;
 
 pub(crate) struct UnaryCall {
     head: request::Parts,

@@ -10,10 +10,7 @@ use http_body_util::{BodyExt, Full};
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use crate::proxy::{Response, Upstream};
-
-/// The compression flag and the length that precede a gRPC message.
-const PREFIX: usize = 5;
+use crate::proxy::{PREFIX, Response, Upstream};
 
 /// Calls `method` without a filter.
 pub(super) async fn ask<M: Message + Default>(
