@@ -22,9 +22,12 @@ use crate::refusal::{Refusal, blocking};
 const INTERVAL: Duration = Duration::from_secs(60);
 /// Joins a burst of removals into one pass, and spaces out attempts while the runtime is down.
 const PAUSE: Duration = Duration::from_secs(1);
+/// The callers that waited out a restart go first: a pass has the runtime list all that it has.
+const HEAD_START: Duration = Duration::from_millis(100);
 
 impl Shim {
     pub(crate) async fn reconcile_forever(self: Arc<Self>) {
+        sleep(HEAD_START).await;
         tokio::spawn(remove_unfinished_files(self.policy()));
         loop {
             let pass = async {

@@ -59,7 +59,8 @@ func across(found samples, prefix string, calls map[string]func() error, restart
 	}
 	time.Sleep(20 * time.Millisecond)
 	restart()
-	time.Sleep(100 * time.Millisecond)
+	// Long enough to include the new process's first reconciliation.
+	time.Sleep(400 * time.Millisecond)
 	over.Store(true)
 	callers.Wait()
 	found.add(prefix+"failures", float64(failures))
