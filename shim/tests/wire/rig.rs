@@ -17,6 +17,7 @@ use http::{HeaderMap, Request, Response};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use tempfile::TempDir;
+use tokio::io::AsyncReadExt;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio::task::{JoinHandle, JoinSet};
@@ -192,12 +193,16 @@ impl Rig {
             script: SharedScript::default(),
             runtime: None,
         };
-        rig.listening().await;
+        rig.serving().await;
         rig
     }
 
-    async fn listening(&self) {
-        until(|| std::os::unix::net::UnixStream::connect(self.path("shim.sock")).is_ok()).await;
+    /// The socket is there before the shim has finished starting; its first byte comes after.
+    async fn serving(&self) {
+        let socket = self.path("shim.sock");
+        until(|| std::os::unix::net::UnixStream::connect(&socket).is_ok()).await;
+        let mut stream = UnixStream::connect(socket).await.unwrap();
+        soon(stream.read_u8()).await.unwrap();
     }
 
     pub(crate) fn path(&self, name: &str) -> PathBuf {
@@ -217,7 +222,7 @@ impl Rig {
         self.shim.kill().unwrap();
         self.shim.wait().unwrap();
         self.shim = command.spawn().unwrap();
-        self.listening().await;
+        self.serving().await;
     }
 
     pub(crate) fn signal(&self, signal: Signal) {
