@@ -3,6 +3,7 @@
 //! cgroups-rs locates the hierarchies. The files are read directly, because its readers turn
 //! `max` and errors into 0.
 
+use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -13,6 +14,8 @@ use cgroups_rs::systemd::utils::expand_slice;
 use crate::CpuSet;
 use crate::plan::{SWAP_MAX, SwapControl};
 
+const V1_USUAL_PARENT: &str = "/sys/fs/cgroup";
+const V1_CPUS: &str = "cpuset.effective_cpus";
 const V1_MEMORY: &str = "memory.limit_in_bytes";
 const V1_MEMORY_AND_SWAP: &str = "memory.memsw.limit_in_bytes";
 /// cgroup v1 shows no limit as the last whole page below 2⁶³.
@@ -37,11 +40,21 @@ impl Cgroups {
                 root: V2::new().root(),
             };
         }
-        let hierarchy = V1::new();
-        let mount = |controller| Some(hierarchy.get_mount_point(controller)?.0);
+        Self::v1_below(Path::new(V1_USUAL_PARENT))
+    }
+
+    /// As runc does, it looks in the usual places first: a full node's mount table takes
+    /// milliseconds to read, and the wrapper would read it at every start.
+    fn v1_below(parent: &Path) -> Self {
+        let table = LazyCell::new(V1::new);
+        let mount = |controller: Controllers, file: &str| {
+            let usual = Some(parent.join(controller.to_string()));
+            (usual.filter(|root| root.join(file).exists()))
+                .or_else(|| Some(table.get_mount_point(controller)?.0))
+        };
         Self::V1 {
-            cpuset: mount(Controllers::CpuSet),
-            memory: mount(Controllers::Mem),
+            cpuset: mount(Controllers::CpuSet, V1_CPUS),
+            memory: mount(Controllers::Mem, V1_MEMORY),
         }
     }
 
@@ -73,7 +86,7 @@ impl Cgroups {
     fn effective_cpus(&self) -> io::Result<(&Path, &str)> {
         Ok(match self {
             Self::V2 { root } => (root, "cpuset.cpus.effective"),
-            Self::V1 { cpuset, .. } => (mounted(cpuset, "cpuset")?, "cpuset.effective_cpus"),
+            Self::V1 { cpuset, .. } => (mounted(cpuset, "cpuset")?, V1_CPUS),
         })
     }
 
@@ -206,6 +219,17 @@ mod tests {
         let control = |file| v2_with(&[(file, "max")]).1.swap_control();
         assert_eq!(control("system.slice/memory.swap.max"), SwapControl::V2);
         assert_eq!(control("system.slice/memory.max"), SwapControl::Absent);
+    }
+
+    #[test]
+    fn a_usual_place_counts_only_if_the_controller_is_there() {
+        let (dir, _) = v2_with(&[("cpuset/cpuset.effective_cpus", "0"), ("memory/other", "")]);
+        let Cgroups::V1 { cpuset, memory } = Cgroups::v1_below(dir.path()) else {
+            panic!("not cgroup v1");
+        };
+        assert_eq!(cpuset, Some(dir.path().join("cpuset")));
+        let in_table = V1::new().get_mount_point(Controllers::Mem);
+        assert_eq!(memory, in_table.map(|(root, _)| root));
     }
 
     #[test]

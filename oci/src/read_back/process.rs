@@ -1,7 +1,7 @@
 //! A container's first process, as `/proc` shows it.
 
 use std::fs::{self, File};
-use std::io;
+use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -35,12 +35,10 @@ impl Process {
     }
 
     fn read(&self, name: &str) -> io::Result<String> {
+        // These files state no size, and without room the reading would begin with 32 bytes.
+        let mut bytes = Vec::with_capacity(8 << 10);
+        File::from(self.open_entry(name, OFlag::O_RDONLY)?).read_to_end(&mut bytes)?;
         // Lossy, because mountinfo holds paths, which need not be UTF-8.
-        let mut bytes = Vec::new();
-        io::copy(
-            &mut File::from(self.open_entry(name, OFlag::O_RDONLY)?),
-            &mut bytes,
-        )?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
