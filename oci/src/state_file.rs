@@ -49,7 +49,9 @@ struct Versioned<T> {
 }
 
 #[derive(Deserialize)]
-struct AnyContent {}
+struct Header {
+    version: u32,
+}
 
 /// How long a file has to last.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -77,7 +79,7 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StateError> {
         cause,
     };
     // The version alone first: another version's content may not parse.
-    let header: Versioned<AnyContent> = serde_json::from_slice(&bytes).map_err(damaged)?;
+    let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
     if header.version != VERSION {
         return Err(StateError::OtherVersion {
             path: path.to_owned(),
@@ -93,8 +95,14 @@ pub fn write<T: Serialize>(path: &Path, content: &T, lifetime: Lifetime) -> Resu
     let write = || -> io::Result<()> {
         let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
         let version = VERSION;
+        let versioned = Versioned { version, content };
+        // Indenting a plan takes a tenth of a create's work, and is nothing beside a flush.
+        let text = match lifetime {
+            Lifetime::UntilReboot => serde_json::to_vec(&versioned)?,
+            Lifetime::Permanent => serde_json::to_vec_pretty(&versioned)?,
+        };
         let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, dir)?;
-        file.write_all(&serde_json::to_vec_pretty(&Versioned { version, content })?)?;
+        file.write_all(&text)?;
         if lifetime == Lifetime::Permanent {
             file.as_file().sync_all()?;
         }
