@@ -8,11 +8,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, ready};
 use std::time::Duration;
 
+use rustix::net::sockopt::set_socket_send_buffer_size;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::UnixStream;
 use tokio::time::{Sleep, sleep};
 
 use self::stream::Stream;
+use super::STREAM_WINDOW;
 use crate::holds::lock;
 
 /// Output is sent once there is this much of it, or when the connection has no more to say.
@@ -52,6 +54,9 @@ struct LateAck {
 }
 
 pub(super) fn split(stream: UnixStream) -> io::Result<(Socket, Outbox)> {
+    // A full node's list then fits, and is passed on without waiting for the caller to read it.
+    // The kernel grants no more than `net.core.wmem_max`.
+    set_socket_send_buffer_size(&stream, STREAM_WINDOW as usize)?;
     let shared = Arc::new(Mutex::new(Shared {
         stream: Stream::new(stream)?,
         unsent: Vec::new(),
@@ -186,6 +191,8 @@ impl AsyncWrite for Socket {
 
 #[cfg(test)]
 mod tests {
+    use std::os::fd::{AsFd, OwnedFd};
+
     use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
     use super::*;
@@ -206,6 +213,18 @@ mod tests {
         };
         outbox.carry(exchange).await;
         arrived
+    }
+
+    #[tokio::test]
+    async fn more_leaves_unread_than_through_a_plain_socket() {
+        let fill = |stream: &OwnedFd| {
+            let writes = std::iter::repeat_with(|| nix::unistd::write(stream, &[0; BATCH]));
+            writes.map_while(Result::ok).sum::<usize>()
+        };
+        let (ours, theirs) = UnixStream::pair().unwrap();
+        let [widened, plain] = [&ours, &theirs].map(|end| end.as_fd().try_clone_to_owned());
+        let _socket = split(ours).unwrap();
+        assert!(fill(&widened.unwrap()) > fill(&plain.unwrap()));
     }
 
     #[tokio::test]
