@@ -33,7 +33,8 @@ func comparePodStarts(found samples, args []string) {
 		dialNode("wrapper", wrapped, "shim.sock"),
 	}
 	var p pod
-	for round := range 101 {
+	// One start differs from the next by a tenth, so it takes this many to tell one percent.
+	for round := range 301 {
 		for _, r := range shuffled(routes, round) {
 			p++
 			request := r.request(p, image)

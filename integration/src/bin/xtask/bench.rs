@@ -23,7 +23,7 @@ use crate::{package, root};
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// The parts to run; all by default, which takes about nine minutes
+    /// The parts to run; all by default, which takes about a quarter of an hour
     parts: Vec<Part>,
     /// Measure nothing, and report the samples.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with = "parts")]
