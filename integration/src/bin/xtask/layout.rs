@@ -1,7 +1,8 @@
 //! `cargo xtask layout`: rewrites `packaging/code-layout.ld`.
 //!
-//! Linux maps a program 64 KiB at a time. A serving shim runs a fifth of its code, but in the
-//! compiler's order that fifth is spread so evenly that nearly all of it becomes resident.
+//! Linux maps a program 64 KiB at a time, or a megabyte where the file is cached in large folios.
+//! A serving shim runs a quarter of its code, but in the compiler's order that quarter is spread so
+//! evenly that nearly all of it becomes resident.
 
 mod patterns;
 
@@ -24,22 +25,27 @@ use crate::package;
 
 const HEADER: &str =
     "/* Written by `cargo xtask layout`. Keeps together the functions that a serving shim runs.
-   One that is missing here still works, and costs up to 64 KiB of resident memory. */";
+   One that is missing here still works, and costs 64 KiB or more of resident memory. */";
 
 /// Parts of the names of functions that do not run under valgrind: it has no pidfd, cannot start
 /// the probe, and is too slow to fill a socket.
-const UNTRACED: [&str; 6] = [
+const UNTRACED: [&str; 9] = [
     "pidfd",
     "mount_probe",
     "3std2fs5write",
+    "3std6thread",
     "5Stdin",
+    "8StdinRaw",
+    "8hash_one",
     "6socket6stream",
     "10poll_write",
 ];
 /// The same for sections of C. valgrind has no AVX-512 and no vDSO, and begins after the start.
 const UNTRACED_C: &str = "*(.text.main) *crt1.o(.text) *libm*.a:s_trunc*.o(.text .text.*)
 *libc.a:*-evex*.o(.text.*) *libc.a:*-avx512*.o(.text .text.*)
-*libc.a:dl-object.o(.text) *libc.a:dl-setup_hash.o(.text) *libc.a:*sig*mask.o(.text)";
+*libc.a:dl-object.o(.text) *libc.a:dl-setup_hash.o(.text) *libc.a:*sig*mask.o(.text)
+*libc.a:gete?id.o(.text) *libc.a:madvise.o(.text) *libc.a:strcmp-avx2.o(.text.*)
+*libc.a:dup2.o(.text) *libc.a:execvpe.o(.text) *libc.a:unshare.o(.text)";
 
 /// Stands in for `cri-shim`, in the folder that takes the traces. Two nodes may use the same pid.
 const TRACER: &str = r#"#!/bin/sh
