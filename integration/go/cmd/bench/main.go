@@ -14,6 +14,7 @@ import (
 
 var (
 	shimProgram = flag.String("shim", "", "the cri-shim to measure")
+	serviceUnit = flag.String("unit", "", "its systemd service, for the environment that it sets")
 	tmpfs       = flag.String("tmpfs", "", "an empty folder on tmpfs, which stands for /run")
 	sharedCPUs  = flag.String("shared-cpus", "", "the machine's CPUs but the reserved one")
 	reservedCPU = flag.String("reserved-cpu", "", "the CPU that the shim keeps containers off")

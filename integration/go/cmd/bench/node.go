@@ -6,6 +6,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"strings"
 	"syscall"
 )
 
@@ -51,9 +52,18 @@ reserved = %q
 
 func (n *node) startShim() *process {
 	command := exec.Command(*shimProgram, "serve", "--config", scratch(n.dir, "shim.toml"))
-	command.Env = []string{"LISTEN_FDS=1"}
+	command.Env = append(unitEnvironment(), "LISTEN_FDS=1")
 	command.ExtraFiles = []*os.File{n.socket}
 	return start("cri-shim", command)
+}
+
+func unitEnvironment() (variables []string) {
+	for line := range strings.Lines(string(must(os.ReadFile(*serviceUnit)))) {
+		if pairs, found := strings.CutPrefix(line, "Environment="); found {
+			variables = append(variables, strings.Fields(pairs)...)
+		}
+	}
+	return variables
 }
 
 func (n *node) restartShim(signal syscall.Signal) {

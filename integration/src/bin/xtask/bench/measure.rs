@@ -76,6 +76,8 @@ impl Part {
         let mut bench = Command::new(programs::output_dir().join("bench"));
         bench.current_dir(&disk).arg("-tmpfs").arg(tmpfs.path());
         bench.arg("-shim").arg(workspace::product("cri-shim")?);
+        let unit = workspace::root().join("packaging/cri-shim.service");
+        bench.arg("-unit").arg(unit);
         bench.arg(format!("-reserved-cpu={reserved}"));
         bench.arg(format!("-shared-cpus={}", cpus_after_the_first()?));
         bench.arg(self.name());
