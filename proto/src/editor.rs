@@ -35,10 +35,15 @@ struct MapEntry {
 
 impl Record {
     fn delimited(number: u32, payload: &[u8]) -> Self {
-        let mut bytes = BytesMut::with_capacity(payload.len() + 16);
+        Self::joined(number, std::iter::once(payload))
+    }
+
+    fn joined<'a>(number: u32, parts: impl Iterator<Item = &'a [u8]> + Clone) -> Self {
+        let length: usize = parts.clone().map(<[u8]>::len).sum();
+        let mut bytes = BytesMut::with_capacity(length + 16);
         encoding::encode_key(number, WireType::LengthDelimited, &mut bytes);
-        encoding::encode_varint(payload.len() as u64, &mut bytes);
-        bytes.extend_from_slice(payload);
+        encoding::encode_varint(length as u64, &mut bytes);
+        parts.for_each(|part| bytes.extend_from_slice(part));
         Self {
             number,
             bytes: bytes.freeze(),
@@ -85,8 +90,11 @@ impl<M> Editor<M> {
         if !self.changed {
             return self.original;
         }
-        let parts: Vec<&[u8]> = self.records.iter().map(|r| &r.bytes[..]).collect();
-        parts.concat().into()
+        Vec::from_iter(self.parts()).concat().into()
+    }
+
+    fn parts(&self) -> impl Iterator<Item = &[u8]> + Clone {
+        self.records.iter().map(|record| &record.bytes[..])
     }
 
     /// Edits a nested message. An absent one is created only if `edit` changes it.
@@ -104,7 +112,7 @@ impl<M> Editor<M> {
         })?;
         edit(&mut inner)?;
         if inner.changed {
-            self.replace(field.number, &inner.finish());
+            self.replace(Record::joined(field.number, inner.parts()));
         }
         Ok(())
     }
@@ -120,7 +128,7 @@ impl<M> Editor<M> {
             let mut inner = Editor::new(record.payload()?)?;
             edit(index, &mut inner)?;
             if inner.changed {
-                *record = Record::delimited(field.number, &inner.finish());
+                *record = Record::joined(field.number, inner.parts());
                 self.changed = true;
             }
         }
@@ -129,11 +137,11 @@ impl<M> Editor<M> {
 
     /// Replaces a nested message whole.
     pub fn set<N: Message>(&mut self, field: Field<M, One<N>>, value: &N) {
-        self.replace(field.number, &value.encode_to_vec());
+        self.replace(Record::delimited(field.number, &value.encode_to_vec()));
     }
 
     pub fn set_text(&mut self, field: Field<M, Text>, value: &str) {
-        self.replace(field.number, value.as_bytes());
+        self.replace(Record::delimited(field.number, value.as_bytes()));
     }
 
     pub fn set_int(&mut self, field: Field<M, Int>, value: i64) {
@@ -219,12 +227,11 @@ impl<M> Editor<M> {
     }
 
     /// Leaves one occurrence of the field, where the first one was.
-    fn replace(&mut self, number: u32, payload: &[u8]) {
-        let first = self.records.iter().position(|r| r.number == number);
-        self.records.retain(|record| record.number != number);
+    fn replace(&mut self, new: Record) {
+        let first = self.records.iter().position(|r| r.number == new.number);
+        self.records.retain(|record| record.number != new.number);
         let position = first.unwrap_or(self.records.len());
-        self.records
-            .insert(position, Record::delimited(number, payload));
+        self.records.insert(position, new);
         self.changed = true;
     }
 }

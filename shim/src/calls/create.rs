@@ -83,7 +83,9 @@ impl Shim {
             // containerd compares the container's user namespace with this copy, not with its own.
             request.nested(CreateContainerRequest::SANDBOX_CONFIG, |config| {
                 rewrite::sandbox(config, pod.range)?;
-                match plan.user_namespace.as_ref().filter(|n| n.assigned) {
+                let written = pod.range.map(|range| range.mapping());
+                let supplied = plan.user_namespace.as_ref().filter(|n| n.assigned);
+                match supplied.filter(|n| written.as_ref() != Some(&n.mapping)) {
                     Some(planned) => rewrite::sandbox_mapping(config, &planned.mapping),
                     None => Ok(()),
                 }
@@ -94,8 +96,11 @@ impl Shim {
         let hold = token.map(|token| self.store_as(token, &plan)).transpose()?;
 
         reservation.outcome = Outcome::Unknown;
-        // The line is written while the runtime works.
-        let (reply, ()) = join(forward(call), yield_now().map(|()| report(&plan))).await;
+        let while_the_runtime_works = yield_now().map(|()| {
+            report(&plan);
+            drop((container, pod_config));
+        });
+        let (reply, ()) = join(forward(call), while_the_runtime_works).await;
         let mut reply = reply?;
         reservation.outcome = reply.outcome();
         if let Some(hold) = hold {
