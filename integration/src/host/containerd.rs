@@ -76,6 +76,8 @@ disable = {no_nri}
 socket_path = {nri_socket}
 plugin_path = {nri_plugins}
 plugin_config_path = {nri_plugins}
+# critest stalls a plugin for two seconds, which is just when the default gives it up.
+plugin_request_timeout = "10s"
 
 [plugins."io.containerd.grpc.v1.cri"]
 sandbox_image = "{PAUSE}"
