@@ -82,13 +82,9 @@ impl Shim {
             })?;
             // containerd compares the container's user namespace with this copy, not with its own.
             request.nested(CreateContainerRequest::SANDBOX_CONFIG, |config| {
-                rewrite::sandbox(config, pod.range)?;
-                let written = pod.range.map(|range| range.mapping());
+                rewrite::sandbox_labels(config, pod.range)?;
                 let supplied = plan.user_namespace.as_ref().filter(|n| n.assigned);
-                match supplied.filter(|n| written.as_ref() != Some(&n.mapping)) {
-                    Some(planned) => rewrite::sandbox_mapping(config, &planned.mapping),
-                    None => Ok(()),
-                }
+                supplied.map_or(Ok(()), |n| rewrite::sandbox_mapping(config, &n.mapping))
             })
         })?;
 

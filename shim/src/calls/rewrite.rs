@@ -28,11 +28,18 @@ fn is_ours(key: &[u8]) -> bool {
 }
 
 pub(super) fn sandbox(config: &mut Editor<PodSandboxConfig>, range: Option<IdRange>) -> Edited {
+    sandbox_labels(config, range)?;
+    range.map_or(Ok(()), |range| sandbox_mapping(config, &range.mapping()))
+}
+
+pub(super) fn sandbox_labels(
+    config: &mut Editor<PodSandboxConfig>,
+    range: Option<IdRange>,
+) -> Edited {
     config.remove_keys(PodSandboxConfig::LABELS, is_ours)?;
     config.remove_keys(PodSandboxConfig::ANNOTATIONS, is_ours)?;
     let Some(range) = range else { return Ok(()) };
-    config.insert(PodSandboxConfig::LABELS, RANGE_LABEL, &range.to_string())?;
-    sandbox_mapping(config, &range.mapping())
+    config.insert(PodSandboxConfig::LABELS, RANGE_LABEL, &range.to_string())
 }
 
 pub(super) fn sandbox_mapping(
