@@ -10,6 +10,7 @@ mod upstream;
 
 use std::sync::Arc;
 
+use http::HeaderName;
 use tonic::Status;
 use tonic::body::Body;
 
@@ -25,6 +26,8 @@ pub(crate) type Response = http::Response<Body>;
 
 /// A gRPC message is preceded by a compression flag and its length.
 pub(crate) const PREFIX: usize = 5;
+/// The header that says how long the caller waits.
+const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// The most that a stalled call can make the shim buffer in one direction.
 const STREAM_WINDOW: u32 = 1 << 20;
 /// As large as HTTP/2 allows, so that stalled calls never starve the others on their connection.

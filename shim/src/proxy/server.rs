@@ -96,7 +96,8 @@ async fn serve_connection(
         .await
         .transpose()?
         {
-            tokio::spawn(answer(stack.clone(), request, respond));
+            // Boxed, since tokio would copy the large future several times.
+            tokio::spawn(Box::pin(answer(stack.clone(), request, respond)));
         }
         Ok(())
     };

@@ -17,7 +17,7 @@ use percent_encoding::percent_decode;
 use tonic::body::Body;
 use tonic::{Code, Status};
 
-use super::{PREFIX, Request, Response, Upstream};
+use super::{PREFIX, Request, Response, TIMEOUT, Upstream};
 use crate::refusal::Refusal;
 
 /// Twice what containerd accepts. Calls that the shim does not read have no limit.
@@ -57,7 +57,7 @@ impl UnaryCall {
 
     /// When the caller stops waiting. The runtime's timer starts later, so it never fires sooner.
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        let timeout = self.head.headers.get("grpc-timeout")?.to_str().ok()?;
+        let timeout = self.head.headers.get(TIMEOUT)?.to_str().ok()?;
         self.arrived.checked_add(parse_timeout(timeout)?)
     }
 

@@ -17,7 +17,7 @@ use tonic::body::Body;
 use tracing::{info, warn};
 
 use super::body::{Received, Transfer, peer_reset};
-use super::{CONNECTION_WINDOW, HEADER_LIMIT, Request, Response, STREAM_WINDOW, socket};
+use super::{CONNECTION_WINDOW, HEADER_LIMIT, Request, Response, STREAM_WINDOW, TIMEOUT, socket};
 use crate::config::Endpoint;
 use crate::holds::lock;
 use crate::refusal::Refusal;
@@ -81,7 +81,12 @@ impl Upstream {
 
     /// Forwards a call, once.
     pub(crate) async fn send(&self, request: Request) -> Result<Response, Status> {
-        let (head, body) = request.into_parts();
+        let (mut head, body) = request.into_parts();
+        // Each call has another timeout. Unless it is marked so, h2 fills its header table with
+        // them, and searches them all for every call.
+        if let Some(timeout) = head.headers.get_mut(TIMEOUT) {
+            timeout.set_sensitive(true);
+        }
         let (head, is_whole) = (http::Request::from_parts(head, ()), body.is_end_stream());
         let opened = self.sender().await?.0.send_request(head, is_whole);
         let (response, stream) = opened.map_err(|error| self.failure(error))?;
