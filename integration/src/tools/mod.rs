@@ -10,6 +10,7 @@ mod conda;
 pub mod critest;
 pub mod go;
 pub mod kubernetes;
+pub mod llvm;
 mod path;
 pub mod plugins;
 mod runtimes;

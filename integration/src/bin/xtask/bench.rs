@@ -5,6 +5,7 @@ mod measure;
 mod programs;
 mod samples;
 mod tables;
+mod tour;
 
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};

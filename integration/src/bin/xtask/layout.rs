@@ -14,9 +14,7 @@ use std::process::Command;
 use std::time::SystemTime;
 
 use anyhow::{Context, Result, ensure};
-use cri_shim_integration::host::{BUSYBOX, Node, REGISTRY, fixtures};
 use cri_shim_integration::process::Run;
-use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::{tools, workspace};
 
 use self::patterns::Function;
@@ -55,7 +53,7 @@ exec "${0%/*}/bin/valgrind" --quiet --tool=callgrind --demangle=no --compress-st
 
 pub(crate) fn run() -> Result<()> {
     let valgrind = tools::on_path("valgrind").context("install valgrind")?;
-    let real = package::build_static(&["--config=profile.release.package.cri-shim.strip=false"])?;
+    let real = package::build_unstripped()?;
     let traced = tempfile::tempdir_in("/var/tmp")?;
     let dir = traced.path();
     // Its folder, since Debian's valgrind is a script that looks beside itself.
@@ -93,33 +91,6 @@ pub(crate) fn run() -> Result<()> {
     File::open(workspace::root().join("shim/src/main.rs"))?.set_modified(SystemTime::now())?;
     println!("The functions that ran take {} KiB.", bytes >> 10);
     Ok(())
-}
-
-/// What a node's shim does every day. The benchmark's stub then adds a full node's numbers.
-pub(crate) fn tour(mut node: Node) -> Result<()> {
-    let pod = Pod::new("tour").annotation("cri-shim/userns", "auto");
-    let app = Container::new("app").mount(&fixtures::volume(&node)?, "/data");
-    let crictl = node.shim();
-    crictl.run(&["pull", BUSYBOX])?;
-    let missing = crictl.run(&["pull", &format!("{REGISTRY}/missing")]);
-    ensure!(missing.is_err(), "a missing image was pulled");
-    crictl.launch(
-        &Pod::new("plain"),
-        &Container::new("app").cdi_device(fixtures::DEVICE),
-    )?;
-    let id = crictl.launch(&pod, &app)?;
-    crictl.exec(&id, "true")?;
-    for args in [
-        &["info"][..],
-        &["ps"],
-        &["inspecti", BUSYBOX],
-        &["rmp", "--all", "--force"],
-    ] {
-        crictl.run(args)?;
-    }
-    node.await_log("freed host ids", 1)?;
-    // A trace is written when its shim ends in good order.
-    node.set_policy("")
 }
 
 fn names_in_traces(dir: &Path) -> Result<HashSet<String>> {

@@ -1,7 +1,7 @@
 //! `cargo xtask package`: static binaries, as a .deb and a tarball.
 
 use std::fs;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
@@ -45,19 +45,40 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 
 /// Builds the binaries that go into the packages, and returns their folder.
 pub(crate) fn build_shipped() -> Result<PathBuf> {
-    build_static(&[])
+    build_guided(&[])
 }
 
-/// The same, with more arguments for cargo.
-pub(crate) fn build_static(more: &[&str]) -> Result<PathBuf> {
+/// The same, with their functions' names.
+pub(crate) fn build_unstripped() -> Result<PathBuf> {
+    build_guided(&["--config=profile.release.package.cri-shim.strip=false"])
+}
+
+/// Binaries that leave in the folder `counts` how often they took each branch.
+pub(crate) fn build_counting(counts: &Path) -> Result<PathBuf> {
+    build_static(&format!("-Cprofile-generate={}", counts.display()), &[])
+}
+
+pub(crate) fn profile() -> PathBuf {
+    workspace::root().join("packaging/cri-shim.profdata")
+}
+
+fn build_guided(cargo_args: &[&str]) -> Result<PathBuf> {
+    build_static(
+        &format!("-Cprofile-use={}", profile().display()),
+        cargo_args,
+    )
+}
+
+fn build_static(profiling: &str, cargo_args: &[&str]) -> Result<PathBuf> {
+    let rustflags = [&RUSTFLAGS[..], &[profiling]].concat();
     let mut rustc = Command::new("rustc");
     let target = rustc.args(["--print", "host-tuple"]).read()?;
     // With a named target the flags spare build scripts and macros, which cannot be static.
     cargo()
         .args(["build", "--locked", "--release", "--package=cri-shim"])
         .args(["--target", &target])
-        .args(more)
-        .env("CARGO_ENCODED_RUSTFLAGS", RUSTFLAGS.join("\x1f"))
+        .args(cargo_args)
+        .env("CARGO_ENCODED_RUSTFLAGS", rustflags.join("\x1f"))
         .run()
         .context("cannot build static binaries; they need libc6-dev")?;
     Ok(workspace::target_dir().join(target).join("release"))

@@ -14,9 +14,8 @@ use cri_shim_integration::process::Run;
 use cri_shim_integration::workspace;
 use tempfile::TempDir;
 
-use super::programs;
 use super::samples::Samples;
-use crate::layout;
+use super::{programs, tour};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub(crate) enum Part {
@@ -34,7 +33,7 @@ pub(crate) enum Part {
     Wrapper,
     /// A pod's whole start on containerd
     Pods,
-    /// No measurement, but a working day for `cargo xtask layout`
+    /// No measurement, but a working day for `cargo xtask profile` and `layout`
     #[value(hide = true)]
     Tour,
 }
@@ -103,7 +102,7 @@ impl Part {
             }
             Self::Tour => {
                 for setup in [Setup::CONTAINERD_1_7.with_wrapper(), Setup::CONTAINERD_2] {
-                    layout::tour(node(setup)?)?;
+                    tour::run(node(setup)?)?;
                 }
                 bench.read()
             }
