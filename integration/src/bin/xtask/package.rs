@@ -50,34 +50,32 @@ pub(crate) fn build_shipped() -> Result<PathBuf> {
 
 /// The same, with their functions' names.
 pub(crate) fn build_unstripped() -> Result<PathBuf> {
-    build_guided(&["--config=profile.release.package.cri-shim.strip=false"])
+    // Not by cargo's `strip`, which changes the names, so that the profile would not match them.
+    build_guided(&["-Cstrip=none"])
 }
 
 /// Binaries that leave in the folder `counts` how often they took each branch.
 pub(crate) fn build_counting(counts: &Path) -> Result<PathBuf> {
-    build_static(&format!("-Cprofile-generate={}", counts.display()), &[])
+    build_static(&[&format!("-Cprofile-generate={}", counts.display())])
 }
 
 pub(crate) fn profile() -> PathBuf {
     workspace::root().join("packaging/cri-shim.profdata")
 }
 
-fn build_guided(cargo_args: &[&str]) -> Result<PathBuf> {
-    build_static(
-        &format!("-Cprofile-use={}", profile().display()),
-        cargo_args,
-    )
+fn build_guided(more_flags: &[&str]) -> Result<PathBuf> {
+    let guided = format!("-Cprofile-use={}", profile().display());
+    build_static(&[&[guided.as_str()], more_flags].concat())
 }
 
-fn build_static(profiling: &str, cargo_args: &[&str]) -> Result<PathBuf> {
-    let rustflags = [&RUSTFLAGS[..], &[profiling]].concat();
+fn build_static(more_flags: &[&str]) -> Result<PathBuf> {
+    let rustflags = [&RUSTFLAGS, more_flags].concat();
     let mut rustc = Command::new("rustc");
     let target = rustc.args(["--print", "host-tuple"]).read()?;
     // With a named target the flags spare build scripts and macros, which cannot be static.
     cargo()
         .args(["build", "--locked", "--release", "--package=cri-shim"])
         .args(["--target", &target])
-        .args(cargo_args)
         .env("CARGO_ENCODED_RUSTFLAGS", rustflags.join("\x1f"))
         .run()
         .context("cannot build static binaries; they need libc6-dev")?;

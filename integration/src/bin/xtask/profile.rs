@@ -22,7 +22,9 @@ pub(crate) fn run() -> Result<()> {
     bench::measure_as_root(&package::build_counting(&counts)?, &[Part::Tour])?;
     Command::new(profdata)
         // Sparse: without the functions that never ran.
-        .args(["merge", "--sparse", "--output"])
+        .args(["merge", "--sparse"])
+        // With the parsers' counts LLVM 22 did not finish the shim in half an hour.
+        .args(["--no-function=serde|granit", "--output"])
         .args([package::profile(), counts])
         .run()?;
     println!("The compiler now inlines other functions; run `cargo xtask layout` next.");
