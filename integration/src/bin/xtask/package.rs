@@ -65,7 +65,9 @@ pub(crate) fn profile() -> PathBuf {
 
 fn build_guided(more_flags: &[&str]) -> Result<PathBuf> {
     let guided = format!("-Cprofile-use={}", profile().display());
-    build_static(&[&[guided.as_str()], more_flags].concat())
+    // At LLVM's own 3,000 one function grows to half a megabyte, and the build takes longer.
+    let inlining = "-Cllvm-args=-hot-callsite-threshold=500";
+    build_static(&[&[&guided, inlining], more_flags].concat())
 }
 
 fn build_static(more_flags: &[&str]) -> Result<PathBuf> {
