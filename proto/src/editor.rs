@@ -3,6 +3,7 @@
 //! A field that is not edited keeps its bytes and its position, at every depth.
 
 use std::marker::PhantomData;
+use std::mem;
 
 use bytes::{Buf, Bytes, BytesMut};
 use prost::encoding::{self, DecodeContext, WireType};
@@ -19,7 +20,8 @@ pub struct Editor<M> {
     message: PhantomData<fn() -> M>,
 }
 
-/// One occurrence of a field on the wire, key included.
+/// Adjacent occurrences of a field on the wire, keys included. A list stays one record until an
+/// edit looks at its items, since it may have tens of thousands.
 struct Record {
     number: u32,
     bytes: Bytes,
@@ -50,6 +52,7 @@ impl Record {
         }
     }
 
+    /// Of a single occurrence.
     fn payload(&self) -> Result<Bytes, DecodeError> {
         let mut rest = self.bytes.clone();
         let (_, wire_type) = encoding::decode_key(&mut rest)?;
@@ -74,6 +77,9 @@ impl<M> Editor<M> {
             let start = message.len() - rest.len();
             let (number, after) = skip_field(rest)?;
             rest = after;
+            while !rest.is_empty() && encoding::decode_key(&mut { rest })?.0 == number {
+                rest = skip_field(rest)?.1;
+            }
             let bytes = message.slice(start..message.len() - rest.len());
             records.push(Record { number, bytes });
         }
@@ -97,12 +103,29 @@ impl<M> Editor<M> {
         self.records.iter().map(|record| &record.bytes[..])
     }
 
+    /// Gives each occurrence of a field a record of its own.
+    fn split(&mut self, number: u32) -> Result<(), DecodeError> {
+        let mut records = Vec::with_capacity(self.records.len());
+        for mut record in mem::take(&mut self.records) {
+            while record.number == number
+                && let after @ 1.. = skip_field(&record.bytes)?.1.len()
+            {
+                let bytes = record.bytes.split_to(record.bytes.len() - after);
+                records.push(Record { number, bytes });
+            }
+            records.push(record);
+        }
+        self.records = records;
+        Ok(())
+    }
+
     /// Edits a nested message. An absent one is created only if `edit` changes it.
     pub fn nested<N>(
         &mut self,
         field: Field<M, One<N>>,
         edit: impl FnOnce(&mut Editor<N>) -> Result<(), DecodeError>,
     ) -> Result<(), DecodeError> {
+        self.split(field.number)?;
         // A receiver merges repeated occurrences of one message, which equals joining them.
         let occurrences = self.records.iter().filter(|r| r.number == field.number);
         let parts: Vec<Bytes> = occurrences.map(Record::payload).collect::<Result<_, _>>()?;
@@ -123,6 +146,7 @@ impl<M> Editor<M> {
         field: Field<M, Many<N>>,
         mut edit: impl FnMut(usize, &mut Editor<N>) -> Result<(), DecodeError>,
     ) -> Result<(), DecodeError> {
+        self.split(field.number)?;
         let items = self.records.iter_mut().filter(|r| r.number == field.number);
         for (index, record) in items.enumerate() {
             let mut inner = Editor::new(record.payload()?)?;
@@ -211,6 +235,7 @@ impl<M> Editor<M> {
         number: u32,
         unwanted: impl Fn(&N) -> bool,
     ) -> Result<(), DecodeError> {
+        self.split(number)?;
         let mut kept = Vec::with_capacity(self.records.len());
         for record in &self.records {
             kept.push(record.number != number || !unwanted(&N::decode(record.payload()?)?));

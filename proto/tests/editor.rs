@@ -147,6 +147,31 @@ fn lists_and_maps_are_edited_by_item() {
 }
 
 #[test]
+fn a_list_is_edited_the_same_whether_or_not_other_fields_part_its_items() {
+    for seed in 0..500 {
+        let mut rng = Rng::with_seed(seed);
+        let (mut sent, mut expected) = (Vec::new(), Vec::new());
+        for _ in 0..rng.usize(0..12) {
+            let field = match rng.u8(0..3) {
+                0 => unknown_fields(&mut rng),
+                1 => delimited(6, &delimited(1, b"KEPT")),
+                _ => {
+                    sent.extend(delimited(6, &delimited(1, b"GONE")));
+                    continue;
+                }
+            };
+            sent.extend(&field);
+            expected.extend(field);
+        }
+        let mut editor = Editor::new(sent.into()).unwrap();
+        editor
+            .remove_items(ContainerConfig::ENVS, |env| env.key == "GONE")
+            .unwrap();
+        assert_eq!(editor.finish(), expected, "seed {seed}");
+    }
+}
+
+#[test]
 fn damage_gives_an_error_or_a_message_that_reads_as_edited() {
     let mut rng = Rng::with_seed(7);
     let mut refused = 0;

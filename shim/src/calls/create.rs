@@ -6,7 +6,8 @@ use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
 use cri_shim_agent::retention::Outcome;
 use cri_shim_oci::{Plan, PlanToken};
-use cri_shim_proto::cri::{CreateContainerRequest, PodSandboxConfig};
+use cri_shim_proto::DecodeError;
+use cri_shim_proto::cri::{ContainerConfig, CreateContainerRequest, PodSandboxConfig};
 use futures_util::FutureExt;
 use futures_util::future::join;
 use tokio::task::yield_now;
@@ -43,7 +44,7 @@ impl Shim {
         mut call: UnaryCall,
         reservation: &mut Reservation,
     ) -> Result<Reply, Refusal> {
-        let request: CreateContainerRequest = call.decode()?;
+        let request = without_variables(&call)?;
         let mut container = request.config.unwrap_or_default();
         let pod_config = request.sandbox_config.unwrap_or_default();
         let runtime = self.runtime.profile().await?;
@@ -64,8 +65,7 @@ impl Shim {
                     rewrite::grant(config, grant)
                 })
             })?;
-            let granted: CreateContainerRequest = call.decode()?;
-            container = granted.config.unwrap_or_default();
+            container = without_variables(&call)?.config.unwrap_or_default();
         }
 
         let plan = self
@@ -142,6 +142,16 @@ impl Shim {
         write().or_else(|_| self.run_dir.prepare().and_then(|()| write()))?;
         Ok(hold)
     }
+}
+
+/// No decision reads them, and the kubelet adds seven or more for each service in the namespace.
+fn without_variables(call: &UnaryCall) -> Result<CreateContainerRequest, DecodeError> {
+    call.decode_part(|request| {
+        request.nested(CreateContainerRequest::CONFIG, |config| {
+            config.clear(ContainerConfig::ENVS);
+            Ok(())
+        })
+    })
 }
 
 fn new_token() -> Result<PlanToken, Refusal> {

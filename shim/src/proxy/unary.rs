@@ -65,6 +65,16 @@ impl UnaryCall {
         M::decode(self.message.clone())
     }
 
+    /// Decodes what `trim` leaves of a copy.
+    pub(crate) fn decode_part<M: Message + Default>(
+        &self,
+        trim: impl FnOnce(&mut Editor<M>) -> Result<(), DecodeError>,
+    ) -> Result<M, DecodeError> {
+        let mut editor = Editor::new(self.message.clone())?;
+        trim(&mut editor)?;
+        M::decode(editor.finish())
+    }
+
     pub(crate) fn edit<M>(
         &mut self,
         edit: impl FnOnce(&mut Editor<M>) -> Result<(), DecodeError>,

@@ -138,6 +138,20 @@ async fn an_edit_changes_no_other_byte() {
 }
 
 #[tokio::test]
+async fn variables_pass_unread() {
+    let mut rig = containerd(POLICY).await;
+    let undecodable = field(6, &field(1, b"\xff"));
+    let sent = create("0-1", &undecodable);
+    let arrived = rig.relay(CREATE, &sent, b"").await;
+    assert_ne!(arrived, sent);
+    assert!(
+        arrived
+            .windows(undecodable.len())
+            .any(|part| part == undecodable)
+    );
+}
+
+#[tokio::test]
 async fn a_call_without_a_plan_is_untouched_and_writes_nothing() {
     let (audit, off) = (
         format!("mode = 'audit'\n{POLICY}"),
