@@ -167,6 +167,9 @@ fn unreadable_files_give_nothing_twice(node: &mut Node) -> Result<()> {
     node.set_policy(&format!(
         "[hosting]\ndevice_plugin_dir = {plugins:?}\n[cpu]\npolicy = 'static'"
     ))?;
+    // The plugin registers with each new shim in its own time.
+    let mut registrations = 2;
+    node.await_log("a device plugin registered", registrations)?;
     let shim = node.shim();
     let (gpu, cpu) = (app(1), Container::new("app").whole_cpus(1));
     let owner = shim.run_pod(&guaranteed(node, "owner"))?;
@@ -177,6 +180,8 @@ fn unreadable_files_give_nothing_twice(node: &mut Node) -> Result<()> {
         (halve, "is damaged"),
     ] {
         restart_with_every_file(node, rewrite)?;
+        registrations += 1;
+        node.await_log("a device plugin registered", registrations)?;
         for wish in [&gpu, &cpu] {
             let rival = shim.run_pod(&guaranteed(node, "rival"))?;
             assert_mentions(
