@@ -69,6 +69,11 @@ impl Slot {
         self.lock().take()
     }
 
+    /// A daemon that has ended by itself; only one caller gets it.
+    pub(super) fn take_exited(&self) -> Option<Daemon> {
+        (self.lock()).take_if(|daemon| matches!(daemon.0.try_wait(), Ok(Some(_))))
+    }
+
     pub(super) fn signal(&self, signal: Signal) -> Result<()> {
         self.lock().as_ref().context("not running")?.signal(signal)
     }

@@ -185,6 +185,11 @@ impl Node {
         drop(self.runtime.take());
     }
 
+    /// Whether the runtime has ended by itself. It is true once for each such end.
+    pub fn reap_runtime(&self) -> bool {
+        self.runtime.take_exited().is_some()
+    }
+
     /// Such as SIGSTOP, after which the runtime's socket accepts and nothing answers.
     pub fn signal_runtime(&self, signal: Signal) -> Result<()> {
         self.runtime.signal(signal)

@@ -11,6 +11,7 @@ use cri_shim_integration::wait;
 use serde_json::Value;
 
 use super::equipment::{CLAIMED, Equipment};
+use super::faults::recover_from_known_crash;
 use super::holdings::Holdings;
 use super::progress::Progress;
 use super::wish::Wish;
@@ -203,7 +204,8 @@ impl Agent<'_> {
     /// Tries `step` until it succeeds, or the shim fails it without an excuse.
     fn persist<T>(&self, what: &str, mut step: impl FnMut() -> Result<T>) -> Result<T> {
         wait::until(what, PATIENCE, || {
-            if let Err(reason) = self.progress.go_on() {
+            let recover = |()| recover_from_known_crash(self.node, self.progress);
+            if let Err(reason) = self.progress.go_on().and_then(recover) {
                 return Ok(Err(reason));
             }
             let outcome = step();

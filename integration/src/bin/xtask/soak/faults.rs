@@ -1,9 +1,10 @@
 //! Kills and restarts the two daemons, at an even pace over the pods' lives.
 
+use std::fs;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use cri_shim_integration::host::Node;
 use fastrand::Rng;
 
@@ -44,6 +45,22 @@ pub(super) fn strike(node: &Node, options: &Options, progress: &Progress) -> Res
         }
         inflict(node, Target::ShimAimed, &mut rng, progress)?;
     }
+}
+
+/// containerd 1.7 crashes on the status of a half-made sandbox with a user namespace, for which
+/// `crictl rmp` asks. A node's systemd would restart it. Any other crash fails the run.
+pub(super) fn recover_from_known_crash(node: &Node, progress: &Progress) -> Result<()> {
+    if !node.reap_runtime() {
+        return Ok(());
+    }
+    let log = fs::read_to_string(node.path("runtime.log"))?;
+    let last_life = log.rsplit("starting containerd").next().unwrap_or_default();
+    ensure!(
+        last_life.contains("netns.(*NetNS).Closed(0x0)"),
+        "the runtime has crashed"
+    );
+    progress.count("crashes of the runtime on a half-made sandbox's status");
+    node.start_runtime()
 }
 
 fn await_pod(progress: &Progress, number: u32) -> Result<()> {
