@@ -42,7 +42,7 @@ pub(super) fn prepare(line: Containerd, paths: &RuntimePaths) -> Result<Vec<Path
     Ok(vec![programs.join("containerd"), "--config".into(), file])
 }
 
-/// Version 2 of the format, which all three lines read.
+/// Version 2 of the format, which every line reads.
 fn config(paths: &RuntimePaths) -> String {
     let [root, state, opt, registries] =
         ["root", "state", "opt", "registries"].map(|name| quoted(&paths.home.join(name)));

@@ -1,28 +1,45 @@
-//! Configures a CRI-O found on PATH for a node. It finds conmon and pinns by itself.
+//! Configures a CRI-O found on PATH for a node. pinns is on PATH too; it finds conmon by itself.
 
 use std::fs;
-use std::path::PathBuf;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 
-use super::setup::{CLOSED_REGISTRY, PAUSE, REGISTRY, RuntimePaths, quoted};
+use super::setup::{CLOSED_REGISTRY, PAUSE, REGISTRY, RuntimePaths, UNKNOWN_HANDLER, quoted};
 use crate::tools;
 
 /// Writes the configuration and returns the command line.
 pub(super) fn prepare(paths: &RuntimePaths) -> Result<Vec<PathBuf>> {
     let crio = tools::crio().context("crio is not on PATH")?;
+    let pinns = tools::on_path("pinns").context("CRI-O's pinns is not on PATH")?;
     let accept_all = r#"{"default": [{"type": "insecureAcceptAnything"}]}"#;
     fs::write(paths.home.join("policy.json"), accept_all)?;
-    let file = paths.home.join("crio.conf");
-    fs::write(&file, config(paths))?;
-    // An empty folder of drop-ins, in place of the machine's.
-    let drop_ins = paths.home.join("crio.conf.d");
-    fs::create_dir_all(&drop_ins)?;
-    let flags = ["--config".into(), file, "--config-dir".into(), drop_ins];
-    Ok([crio].into_iter().chain(flags).collect())
+
+    // A script, since the shim would look through a link.
+    let other = paths.bin.join(UNKNOWN_HANDLER);
+    fs::write(&other, "#!/bin/sh\nexec \"${0%/*}/runc\" \"$@\"\n")?;
+    fs::set_permissions(&other, fs::Permissions::from_mode(0o755))?;
+
+    let plain_http = |registry| format!("[[registry]]\nlocation = '{registry}'\ninsecure = true\n");
+    let registries = [REGISTRY, CLOSED_REGISTRY].map(plain_http).concat();
+    let mut line = vec![crio];
+    // Each has a directory of drop-ins, in place of the machine's. A test may add to it.
+    for (flag, name, text) in [
+        ("--config", "crio.conf", config(paths, &pinns, &other)),
+        ("--registries-conf", "registries.conf", registries),
+    ] {
+        let file = paths.home.join(name);
+        let drop_ins = file.with_added_extension("d");
+        fs::write(&file, text)?;
+        fs::create_dir_all(&drop_ins)?;
+        line.extend([flag.into(), file, format!("{flag}-dir").into(), drop_ins]);
+    }
+    Ok(line)
 }
 
-fn config(paths: &RuntimePaths) -> String {
+fn config(paths: &RuntimePaths, pinns: &Path, other: &Path) -> String {
+    let [pinns, other] = [pinns, other].map(quoted);
     let [root, state, logs, policy] =
         ["root", "state", "logs", "policy.json"].map(|name| quoted(&paths.home.join(name)));
     let [socket, handler, cdi_specs, cni_config, cni_plugins] = [
@@ -49,17 +66,24 @@ cgroup_manager = "cgroupfs"
 apparmor_profile = "unconfined"
 cdi_spec_dirs = [{cdi_specs}]
 enable_pod_events = true
+pinns_path = {pinns}
+# It would rewrite the machine's.
+irqbalance_config_restore_file = "disable"
 
 [crio.runtime.runtimes.runc]
 runtime_path = {handler}
 runtime_root = "/run/runc"
 monitor_cgroup = "pod"
 
+[crio.runtime.runtimes.{UNKNOWN_HANDLER}]
+runtime_path = {other}
+runtime_root = "/run/other"
+monitor_cgroup = "pod"
+
 [crio.image]
 pause_image = "{PAUSE}"
 pause_command = ""
 signature_policy = {policy}
-insecure_registries = ["{REGISTRY}", "{CLOSED_REGISTRY}"]
 
 [crio.network]
 network_dir = {cni_config}

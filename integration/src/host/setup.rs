@@ -17,7 +17,7 @@ pub const UNTRUSTED_REGISTRY: &str = "127.0.0.1:5443";
 pub const BUSYBOX: &str = "127.0.0.1:5000/busybox:1";
 pub(super) const PAUSE: &str = "127.0.0.1:5000/pause:1";
 
-/// A containerd handler whose runtime type the shim cannot know. Underneath it is runc.
+/// A handler whose runtime the shim cannot know. Underneath it is runc.
 pub const UNKNOWN_HANDLER: &str = "other";
 
 /// The CRI runtime of a node.
@@ -49,6 +49,7 @@ pub struct Setup {
 impl Setup {
     pub const CONTAINERD_1_6: Self = Self::new(Runtime::Containerd(Containerd::V1_6));
     pub const CONTAINERD_1_7: Self = Self::new(Runtime::Containerd(Containerd::V1_7));
+    pub const CONTAINERD_2_1: Self = Self::new(Runtime::Containerd(Containerd::V2_1));
     pub const CONTAINERD_2: Self = Self::new(Runtime::Containerd(Containerd::V2));
     pub const CRIO: Self = Self::new(Runtime::Crio);
 

@@ -9,6 +9,8 @@ use anyhow::{Context, Result};
 use super::{Version, apt, cached, conda, fitting, go, on_path};
 use crate::process::Run;
 
+/// The newest release, which Debian does not have.
+const CONTAINERD_RELEASE: &str = "v2.4.3";
 const RUNC_RELEASE: &str = "v1.4.1";
 /// The first releases with id-mapped mounts.
 const OLDEST_RUNC: Version = Version(1, 2, 0);
@@ -19,30 +21,41 @@ const OLDEST_CRUN: Version = Version(1, 9, 0);
 pub enum Containerd {
     V1_6,
     V1_7,
+    V2_1,
+    /// The newest.
     V2,
 }
 
 impl Containerd {
-    pub const ALL: [Self; 3] = [Self::V1_6, Self::V1_7, Self::V2];
+    pub const ALL: [Self; 4] = [Self::V1_6, Self::V1_7, Self::V2_1, Self::V2];
 
     /// The folder that holds `containerd`, `containerd-shim-runc-v2` and `ctr` of this line.
     pub fn bin_dir(self) -> Result<PathBuf> {
         if let Some(dir) = self.installed() {
             return Ok(dir);
         }
-        let suite = match self {
-            Self::V1_6 => "bookworm",
-            Self::V1_7 => "trixie",
-            Self::V2 => "forky",
+        let fetched = match self {
+            Self::V1_6 => self.unpack("bookworm"),
+            Self::V1_7 => self.unpack("trixie"),
+            Self::V2_1 => self.unpack("forky"),
+            Self::V2 => cached(
+                &format!("containerd-{CONTAINERD_RELEASE}"),
+                build_containerd,
+            ),
         };
+        fetched.with_context(|| {
+            format!("cannot get {self}: put it on PATH, with its runc shim and ctr")
+        })
+    }
+
+    fn unpack(self, suite: &str) -> Result<PathBuf> {
         let unpacked = cached(&format!("containerd-{suite}"), |dir| {
             apt::unpack(suite, &["containerd"], dir)?;
             let version = Version::of(&dir.join("usr/bin/containerd"))?;
             anyhow::ensure!(self.includes(version), "Debian {suite} has {version}");
             Ok(())
         });
-        let hint = || format!("cannot get {self}: put it on PATH, with its runc shim and ctr");
-        Ok(unpacked.with_context(hint)?.join("usr/bin"))
+        Ok(unpacked?.join("usr/bin"))
     }
 
     fn installed(self) -> Option<PathBuf> {
@@ -58,7 +71,8 @@ impl Containerd {
             (self, version),
             (Self::V1_6, Version(1, 6, _))
                 | (Self::V1_7, Version(1, 7, 2..)) // 1.7.2 added the CRI field for CDI devices
-                | (Self::V2, Version(2, ..))
+                | (Self::V2_1, Version(2, 1, _))
+                | (Self::V2, Version(2, 4.., _))
         )
     }
 }
@@ -68,9 +82,23 @@ impl fmt::Display for Containerd {
         f.write_str(match self {
             Self::V1_6 => "containerd 1.6",
             Self::V1_7 => "containerd 1.7",
-            Self::V2 => "containerd 2.x",
+            Self::V2_1 => "containerd 2.1",
+            Self::V2 => "containerd 2.4",
         })
     }
+}
+
+fn build_containerd(dir: &Path) -> Result<()> {
+    eprintln!("   Compiling containerd, which takes a few minutes");
+    let module = "github.com/containerd/containerd/v2";
+    let programs = ["containerd", "containerd-shim-runc-v2", "ctr"];
+    go::command()?
+        .args(["install", "-tags", "no_btrfs,no_devmapper,no_zfs"])
+        .args(["-ldflags", "-s -w"])
+        .args(programs.map(|program| format!("{module}/cmd/{program}@{CONTAINERD_RELEASE}")))
+        .env("GOBIN", dir)
+        .read()?;
+    Ok(())
 }
 
 /// `crio`, if the machine has it. It is never fetched: Debian and conda-forge do not package it.

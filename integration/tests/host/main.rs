@@ -30,6 +30,7 @@ use libtest_mimic::{Arguments, Trial};
 
 const V1_6: Setup = Setup::CONTAINERD_1_6;
 const V1_7: Setup = Setup::CONTAINERD_1_7;
+const V2_1: Setup = Setup::CONTAINERD_2_1;
 const V2: Setup = Setup::CONTAINERD_2;
 const CRIO: Setup = Setup::CRIO;
 

@@ -68,7 +68,7 @@ fn an_annotated_pod_has_its_own_ids_and_reads_its_volume(node: &mut Node) -> Res
     assert_eq!(labels["cri-shim/userns-range"], format!("{first}:{count}"));
 
     assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
-    assert_eq!(shim.exec(&id, "stat -c %u /etc/hosts")?, "0");
+    assert_eq!(shim.exec(&id, "stat -c %u /etc/hostname")?, "0");
     shim.exec(&id, "touch /data/new")?;
     assert_eq!(volume.join("new").metadata()?.uid(), 0);
 
