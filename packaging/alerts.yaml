@@ -27,6 +27,11 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: Something on {{ $labels.instance }} keeps changing {{ $labels.feature }} limits
+  - alert: CriShimUnverified
+    expr: increase(cri_shim_unverified_total{reason="unreadable"}[30m]) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: Containers on {{ $labels.instance }} could not be verified; `cri-shim status` names them
   - alert: CriShimPoolNearlyFull
     expr: cri_shim_pool_used{pool="id_ranges"} / cri_shim_pool_size > 0.9
     for: 10m

@@ -18,6 +18,6 @@ mod version;
 
 pub use edits::{ContainerEdits, DeviceNode, Hook, HookName, IntelRdt, Mount, NetDevice, NodeKind};
 pub use name::{DeviceName, NameError};
-pub use registry::{DeviceReport, FileReport, Inventory, Registry, ResolveError, Resolved};
+pub use registry::{DeviceReport, FileReport, Found, Inventory, Registry, ResolveError, Resolved};
 pub use request::{ANNOTATION_PREFIX, requested_devices};
 pub use version::{SpecVersion, VersionError};

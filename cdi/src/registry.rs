@@ -26,8 +26,6 @@ pub struct Registry {
     dirs: Vec<PathBuf>,
     watch: Watch,
     catalog: Catalog,
-    /// A change was seen, and the files have not been read since.
-    is_stale: bool,
 }
 
 /// All that a list of devices needs in a container.
@@ -39,6 +37,41 @@ pub struct Resolved {
     pub version: SpecVersion,
 }
 
+/// Devices as their specs define them, before a look at the host's nodes.
+#[derive(Debug)]
+pub struct Found {
+    /// Each with its file.
+    devices: Vec<(DeviceName, PathBuf, ContainerEdits)>,
+    version: SpecVersion,
+}
+
+impl Found {
+    /// The host's device nodes and files that they need.
+    pub fn host_paths(&self) -> impl Iterator<Item = &str> {
+        self.devices.iter().flat_map(|(_, _, edits)| {
+            let nodes = edits.device_nodes.iter().map(|node| node.path_on_host());
+            nodes.chain(edits.mounts.iter().map(|mount| mount.host_path.as_str()))
+        })
+    }
+
+    /// Takes from the host's nodes what the specs leave out.
+    pub fn resolve(self) -> Result<Resolved, ResolveError> {
+        let mut edits = ContainerEdits::default();
+        for (name, file, mut own) in self.devices {
+            for node in &mut own.device_nodes {
+                host_node::complete(node).map_err(|reason| {
+                    ResolveError::host_node(name.clone(), file.clone(), node.path_on_host(), reason)
+                })?;
+            }
+            edits.append(own);
+            spec::check_net_devices(&edits.net_devices)
+                .map_err(|violation| ResolveError::clash(name, violation))?;
+        }
+        let version = self.version;
+        Ok(Resolved { edits, version })
+    }
+}
+
 impl Registry {
     /// A device in a later directory overrides one of the same name in an earlier one.
     ///
@@ -48,29 +81,19 @@ impl Registry {
             dirs,
             watch: Watch::default(),
             catalog: Catalog::default(),
-            is_stale: false,
         }
     }
 
     /// Resolves every name or none. Blocks while it reads the spec files that have changed.
     pub fn resolve(&mut self, names: &[DeviceName]) -> Result<Resolved, ResolveError> {
+        self.find(names)?.resolve()
+    }
+
+    /// The first half of [`Self::resolve`], which looks at the spec files and at nothing else.
+    pub fn find(&mut self, names: &[DeviceName]) -> Result<Found, ResolveError> {
         if !names.is_empty() && self.needs_rescan(names) {
             self.catalog.rescan(&self.dirs);
-            self.is_stale = false;
         }
-        self.look_up(names)
-    }
-
-    /// The same, unless that could block: because a file has to be read, or is not on a local disk.
-    pub fn try_resolve(&mut self, names: &[DeviceName]) -> Option<Result<Resolved, ResolveError>> {
-        if !self.catalog.is_local() {
-            return None;
-        }
-        self.is_stale = self.needs_rescan(names);
-        (!self.is_stale).then(|| self.look_up(names))
-    }
-
-    fn look_up(&self, names: &[DeviceName]) -> Result<Resolved, ResolveError> {
         let (mut found, mut missing) = (Vec::new(), Vec::new());
         for name in names {
             match self.catalog.find(name) {
@@ -86,26 +109,18 @@ impl Registry {
             ));
         }
 
-        let mut edits = ContainerEdits::default();
-        let mut version = SpecVersion::OLDEST;
+        let (mut devices, mut version) = (Vec::new(), SpecVersion::OLDEST);
         let mut files_used = HashSet::new();
         for (name, definition) in found {
-            let path = &definition.file.path;
-            let first_new_node = edits.device_nodes.len();
+            let (path, mut edits) = (&definition.file.path, ContainerEdits::default());
             if files_used.insert(path) {
                 edits.append(definition.spec.shared_edits.clone());
                 version = version.max(definition.spec.version);
             }
             edits.append(definition.edits.clone());
-            for node in &mut edits.device_nodes[first_new_node..] {
-                host_node::complete(node).map_err(|reason| {
-                    ResolveError::host_node(name.clone(), path.clone(), node.path_on_host(), reason)
-                })?;
-            }
-            spec::check_net_devices(&edits.net_devices)
-                .map_err(|violation| ResolveError::clash(name.clone(), violation))?;
+            devices.push((name.clone(), path.clone(), edits));
         }
-        Ok(Resolved { edits, version })
+        Ok(Found { devices, version })
     }
 
     /// Reads the directories, and describes all that is in them.
@@ -126,6 +141,6 @@ impl Registry {
         };
         // A miss is never taken on trust.
         let is_missing = |name| self.catalog.find(name).is_none();
-        may_have_changed || self.is_stale || names.iter().any(is_missing)
+        may_have_changed || names.iter().any(is_missing)
     }
 }

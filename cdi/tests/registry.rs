@@ -55,8 +55,7 @@ impl Node {
     fn resolve(&mut self, names: &[&str]) -> Result<Resolved, String> {
         let names = requested_devices(names.iter().copied(), []).unwrap();
         let root = format!("{}/", self.root.path().display());
-        let at_once = self.registry.try_resolve(&names);
-        let resolved = at_once.unwrap_or_else(|| self.registry.resolve(&names));
+        let resolved = self.registry.resolve(&names);
         resolved.map_err(|error| error.to_string().replace(&root, ""))
     }
 
@@ -70,30 +69,6 @@ fn spec(mark: &str, names: &[&str]) -> Value {
     let device =
         |name| json!({"name": name, "containerEdits": {"env": [format!("{name}={mark}")]}});
     json!({"cdiVersion": "0.3.0", "kind": "a/b", "devices": Vec::from_iter(names.iter().map(device))})
-}
-
-#[test]
-fn only_unchanged_local_files_are_resolved_without_blocking() {
-    let dir = tempfile::tempdir_in("/dev/shm").unwrap();
-    let write = |file, name| fs::write(dir.path().join(file), spec("1", &[name]).to_string());
-    let names = requested_devices(["a/b=d"], []).unwrap();
-    write("d.json", "d").unwrap();
-    sleep(SETTLING);
-
-    let mut registry = Registry::new(vec![dir.path().into(), dir.path().join("absent")]);
-    assert!(registry.try_resolve(&names).is_none());
-    let resolved = registry.resolve(&names).unwrap();
-    assert_eq!(registry.try_resolve(&names).unwrap().unwrap(), resolved);
-    write("rival.json", "d").unwrap();
-    for _ in 0..2 {
-        assert!(registry.try_resolve(&names).is_none());
-    }
-    registry.resolve(&names).unwrap_err();
-
-    fs::remove_file(dir.path().join("rival.json")).unwrap();
-    let mut registry = Registry::new(vec![dir.path().into(), "/proc/fs".into()]);
-    registry.resolve(&names).unwrap();
-    assert!(registry.try_resolve(&names).is_none());
 }
 
 #[test]

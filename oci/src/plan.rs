@@ -3,6 +3,7 @@
 //! The log, audit mode, the CRI edit, the wrapper and the read-back all work from this one value.
 //! Its JSON form is stored, so a change to these types is a change of format.
 
+mod file;
 mod limits;
 
 use std::fmt;
@@ -102,6 +103,16 @@ impl Plan {
     /// Whether the container would lack something if the wrapper did not run.
     pub fn needs_wrapper(&self) -> bool {
         self.wrapper_devices().is_some() || self.wrapper_mounts().is_some()
+    }
+
+    /// Whether the container is the same with and without it.
+    pub fn only_verifies(&self) -> bool {
+        let injects = |devices: &Devices| devices.injected_by != Injector::Runtime;
+        !(self.devices.as_ref().is_some_and(injects)
+            || self.user_namespace.as_ref().is_some_and(|n| n.assigned)
+            || self.needs_wrapper()
+            || self.imposed_swap().is_some()
+            || self.imposed_cpus().is_some())
     }
 
     /// The swap limit that the kernel is to hold, whoever chose it.

@@ -14,13 +14,17 @@ use serde::{Deserialize, Serialize};
 
 use self::process::Process;
 use crate::plan::{CpuRole, Cpus, IdSpan, Swap, UserNamespace, joined};
+use crate::state_file::if_present;
 use crate::{Cgroups, CpuSet, Plan, RuntimeId};
 
 /// What a read-back found. Empty means that the container has all that was planned.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Report {
-    /// Planned isolation or devices that the container lacks.
+    /// How it is outside its user namespace.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub unisolated: Vec<String>,
+    /// Planned devices and mounts that the container lacks.
     pub lacking: Vec<String>,
     /// Limits that the shim set and the kernel does not hold.
     pub unheld: Vec<String>,
@@ -38,6 +42,9 @@ pub struct Whereabouts<'a> {
 }
 
 impl Report {
+    /// Ends the reason for which a container that has exited is unverified.
+    pub const EXITED: &str = "it is not running";
+
     /// A report on a container that could not be read at all.
     pub fn unverified(reason: impl Into<String>) -> Self {
         Self {
@@ -83,14 +90,16 @@ impl Report {
     }
 
     fn read_process(&mut self, plan: &Plan, container: &Whereabouts<'_>) -> io::Result<()> {
-        let exited = || io::Error::other("it is not running");
-        let process = Process::open(container.pid.ok_or_else(exited)?, container.id.as_str())?;
+        let exited = || io::Error::other(Self::EXITED);
+        let pid = container
+            .pid
+            .ok_or_else(|| io::Error::other("its id is unknown"))?;
+        let process = if_present(Process::open(pid, container.id.as_str()))?.ok_or_else(exited)?;
         if let Some(planned) = &plan.user_namespace {
             self.check("the user namespace", |report| {
                 report.read_ids(planned, &process)
             });
         }
-        let about_ids = self.lacking.len();
         if let Some(planned) = &plan.user_namespace {
             self.check("the volumes", |report| {
                 report.read_volumes(planned, &process)
@@ -103,11 +112,12 @@ impl Report {
         }
         // After the reads, so that it vouches for them. The plan's paths mean nothing under chroot.
         if process.has_changed_root() {
-            self.lacking.truncate(about_ids);
+            self.lacking.clear();
             self.unverified
                 .push("cannot read its files: it has changed its root".into());
         }
         if !process.is_alive() {
+            self.unisolated.clear();
             self.lacking.clear();
             return Err(exited());
         }
@@ -116,16 +126,23 @@ impl Report {
 
     fn read_ids(&mut self, planned: &UserNamespace, process: &Process) -> io::Result<()> {
         let mapping = &planned.mapping;
-        for (name, allowed) in [("uid_map", &mapping.uids), ("gid_map", &mapping.gids)] {
+        for (name, own, allowed) in [
+            ("uid_map", "Uid", &mapping.uids),
+            ("gid_map", "Gid", &mapping.gids),
+        ] {
             // Within, not equal: the container may since have entered a namespace of its own.
             let within = |span: &IdSpan| {
                 allowed
                     .iter()
                     .any(|a| a.host <= span.host && span.host_end() <= a.host_end())
             };
-            let held = process.id_map(name)?;
+            let mut held = process.id_map(name)?;
+            if held.is_empty() {
+                // A namespace that is not mapped yet shows nothing, so the process's own ids decide.
+                held = process.ids(own)?;
+            }
             if !held.iter().all(within) {
-                self.lacking.push(format!(
+                self.unisolated.push(format!(
                     "its {name} has host ids {} in place of {}",
                     joined(held, ", "),
                     joined(allowed, ", "),
@@ -274,10 +291,10 @@ mod tests {
 
     #[test]
     fn a_process_outside_its_range_lacks_its_isolation() {
-        let lacking = read_process(&isolated(), std::process::id()).lacking;
-        assert_eq!(lacking.len(), 3, "{lacking:?}");
-        assert!(lacking[0].ends_with("in place of 4000000000:1"));
-        assert!(lacking[2].starts_with("its volume /proc is not id-mapped"));
+        let report = read_process(&isolated(), std::process::id());
+        assert_eq!((report.unisolated.len(), report.lacking.len()), (2, 1));
+        assert!(report.unisolated[0].ends_with("in place of 4000000000:1"));
+        assert!(report.lacking[0].starts_with("its volume /proc is not id-mapped"));
     }
 
     #[test]
@@ -291,7 +308,9 @@ mod tests {
         child.wait().unwrap();
         for report in [zombie, read_process(&isolated(), child.id())] {
             assert!(
-                report.lacking.is_empty() && !report.unverified.is_empty(),
+                report.unisolated.is_empty()
+                    && report.lacking.is_empty()
+                    && !report.unverified.is_empty(),
                 "{report:?}"
             );
         }

@@ -78,15 +78,8 @@ impl RunDir {
 
     /// Every file. Each one's stem is the token or id that it belongs to.
     pub fn files(&self) -> Result<Vec<PathBuf>, StateError> {
-        self.each_file()?.collect()
-    }
-
-    /// The same, one at a time.
-    pub fn each_file(
-        &self,
-    ) -> Result<impl Iterator<Item = Result<PathBuf, StateError>>, StateError> {
-        let [plans, bindings, receipts] = self.folders().map(state_file::entries);
-        Ok(plans?.chain(bindings?).chain(receipts?))
+        let [plans, bindings, receipts] = self.folders().map(|dir| state_file::list(&dir));
+        Ok([plans?, bindings?, receipts?].concat())
     }
 
     /// The containers that have been tied to a plan.
@@ -96,8 +89,12 @@ impl RunDir {
         Ok(links.iter().filter_map(id).collect())
     }
 
+    pub fn plans_dir(&self) -> PathBuf {
+        self.0.join("plans")
+    }
+
     fn plan_path(&self, token: PlanToken) -> PathBuf {
-        self.0.join(format!("plans/{token}.json"))
+        self.plans_dir().join(format!("{token}.json"))
     }
 
     fn binding_path(&self, id: &RuntimeId) -> PathBuf {
@@ -109,12 +106,12 @@ impl RunDir {
     }
 
     pub fn write_plan(&self, token: PlanToken, plan: &Plan) -> Result<(), StateError> {
-        state_file::write(&self.plan_path(token), plan, Lifetime::UntilReboot)
+        plan.write(&self.plan_path(token))
     }
 
     pub fn plan(&self, token: PlanToken) -> Result<Plan, PlanError> {
         let path = self.plan_path(token);
-        state_file::read(&path)?.ok_or(PlanError::Missing(path))
+        Plan::read(&path)?.ok_or(PlanError::Missing(path))
     }
 
     /// Records that container `id` is to get the plan. A container's plan never changes its name.

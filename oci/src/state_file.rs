@@ -29,6 +29,10 @@ pub enum StateError {
         "{path} has format version {found} and this cri-shim reads {VERSION}; run the release that wrote it"
     )]
     OtherVersion { path: PathBuf, found: u32 },
+    #[error(
+        "{path} has a part {part:?} that this release does not know; install cri-shim and cri-shim-oci of the release that wrote it"
+    )]
+    UnknownPart { path: PathBuf, part: String },
 }
 
 impl StateError {
@@ -127,9 +131,7 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>, StateError> {
 }
 
 /// The same, one at a time.
-pub(crate) fn entries(
-    dir: PathBuf,
-) -> Result<impl Iterator<Item = Result<PathBuf, StateError>>, StateError> {
+fn entries(dir: PathBuf) -> Result<impl Iterator<Item = Result<PathBuf, StateError>>, StateError> {
     let entries = if_present(fs::read_dir(&dir)).map_err(StateError::io("list", &dir))?;
     let paths = entries.into_iter().flatten().map(|entry| Ok(entry?.path()));
     Ok(paths.map(move |path| path.map_err(StateError::io("list", &dir))))

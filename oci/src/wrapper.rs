@@ -45,9 +45,14 @@ enum Error {
         faults: Vec<String>,
     },
     #[error(
-        "a container with a plan cannot be restored or run in one step, since it could not be verified first; create and start it"
+        "a container that is to get {0} cannot be restored or run in one step; create and start it"
     )]
-    Unverifiable,
+    NotRestorable(String),
+    #[error("the user namespace of container {container} cannot be verified: {}", reasons.join("; "))]
+    Unverified {
+        container: String,
+        reasons: Vec<String>,
+    },
     #[error(
         "cannot run the OCI runtime {runtime}: {cause}; set \"runtime\" in {link}.json to runc or crun"
     )]

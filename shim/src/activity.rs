@@ -1,7 +1,9 @@
 //! The calls in flight: since when, about what, and whom each waits for.
 
 use std::borrow::Cow;
-use std::sync::Mutex;
+use std::future::poll_fn;
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use serde::{Deserialize, Serialize};
@@ -31,6 +33,8 @@ struct Entry {
     began: Instant,
     subject: Subject,
     waits_for: Cow<'static, str>,
+    /// It is between two `await`s, where only a disk can keep it long.
+    is_on_a_thread: bool,
     /// How long the runtime had the caller's own request.
     forwarded: Option<Duration>,
 }
@@ -53,34 +57,45 @@ pub(crate) struct InFlight {
 }
 
 /// Listed for as long as it lives.
-pub(crate) struct Call(usize);
+#[derive(Clone)]
+pub(crate) struct Call(Arc<Key>);
+
+struct Key(usize);
 
 impl Call {
     pub(crate) fn begin(method: &'static str) -> Self {
         let (began, mut calls) = (Instant::now(), lock(&CALLS));
         calls.last_began = Some(began);
-        Self(calls.in_flight.insert(Entry {
+        Self(Arc::new(Key(calls.in_flight.insert(Entry {
             method,
             began,
             subject: Subject::default(),
             waits_for: RUNTIME.into(),
+            is_on_a_thread: false,
             forwarded: None,
-        }))
+        }))))
     }
 
     /// Within `work`, the functions of this module are about this call.
-    pub(crate) fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
-        CURRENT.scope(self.0, work)
+    pub(crate) async fn scope<F: Future>(self, work: F) -> F::Output {
+        let mut work = pin!(work);
+        let marked = poll_fn(|context| {
+            with_current(|entry| entry.is_on_a_thread = true);
+            let polled = work.as_mut().poll(context);
+            with_current(|entry| entry.is_on_a_thread = false);
+            polled
+        });
+        CURRENT.scope(self.0.0, marked).await
     }
 
     /// The time so far, and the runtime's part of it if the request was forwarded.
     pub(crate) fn times(&self) -> (Duration, Option<Duration>) {
-        let entry = &lock(&CALLS).in_flight[self.0];
+        let entry = &lock(&CALLS).in_flight[self.0.0];
         (entry.began.elapsed(), entry.forwarded)
     }
 }
 
-impl Drop for Call {
+impl Drop for Key {
     fn drop(&mut self) {
         lock(&CALLS).in_flight.remove(self.0);
     }
@@ -130,7 +145,10 @@ pub(crate) fn in_flight() -> Vec<InFlight> {
         method: entry.method.to_owned(),
         subject: entry.subject.clone(),
         seconds: entry.began.elapsed().as_secs_f64(),
-        waits_for: entry.waits_for.to_string(),
+        waits_for: match entry.is_on_a_thread {
+            true => "the disk".into(),
+            false => entry.waits_for.to_string(),
+        },
     };
     let mut calls: Vec<_> = lock(&CALLS).in_flight.iter().map(describe).collect();
     calls.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));

@@ -15,13 +15,15 @@ mod update;
 mod verify;
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
+use std::time::Duration;
 
 use cri_shim_agent::pods::PodWatch;
-use cri_shim_oci::plan::PLAN_LABEL;
-use cri_shim_oci::{BadName, PlanToken, RunDir, RuntimeId};
+use cri_shim_oci::RunDir;
 use http_body_util::Full;
 use tokio::sync::Notify;
+use tokio::time::timeout;
 use tonic::Status;
 use tonic::body::Body;
 use tracing::warn;
@@ -37,11 +39,17 @@ use crate::config::{Config, LiveConfig, Mode};
 use crate::daemon_state::{self, DaemonState};
 use crate::features::{self, Features, Hosting};
 use crate::holds::{Holds, lock};
+use crate::keyed_locks::KeyedLocks;
 use crate::metrics::{self, Event, Measured};
 use crate::node::Node;
+use crate::plans::{Planned, Plans};
 use crate::proxy::{Reply, Request, Response, UnaryCall, Upstream};
-use crate::refusal::{Refusal, blocking};
-use crate::runtime::{Labels, Runtime};
+use crate::refusal::Refusal;
+use crate::runtime::Runtime;
+use crate::threads::{DISK, TEXT, Threads};
+
+/// For the state files, so that `status` and a scrape get an answer while a disk hangs.
+const POOLS_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) struct Shim {
     config: LiveConfig,
@@ -52,6 +60,7 @@ pub(crate) struct Shim {
     node: Arc<Node>,
     pods: Option<PodWatch>,
     run_dir: RunDir,
+    plans: Arc<Plans>,
     /// Over the files in `run_dir`, by token or id.
     holds: Holds,
     /// By whole id. What it holds of a sandbox never changes.
@@ -63,13 +72,10 @@ pub(crate) struct Shim {
     pulls: Pulls,
     survey: Survey,
     reconcile_soon: Notify,
-}
-
-/// A container that has a plan.
-pub(crate) struct Planned {
-    pub(crate) id: RuntimeId,
-    pub(crate) token: PlanToken,
-    labels: Labels,
+    /// Whether the background pass has seen the runtime's containers yet.
+    has_listed: AtomicBool,
+    /// Of background work, by name, so that work which hangs is not begun again.
+    jobs: KeyedLocks<String>,
 }
 
 /// The method of a call to the CRI. Kubelets before 1.26 may speak v1alpha2, whose fields match.
@@ -85,19 +91,22 @@ impl Shim {
         let config = &*live.get();
         let runtime = Arc::new(Runtime::new(upstream, config.runtime));
         let node = Arc::new(Node::detect());
-        let run_dir = RunDir::new(&config.run_dir);
-        if let Err(error) = run_dir.prepare() {
-            warn!(%error, "containers that need a plan will be refused");
-        }
-        let watch = |kubeconfig| PodWatch::start(kubeconfig, config.pods.node_name());
+        let plans = Arc::new(Plans::new(config));
+        let watch = |kubeconfig| {
+            let (watch, following) = PodWatch::new(kubeconfig, config.pods.node_name());
+            DISK.spawn(following);
+            watch
+        };
         Self {
             is_measuring: config.metrics_address.is_some(),
-            features: Features::new(config, &runtime, &node),
+            features: Features::new(config, &runtime, &node, &plans),
             hosting: Hosting::start(config, &runtime),
             runtime,
             node,
             pods: config.pods.kubeconfig.clone().map(watch),
-            run_dir,
+            run_dir: RunDir::new(&config.run_dir),
+            plans,
+            jobs: KeyedLocks::default(),
             holds: Holds::default(),
             sandboxes: Mutex::default(),
             shared_starts: SharedStarts::default(),
@@ -106,6 +115,7 @@ impl Shim {
             pulls: Pulls::new(&live),
             survey: Survey::default(),
             reconcile_soon: Notify::new(),
+            has_listed: AtomicBool::new(false),
             config: live,
         }
     }
@@ -115,18 +125,13 @@ impl Shim {
     }
 
     pub(crate) fn reloaded(self: &Arc<Self>) {
-        self.features.reloaded();
+        self.features.userns.reloaded();
         self.survey_handlers();
         self.reconcile_soon.notify_one();
     }
 
     pub(crate) async fn state(&self) -> DaemonState {
-        let (policy, node, stock) = (
-            self.policy(),
-            Arc::clone(&self.node),
-            self.hosting.stock().await,
-        );
-        let pools = blocking(move || features::pools(&policy, &node, stock)).await;
+        let pools = timeout(POOLS_TIMEOUT, self.pools()).await;
         let (config_error, awaiting_restart) = self.config.caveats();
         DaemonState {
             version: env!("CARGO_PKG_VERSION").into(),
@@ -136,6 +141,17 @@ impl Shim {
             calls_in_flight: activity::in_flight(),
             pools: pools.unwrap_or_default(),
         }
+    }
+
+    async fn pools(&self) -> Vec<features::Pool> {
+        let alone = self.jobs.lock(&"pools".into()).await;
+        let (policy, node) = (self.policy(), Arc::clone(&self.node));
+        let stock = self.hosting.stock().await;
+        DISK.run(async move {
+            let _alone = alone;
+            features::pools(&policy, &node, stock)
+        })
+        .await
     }
 
     pub(crate) async fn route(
@@ -155,14 +171,24 @@ impl Shim {
             self.is_measuring.then(|| Measured::new(label)),
         );
         let upstream = match method.starts_with("ImageService/") {
-            true => &self.images,
-            false => &upstream,
+            true => self.images.clone(),
+            false => upstream,
         };
         let result = if is_read(method) {
+            let (threads, method) = (threads_for(method), method.to_owned());
+            let work = async move { self.read(&method, request, &upstream).await };
             // Boxed, so that the calls which only pass through do not carry this future's size.
-            Box::pin(call.scope(self.read(method, request, upstream))).await
+            let work = Box::pin(call.clone().scope(work));
+            match threads {
+                Some(threads) => Box::pin(threads.run(work)).await,
+                None => work.await,
+            }
         } else if self.is_measuring {
-            Box::pin(call.scope(activity::forwarded(upstream.send(request)))).await
+            Box::pin(
+                call.clone()
+                    .scope(activity::forwarded(upstream.send(request))),
+            )
+            .await
         } else {
             return upstream.send(request).await;
         };
@@ -241,7 +267,7 @@ impl Shim {
         let Some(status) = self.runtime.container(id).await? else {
             return Ok(None);
         };
-        Ok(Planned::find(&self.run_dir, &status.id, &status.labels)?)
+        Ok(self.plans.find(&status.id, &status.labels)?)
     }
 }
 
@@ -263,25 +289,18 @@ fn is_read(method: &str) -> bool {
     )
 }
 
-async fn forward(call: UnaryCall) -> Result<Reply, Status> {
-    activity::forwarded(call.forward()).await
+/// Stop, remove and Status stay on the proxy's thread, and so wait for no other.
+fn threads_for(method: &str) -> Option<&'static Threads> {
+    match method {
+        "RuntimeService/StopPodSandbox"
+        | "RuntimeService/RemovePodSandbox"
+        | "RuntimeService/RemoveContainer"
+        | "RuntimeService/Status" => None,
+        "ImageService/PullImage" | "ImageService/ImageStatus" => Some(&TEXT),
+        _ => Some(&DISK),
+    }
 }
 
-impl Planned {
-    /// By its label or, for one that was given a plan while it ran, by its binding.
-    pub(crate) fn find(
-        run_dir: &RunDir,
-        id: &str,
-        labels: &Labels,
-    ) -> Result<Option<Self>, BadName> {
-        let token = match labels.get(PLAN_LABEL) {
-            Some(token) => Some(token.parse()?),
-            None => id.parse().ok().and_then(|id| run_dir.binding(&id).ok()?),
-        };
-        let planned = |token| {
-            let (id, labels) = (id.parse()?, labels.clone());
-            Ok(Self { id, token, labels })
-        };
-        token.map(planned).transpose()
-    }
+async fn forward(call: UnaryCall) -> Result<Reply, Status> {
+    activity::forwarded(call.forward()).await
 }

@@ -33,6 +33,7 @@ use crate::config::{Config, Mode};
 use crate::holds::Hold;
 use crate::metrics::{self, Event};
 use crate::node::Node;
+use crate::plans::Plans;
 use crate::refusal::Refusal;
 use crate::runtime::{HandlerKind, Labels, Profile, Runtime};
 
@@ -105,14 +106,6 @@ trait Feature: Send + Sync {
     fn plan_update(&self, _update: Update<'_>, _plan: &mut Plan) -> Result<(), Refusal> {
         Ok(())
     }
-
-    /// Frees what the feature reserved for things that no longer exist. It runs in every mode.
-    async fn reconcile(&self, _policy: &Config) -> Result<(), Refusal> {
-        Ok(())
-    }
-
-    /// The configuration has changed.
-    fn reloaded(&self) {}
 }
 
 pub(crate) struct Features {
@@ -120,6 +113,7 @@ pub(crate) struct Features {
     all: [Arc<dyn Feature>; 5],
     /// The one feature whose decisions bear on other containers.
     pub(crate) cpu: Arc<Cpu>,
+    pub(crate) userns: Arc<userns::Userns>,
 }
 
 impl Pod<'_> {
@@ -156,16 +150,22 @@ impl Pod<'_> {
 }
 
 impl Features {
-    pub(crate) fn new(config: &Config, runtime: &Arc<Runtime>, node: &Arc<Node>) -> Self {
-        let cpu = Arc::new(Cpu::new(config, runtime, node));
+    pub(crate) fn new(
+        config: &Config,
+        runtime: &Arc<Runtime>,
+        node: &Arc<Node>,
+        plans: &Arc<Plans>,
+    ) -> Self {
+        let cpu = Arc::new(Cpu::new(config, runtime, node, plans));
+        let userns = Arc::new(userns::Userns::new(config, runtime));
         let all: [Arc<dyn Feature>; _] = [
             Arc::new(userns::FollowSandbox),
-            Arc::new(userns::Userns::new(config, runtime)),
+            Arc::clone(&userns) as _,
             Arc::new(cdi::Cdi::new(&config.cdi)),
             Arc::new(swap::Swap::new(node)),
             Arc::clone(&cpu) as _,
         ];
-        Self { all, cpu }
+        Self { all, cpu, userns }
     }
 
     fn active(&self, policy: &Config) -> impl Iterator<Item = (Mode, &dyn Feature)> {
@@ -196,17 +196,6 @@ impl Features {
     }
 
     pub(crate) async fn plan_container(
-        &self,
-        pod: Pod<'_>,
-        container: &ContainerConfig,
-        reservation: &mut Reservation,
-    ) -> Result<Plan, Refusal> {
-        let plan = self.draft_container(pod, container, reservation).await?;
-        reservation.finish_checks(&plan).await.map(|()| plan)
-    }
-
-    /// A plan that stands only after [`Reservation::finish_checks`].
-    pub(crate) async fn draft_container(
         &self,
         pod: Pod<'_>,
         container: &ContainerConfig,
@@ -255,19 +244,6 @@ impl Features {
     pub(crate) fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), Refusal> {
         let mut features = self.all.iter();
         features.try_for_each(|feature| feature.plan_update(update, plan))
-    }
-
-    /// One feature's failure does not hold up the others; the first is returned.
-    pub(crate) async fn reconcile(&self, policy: &Config) -> Result<(), Refusal> {
-        let mut result = Ok(());
-        for feature in &self.all {
-            result = result.and(feature.reconcile(policy).await);
-        }
-        result
-    }
-
-    pub(crate) fn reloaded(&self) {
-        self.all.iter().for_each(|feature| feature.reloaded());
     }
 }
 

@@ -7,14 +7,18 @@ mod config;
 mod daemon_state;
 mod features;
 mod holds;
+mod keyed_locks;
+mod log;
 mod metrics;
 mod node;
+mod plans;
 mod privileges;
 mod proxy;
 mod refusal;
 mod runtime;
 mod serve;
 mod setup;
+mod threads;
 
 use std::process::ExitCode;
 

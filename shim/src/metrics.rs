@@ -22,7 +22,7 @@ use crate::daemon_state::DaemonState;
 type Labels = Vec<(&'static str, &'static str)>;
 
 /// By name, with its help.
-const COUNTERS: [(&str, &str); 7] = [
+const COUNTERS: [(&str, &str); 9] = [
     ("edits", "Parts of plans, enforced or only audited"),
     (
         "refusals",
@@ -45,6 +45,14 @@ const COUNTERS: [(&str, &str); 7] = [
         "Updates forwarded with reserved CPUs, for lack of others",
     ),
     ("pull_failures", "Failed pulls"),
+    (
+        "unverified",
+        "Started containers that could not be compared with their plan",
+    ),
+    (
+        "log_lines_dropped",
+        "Lines that were lost because the log's reader had stalled",
+    ),
 ];
 
 static COUNTS: LazyLock<[Family<Labels, Counter>; COUNTERS.len()]> =
@@ -59,6 +67,8 @@ pub(crate) enum Event {
     NotEnforced,
     UpdateOnReservedCpus,
     PullFailure(&'static str),
+    Unverified(&'static str),
+    LogLineDropped,
 }
 
 pub(crate) fn count(event: Event) {
@@ -70,6 +80,8 @@ pub(crate) fn count(event: Event) {
         not_enforced,
         updates,
         pulls,
+        unverified,
+        dropped_lines,
     ] = &*COUNTS;
     let (family, labels) = match event {
         Event::Edit(feature, mode) => (edits, vec![("feature", feature), ("mode", mode.name())]),
@@ -82,6 +94,8 @@ pub(crate) fn count(event: Event) {
         Event::NotEnforced => (not_enforced, Vec::new()),
         Event::UpdateOnReservedCpus => (updates, Vec::new()),
         Event::PullFailure(cause) => (pulls, vec![("cause", cause)]),
+        Event::Unverified(reason) => (unverified, vec![("reason", reason)]),
+        Event::LogLineDropped => (dropped_lines, Vec::new()),
     };
     family.get_or_create(&labels).inc();
 }

@@ -78,11 +78,3 @@ impl From<BadName> for Refusal {
         Self::Broken(error.to_string())
     }
 }
-
-/// Runs work that may wait on a disk, off the thread that carries every call.
-pub(crate) async fn blocking<T: Send + 'static>(
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Result<T, Refusal> {
-    let result = crate::activity::waiting_for("the disk", tokio::task::spawn_blocking(work)).await;
-    result.map_err(|error| Refusal::Broken(error.to_string()))
-}

@@ -8,6 +8,7 @@ mod profile;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
+use std::time::{Duration, UNIX_EPOCH};
 
 use cri_shim_oci::RuntimeId;
 use cri_shim_proto::cri::runtime_service_client::RuntimeServiceClient;
@@ -42,6 +43,7 @@ enum Peer {
 pub(crate) struct Running {
     pub(crate) pid: Option<u32>,
     pub(crate) cgroups_path: String,
+    pub(crate) age: Duration,
 }
 
 /// `None` where the runtime has no such thing, or no such call. The caller's own request is then
@@ -158,6 +160,8 @@ impl Runtime {
             verbose: true,
         };
         let reply = if_known(self.client()?.container_status(request).await)?.unwrap_or_default();
+        let started_at = reply.status.as_ref().map_or(0, |status| status.started_at);
+        let started_at = UNIX_EPOCH + Duration::from_nanos(started_at.unsigned_abs());
         let state = reply.status.map(|status| status.state());
         let info = info_document(&reply.info, "info");
         let cgroups_path = info["runtimeSpec"]["linux"]["cgroupsPath"].as_str();
@@ -165,6 +169,7 @@ impl Runtime {
             (state == Some(ContainerState::ContainerRunning)).then(|| Running {
                 pid: info["pid"].as_u64().and_then(|pid| pid.try_into().ok()),
                 cgroups_path: cgroups_path.unwrap_or_default().to_owned(),
+                age: started_at.elapsed().unwrap_or_default(),
             }),
         )
     }

@@ -5,17 +5,20 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
+use cri_shim_oci::RunDir;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::timeout;
 use tracing::{Level, error, info, warn};
-use tracing_subscriber::filter::Targets;
-use tracing_subscriber::prelude::*;
 
 use crate::calls::Shim;
 use crate::config::{ConfigFile, LiveConfig, Loaded, SocketFlags};
 use crate::proxy::{self, Listeners, Upstream};
-use crate::refusal::blocking;
-use crate::{metrics, privileges};
+use crate::threads::{self, DISK};
+use crate::{log, metrics, privileges};
+
+/// A directory that hangs must not keep the socket from being served.
+const STARTUP_DISK_TIMEOUT: Duration = Duration::from_secs(1);
 
 #[derive(Clone, clap::Args)]
 #[command(after_help = "Examples:
@@ -33,42 +36,18 @@ pub(crate) struct Args {
     log_level: Level,
     /// The form of the log, which goes to standard error
     #[arg(long, value_name = "FORMAT", default_value = "text")]
-    log_format: LogFormat,
-}
-
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum LogFormat {
-    Text,
-    Json,
+    log_format: log::Format,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let loaded = args.config.load_or_last_good()?;
-    start_log(args.log_level, args.log_format);
     privileges::drop_unneeded().context("cannot drop capabilities")?;
+    log::start(args.log_level, args.log_format)?;
 
-    // The work is a few system calls per message; more threads would only add wake-ups.
-    let executor = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?;
+    let executor = threads::executor()?;
     let result = executor.block_on(serve(args, loaded));
     executor.shutdown_background();
     result.map(|()| ExitCode::SUCCESS)
-}
-
-fn start_log(level: Level, format: LogFormat) {
-    // Libraries' own debug lines may hold headers, and with them credentials.
-    let ours = Targets::new().with_target("cri_shim", level);
-    let lines = tracing_subscriber::fmt::layer()
-        .with_writer(std::io::stderr)
-        .with_target(false)
-        // A closed log must not take the node's runtime with it.
-        .log_internal_errors(false);
-    let log = tracing_subscriber::registry().with(ours);
-    match format {
-        LogFormat::Text => log.with(lines).init(),
-        LogFormat::Json => log.with(lines.json().flatten_event(true)).init(),
-    }
 }
 
 async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
@@ -84,11 +63,20 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
         None => upstream.clone(),
         endpoint => Upstream::new(endpoint, listeners.paths()).context("bad image_endpoint")?,
     };
-    match loaded.error.clone() {
-        Some(reason) => report_bad_file(&live, reason),
-        None => args.config.remember(&loaded),
+    if let Some(reason) = loaded.error.clone() {
+        report_bad_file(&live, reason);
     }
     let shim = Arc::new(Shim::new(live.clone(), upstream.clone(), images));
+    let (file, run_dir) = (args.config.clone(), RunDir::new(&config.run_dir));
+    let prepare = DISK.run(async move {
+        if let Err(error) = run_dir.prepare() {
+            warn!(%error, "containers that need a plan will be refused");
+        }
+        if loaded.error.is_none() {
+            file.remember(&loaded);
+        }
+    });
+    let _ = timeout(STARTUP_DISK_TIMEOUT, prepare).await;
     tokio::spawn(Arc::clone(&shim).reconcile_forever());
     shim.survey_handlers();
     if let Some(address) = config.metrics_address {
@@ -96,9 +84,9 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
     }
     tokio::spawn(feed_watchdog());
     let reloaded = Arc::clone(&shim);
-    tokio::spawn(async move {
+    DISK.spawn(async move {
         while hang_up.recv().await.is_some() {
-            reload(&args, &live, &reloaded).await;
+            reload(&args, &live, &reloaded);
         }
     });
 
@@ -116,7 +104,7 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn reload(args: &Args, live: &LiveConfig, shim: &Arc<Shim>) {
+fn reload(args: &Args, live: &LiveConfig, shim: &Arc<Shim>) {
     let now = NotifyState::monotonic_usec_now();
     notify_systemd(
         &[NotifyState::Reloading]
@@ -124,16 +112,9 @@ async fn reload(args: &Args, live: &LiveConfig, shim: &Arc<Shim>) {
             .chain(now)
             .collect::<Vec<_>>(),
     );
-    let file = args.config.clone();
-    let load = move || {
-        file.load_for_this_node()
-            .inspect(|loaded| file.remember(loaded))
-    };
-    match blocking(load)
-        .await
-        .unwrap_or_else(|error| Err(error.into()))
-    {
+    match args.config.load_for_this_node() {
         Ok(loaded) => {
+            args.config.remember(&loaded);
             let awaiting = live.replace(args.sockets.over(&loaded.config));
             shim.reloaded();
             if !awaiting.is_empty() {

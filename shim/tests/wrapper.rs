@@ -2,9 +2,10 @@
 #![cfg(test)]
 
 use std::fs;
+use std::io::Read;
 use std::os::unix::fs::symlink;
 use std::path::PathBuf;
-use std::process::{Command, Output};
+use std::process::{Command, Output, Stdio};
 
 use cri_shim_oci::{PlanToken, RunDir};
 use serde_json::{Value, json};
@@ -115,6 +116,18 @@ impl Bench {
             .write_plan(token, &serde_json::from_value(plan).unwrap())
             .unwrap();
         token
+    }
+
+    /// Binds container `id` to a plan of these parts, written as another release might have.
+    fn plan_for(&self, id: &str, parts: Value) {
+        let mut plan =
+            json!({"version": 1, "pod": "shop/web", "container": "app", "verifiable": true});
+        plan.as_object_mut()
+            .unwrap()
+            .extend(parts.as_object().unwrap().clone());
+        let token = PlanToken::random().unwrap();
+        self.write(&format!("run/plans/{token}.json"), &plan.to_string());
+        self.run_dir().bind(&id.parse().unwrap(), token).unwrap();
     }
 
     fn bind(&self, token: PlanToken) {
@@ -284,4 +297,76 @@ fn unusable_settings_are_named() {
     bench.assert_refused("state c1", "absent");
     bench.write("link.json", r#"{"runtme": "echo"}"#);
     bench.assert_refused("state c1", "link.json: unknown field `runtme`");
+}
+
+/// A plan's part, and a `config.json` that agrees with it.
+fn user_namespace() -> (Value, String) {
+    let ids = json!([{"container": 0, "host": 4_000_000_000_u32, "count": 1}]);
+    let part = json!({
+        "uids": ids, "gids": ids, "assigned": false, "mounts": [], "mounts_by_wrapper": false,
+    });
+    let ids = json!([{"containerID": 0, "hostID": 4_000_000_000_u32, "size": 1}]);
+    let linux = json!({"namespaces": [{"type": "user"}], "uidMappings": ids, "gidMappings": ids});
+    (part, json!({"linux": linux}).to_string())
+}
+
+#[test]
+fn a_plan_with_an_unknown_part_is_refused() {
+    let (mut nested, config) = user_namespace();
+    nested["future"] = true.into();
+    for (parts, name) in [
+        (json!({"future": {"a": 1}}), "\"future\""),
+        (
+            json!({"user_namespace": nested}),
+            "\"user_namespace.future\"",
+        ),
+    ] {
+        let bench = Bench::new(&config);
+        bench.plan_for("c1", parts);
+        bench.assert_refused(CONTAINERD_CREATE, name);
+    }
+}
+
+#[test]
+fn a_user_namespace_that_cannot_be_read_does_not_start() {
+    let (part, config) = user_namespace();
+    let bench = Bench::new(&config);
+    bench.plan_for("c1", json!({"user_namespace": part}));
+    bench.assert_handed_over(CONTAINERD_CREATE);
+    bench.assert_refused("start c1", "cannot be verified");
+}
+
+#[test]
+fn an_empty_uid_map_proves_nothing() {
+    let (part, config) = user_namespace();
+    let bench = Bench::new(&config);
+    bench.plan_for("0", json!({"user_namespace": part}));
+    let mut unmapped = Command::new("unshare");
+    unmapped.args(["--user", "sh", "-c", "echo; read _"]);
+    let mut unmapped = unmapped
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()
+        .unwrap();
+    unmapped
+        .stdout
+        .as_mut()
+        .unwrap()
+        .read_exact(&mut [0])
+        .unwrap();
+
+    bench.assert_handed_over("create --bundle DIR --pid-file DIR/pid 0");
+    bench.write("pid", &unmapped.id().to_string());
+    bench.assert_refused("start 0", "its uid_map has host ids");
+    unmapped.wait().unwrap();
+}
+
+#[test]
+fn a_plan_that_only_verifies_lets_a_container_be_restored_and_needs_no_receipt() {
+    let bench = Bench::new("{}");
+    bench.plan_for("c1", json!({"cpus": {"allowed": "1", "asked": "1"}}));
+    bench.assert_handed_over("restore --bundle DIR c1");
+    fs::remove_dir(bench.path("run/receipts")).unwrap();
+    bench.assert_handed_over(CONTAINERD_CREATE);
+    bench.assert_handed_over("start c1");
 }

@@ -39,11 +39,11 @@ struct State {
 pub struct PodWatch(watch::Receiver<State>);
 
 impl PodWatch {
-    /// Watches in the background for as long as the process runs.
-    pub fn start(kubeconfig: PathBuf, node: String) -> Self {
+    /// With the work that keeps it up to date. That never ends, and it reads files as it goes.
+    pub fn new(kubeconfig: PathBuf, node: String) -> (Self, impl Future<Output = ()>) {
         let (sender, receiver) = watch::channel(State::default());
-        tokio::spawn(async move { follow(&kubeconfig, &node, &sender).await });
-        Self(receiver)
+        let following = async move { follow(&kubeconfig, &node, &sender).await };
+        (Self(receiver), following)
     }
 
     /// What is known of the pod now.

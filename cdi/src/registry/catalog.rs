@@ -6,8 +6,6 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use nix::sys::statfs::{self, statfs};
-
 use super::file::SpecFile;
 use super::stamp::Stamp;
 use crate::spec::Spec;
@@ -22,7 +20,6 @@ pub(super) struct Catalog {
     misnamed: Vec<PathBuf>,
     unreadable_dirs: Vec<(PathBuf, io::Error)>,
     owners: HashMap<DeviceName, Owner>,
-    is_local: bool,
 }
 
 #[derive(Debug)]
@@ -67,13 +64,6 @@ impl Catalog {
                 self.add(priority, file);
             }
         }
-        let files = self.files.iter().map(|file| &file.path);
-        self.is_local = dirs.iter().chain(files).all(|path| is_on_local_disk(path));
-    }
-
-    /// Whether no look at its directories and files can wait for a server.
-    pub(super) fn is_local(&self) -> bool {
-        self.is_local
     }
 
     fn add(&mut self, priority: usize, file: Arc<SpecFile>) {
@@ -160,19 +150,6 @@ fn list_files(dir: &Path) -> io::Result<Vec<PathBuf>> {
     }
     paths.sort_unstable_by(|a, b| a.as_os_str().cmp(b.as_os_str()));
     Ok(paths)
-}
-
-/// An absent path is judged by the directory that it would appear in.
-fn is_on_local_disk(path: &Path) -> bool {
-    let local = [
-        statfs::BTRFS_SUPER_MAGIC,
-        statfs::EXT4_SUPER_MAGIC,
-        statfs::OVERLAYFS_SUPER_MAGIC,
-        statfs::TMPFS_MAGIC,
-        statfs::XFS_SUPER_MAGIC,
-    ];
-    let found = path.ancestors().find_map(|path| statfs(path).ok());
-    found.is_some_and(|found| local.contains(&found.filesystem_type()))
 }
 
 fn is_spec(path: &Path) -> bool {

@@ -68,6 +68,24 @@ impl Process {
         self.read(name)?.lines().map(span).collect()
     }
 
+    /// The host ids on the line `Uid` or `Gid` of its status.
+    pub(super) fn ids(&self, line: &str) -> io::Result<Vec<IdSpan>> {
+        let span = |id: &str| {
+            Ok(IdSpan {
+                container: 0,
+                host: id.parse().map_err(io::Error::other)?,
+                count: 1,
+            })
+        };
+        let ids = status_line(&self.read("status")?, line)?;
+        let mut spans = ids
+            .split_whitespace()
+            .map(span)
+            .collect::<io::Result<Vec<_>>>()?;
+        spans.dedup();
+        Ok(spans)
+    }
+
     /// A handle to `path` as the container sees it, links included; `None` if nothing is there.
     pub(super) fn find(&self, path: &str) -> io::Result<Option<File>> {
         let root = self.open_entry("root", OFlag::O_PATH)?;
@@ -87,6 +105,13 @@ impl Process {
     pub(super) fn mounts(&self) -> io::Result<MountTable> {
         self.read("mountinfo").map(MountTable)
     }
+}
+
+fn status_line(status: &str, name: &str) -> io::Result<String> {
+    let mut lines = status.lines();
+    let value = lines.find_map(|line| line.strip_prefix(name)?.strip_prefix(':'));
+    let value = value.ok_or_else(|| io::Error::other(format!("its status has no {name}")))?;
+    Ok(value.trim().to_owned())
 }
 
 pub(super) struct MountTable(String);

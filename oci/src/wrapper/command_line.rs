@@ -24,6 +24,8 @@ pub(super) struct CommandLine {
     pub(super) verb: Option<Verb>,
     pub(super) id: Option<RuntimeId>,
     pub(super) log: Option<PathBuf>,
+    /// Where the OCI runtime keeps a directory for each container.
+    pub(super) root: Option<PathBuf>,
     pub(super) bundle: Option<PathBuf>,
     pub(super) pid_file: Option<PathBuf>,
     pub(super) process: Option<PathBuf>,
@@ -53,8 +55,10 @@ impl CommandLine {
             };
             if GLOBAL_VALUE_FLAGS.contains(&name) {
                 let value = value.or_else(|| rest.next());
-                if name == "log" {
-                    line.log = value.map(PathBuf::from);
+                match name {
+                    "log" => line.log = value.map(PathBuf::from),
+                    "root" => line.root = value.map(PathBuf::from),
+                    _ => {}
                 }
             }
         };
@@ -114,13 +118,14 @@ mod tests {
             verb: Some(Verb::Create),
             id: "c1".parse().ok(),
             log: Some("/l".into()),
+            root: Some("start".into()),
             bundle: Some("/a=b".into()),
             pid_file: Some("/p".into()),
             ..CommandLine::default()
         };
         for line in [
-            "--root /r --log /l --log-format json --systemd-cgroup create --bundle /a=b --pid-file /p c1",
-            "--root=/r --log=/l create --console-socket /s --no-pivot --bundle=/a=b --pid-file=/p c1",
+            "--root start --log /l --log-format json --systemd-cgroup create --bundle /a=b --pid-file /p c1",
+            "--root=start --log=/l create --console-socket /s --no-pivot --bundle=/a=b --pid-file=/p c1",
             "-root start -log /l create -b /a=b -pid-file /p --future x c1",
         ] {
             assert_eq!(parse(line), expected, "{line}");

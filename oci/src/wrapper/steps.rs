@@ -16,7 +16,10 @@ use super::Error;
 use super::command_line::{CommandLine, Verb};
 use crate::json::Malformed;
 use crate::plan::{IdMapping, IdSpan, PLAN_LABEL};
-use crate::{Cgroups, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId, Whereabouts, documents};
+use crate::{
+    Cgroups, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId, StateError, Whereabouts,
+    documents,
+};
 
 /// CRI-O's copy of the container's labels. It creates before the shim learns the id.
 const CRI_O_LABELS: &str = "io.kubernetes.cri-o.Labels";
@@ -41,7 +44,7 @@ impl Steps<'_> {
         match verb {
             Verb::Create => self.create()?,
             Verb::Start => self.start()?,
-            Verb::Run | Verb::Restore => self.refuse_if_planned()?,
+            Verb::Run | Verb::Restore => self.restore()?,
             Verb::Exec => self.exec()?,
             Verb::Update => return self.update(),
         }
@@ -75,7 +78,14 @@ impl Steps<'_> {
 
     /// The plan of a running container. If it is lost, probes and resizes must go on working.
     fn plan_if_readable(&self) -> Option<Plan> {
-        self.run_dir.plan(self.run_dir.binding(self.id).ok()??).ok()
+        let stored = || self.run_dir.plan(self.run_dir.binding(self.id).ok()??).ok();
+        stored().or_else(|| Plan::read(&self.own_copy()?).ok()?)
+    }
+
+    /// Of the parts that every exec and update needs. The OCI runtime removes it with the container.
+    fn own_copy(&self) -> Option<PathBuf> {
+        let dir = self.line.root.as_ref()?.join(self.id.as_str());
+        Some(dir.join("cri-shim-plan.json"))
     }
 
     fn create(&self) -> Result<(), Error> {
@@ -86,13 +96,13 @@ impl Steps<'_> {
                 .get(CONTAINERD_TYPE)
                 .is_some_and(|kind| kind == "sandbox")
             {
-                // Without its receipt the shim merely does not count on the wrapper for this pod.
+                // Without its receipt the shim asks the runtime which binary made the sandbox.
                 let _ = self.run_dir.write_receipt(self.id, &Receipt::default());
             }
             return Ok(());
         };
         let plan = self.run_dir.plan(token)?;
-        self.run_dir.bind(self.id, token)?;
+        unless_optional(self.run_dir.bind(self.id, token), &plan)?;
 
         let config = edit_file(&self.config_path(), |config| {
             documents::edit_config(config, &plan, self.id)
@@ -110,7 +120,7 @@ impl Steps<'_> {
             cgroups_path: cgroups_path.to_owned(),
             report: None,
         };
-        Ok(self.run_dir.write_receipt(self.id, &receipt)?)
+        unless_optional(self.run_dir.write_receipt(self.id, &receipt), &plan)
     }
 
     /// The container's first process exists and waits; no user code has run yet.
@@ -119,6 +129,15 @@ impl Steps<'_> {
             return Ok(());
         };
         let plan = self.run_dir.plan(token)?;
+        if let Some(path) = self.own_copy().filter(|_| plan.needs_wrapper()) {
+            // Limits change while the container runs, and the shim restates those.
+            let lasting = Plan {
+                swap: None,
+                cpus: None,
+                ..plan.clone()
+            };
+            let _ = lasting.write(&path);
+        }
         let Some(mut receipt) = self.run_dir.receipt(self.id)? else {
             // Created before the wrapper was installed; the shim checks it just after the start.
             return Ok(());
@@ -132,24 +151,44 @@ impl Steps<'_> {
             pid: pid.and_then(|pid| pid.trim().parse().ok()),
             cgroups_path: &receipt.cgroups_path,
         };
-        let report = Report::read(&plan, &container, &Cgroups::detect());
-        let faults = [&report.lacking[..], &report.unheld].concat();
+        let cgroups = Cgroups::detect();
+        let report = Report::read(&plan, &container, &cgroups);
+        let faults = [&report.unisolated[..], &report.lacking, &report.unheld].concat();
         if !faults.is_empty() {
             return Err(Error::NotAsPlanned {
                 container: plan.container,
                 faults,
             });
         }
-        receipt.report = Some(report);
-        // Without the report the shim reads the container back itself.
-        let _ = self.run_dir.write_receipt(self.id, &receipt);
+        // Without a report the shim reads the container back itself, and counts what it cannot.
+        if report.unverified.is_empty() {
+            receipt.report = Some(report);
+            let _ = self.run_dir.write_receipt(self.id, &receipt);
+        } else if plan.verifiable && plan.user_namespace.is_some() {
+            let isolation = Plan {
+                swap: None,
+                cpus: None,
+                devices: None,
+                ..plan
+            };
+            let reasons = Report::read(&isolation, &container, &cgroups).unverified;
+            if !reasons.is_empty() {
+                let container = isolation.container;
+                return Err(Error::Unverified { container, reasons });
+            }
+        }
         Ok(())
     }
 
-    fn refuse_if_planned(&self) -> Result<(), Error> {
-        match self.token(&self.hints())? {
-            Some(_) => Err(Error::Unverifiable),
-            None => Ok(()),
+    /// User code runs at once, so only the shim can verify it, just afterwards.
+    fn restore(&self) -> Result<(), Error> {
+        let Some(token) = self.token(&self.hints())? else {
+            return Ok(());
+        };
+        let plan = self.run_dir.plan(token)?;
+        match plan.only_verifies() {
+            true => Ok(()),
+            false => Err(Error::NotRestorable(plan.to_string())),
         }
     }
 
@@ -183,6 +222,14 @@ impl Steps<'_> {
             name: "the update".into(),
             cause,
         })
+    }
+}
+
+/// A full `run_dir` is no reason to refuse a container that the shim can verify by itself.
+fn unless_optional(written: Result<(), StateError>, plan: &Plan) -> Result<(), Error> {
+    match written {
+        Err(_) if plan.only_verifies() => Ok(()),
+        written => Ok(written?),
     }
 }
 

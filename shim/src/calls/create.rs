@@ -5,12 +5,11 @@ use std::sync::Arc;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
 use cri_shim_agent::retention::Outcome;
-use cri_shim_oci::{Plan, PlanToken};
+use cri_shim_oci::{Plan, PlanToken, RuntimeId};
 use cri_shim_proto::DecodeError;
-use cri_shim_proto::cri::{ContainerConfig, CreateContainerRequest, PodSandboxConfig};
-use futures_util::FutureExt;
-use futures_util::future::join;
-use tokio::task::yield_now;
+use cri_shim_proto::cri::{
+    ContainerConfig, CreateContainerRequest, CreateContainerResponse, PodSandboxConfig,
+};
 use tonic::Code;
 use tracing::{info, warn};
 
@@ -22,6 +21,12 @@ use crate::holds::Hold;
 use crate::metrics::{self, Event};
 use crate::proxy::{Reply, UnaryCall};
 use crate::refusal::Refusal;
+
+/// A plan in `run_dir`, whose container is yet to be made.
+pub(super) struct Stored {
+    pub(super) token: PlanToken,
+    pub(super) hold: Hold,
+}
 
 impl Shim {
     pub(super) async fn create(&self, call: UnaryCall) -> Result<Reply, Refusal> {
@@ -70,15 +75,13 @@ impl Shim {
 
         let plan = self
             .features
-            .draft_container(pod, &container, reservation)
+            .plan_container(pod, &container, reservation)
             .await?;
-        let token = (!plan.is_empty()).then(new_token).transpose()?;
+        let stored = self.store_if_needed(&plan)?;
         call.edit(|request| {
             request.nested(CreateContainerRequest::CONFIG, |config| {
                 rewrite::strip_container(config)?;
-                token.map_or(Ok(()), |token| {
-                    rewrite::container(config, &container, &plan, token)
-                })
+                rewrite::container(config, &container, &plan, stored.as_ref().map(|s| s.token))
             })?;
             // containerd compares the container's user namespace with this copy, not with its own.
             request.nested(CreateContainerRequest::SANDBOX_CONFIG, |config| {
@@ -88,19 +91,14 @@ impl Shim {
             })
         })?;
 
-        reservation.finish_checks(&plan).await?;
-        let hold = token.map(|token| self.store_as(token, &plan)).transpose()?;
-
+        report(&plan);
         reservation.outcome = Outcome::Unknown;
-        let while_the_runtime_works = yield_now().map(|()| {
-            report(&plan);
-            drop((container, pod_config));
-        });
-        let (reply, ()) = join(forward(call), while_the_runtime_works).await;
-        let mut reply = reply?;
+        let mut reply = forward(call).await?;
         reservation.outcome = reply.outcome();
-        if let Some(hold) = hold {
-            hold.release(reply.outcome());
+        match (stored, reply.message::<CreateContainerResponse>()) {
+            (Some(stored), _) => stored.hold.release(reply.outcome()),
+            (None, Some(created)) => self.keep_in_memory(&created.container_id, &plan),
+            (None, None) => {}
         }
         hints::bypassed_wrapper(&mut reply)?;
         hints::devices(&mut reply, &plan)?;
@@ -131,16 +129,34 @@ impl Shim {
         activity::waiting_for("the API server", facts).await
     }
 
-    pub(super) fn store(&self, plan: &Plan) -> Result<(PlanToken, Hold), Refusal> {
+    pub(super) fn store(&self, plan: &Plan) -> Result<Stored, Refusal> {
         let token = new_token()?;
-        Ok((token, self.store_as(token, plan)?))
+        let hold = self.holds.hold(token.to_string());
+        self.plans.store(token, plan)?;
+        Ok(Stored { token, hold })
     }
 
-    fn store_as(&self, token: PlanToken, plan: &Plan) -> Result<Hold, Refusal> {
-        let hold = self.holds.hold(token.to_string());
-        let write = || self.run_dir.write_plan(token, plan);
-        write().or_else(|_| self.run_dir.prepare().and_then(|()| write()))?;
-        Ok(hold)
+    /// `None` for an empty plan, and for one that only verifies and cannot be stored.
+    pub(super) fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, Refusal> {
+        if plan.is_empty() {
+            return Ok(None);
+        }
+        match self.store(plan) {
+            Err(error) if plan.only_verifies() => {
+                let (pod, container, reason) = (&plan.pod, &plan.container, error.to_string());
+                warn!(pod, container, reason, "keeping its plan in memory");
+                Ok(None)
+            }
+            stored => stored.map(Some),
+        }
+    }
+
+    fn keep_in_memory(&self, id: &str, plan: &Plan) {
+        if let (false, Ok(id), Ok(token)) = (plan.is_empty(), id.parse::<RuntimeId>(), new_token())
+        {
+            self.holds.hold(id.to_string()).release(Outcome::Known);
+            self.plans.keep_in_memory(id, token, plan.clone());
+        }
     }
 }
 

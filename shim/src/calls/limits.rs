@@ -1,7 +1,7 @@
 //! Keeps a running container's swap and CPUs as planned: bring the plan up to date, read the
 //! kernel, and send an update where they differ.
 //!
-//! No lock is held. An update that crosses a newer one is found by the next round, which reads the
+//! No lock is held across an update. An update that crosses a newer one is found by the next round, which reads the
 //! plan afresh.
 
 use std::collections::HashMap;
@@ -12,11 +12,12 @@ use cri_shim_oci::{Plan, Report, RuntimeId};
 use cri_shim_proto::cri::LinuxContainerResources;
 use tracing::{info, warn};
 
-use super::{Planned, Shim};
+use super::Shim;
 use crate::features::Update;
 use crate::holds::lock;
 use crate::metrics::{self, Event};
-use crate::refusal::{Refusal, blocking};
+use crate::plans::Planned;
+use crate::refusal::Refusal;
 use crate::runtime::Labels;
 
 /// Enough for a repair that crosses one other update.
@@ -51,7 +52,7 @@ impl Shim {
     pub(super) async fn hold_limits(&self, planned: &Planned, parts: Parts) -> Result<(), Refusal> {
         // What another visit is about to set is no drift.
         let (_visit, is_alone) = self.visits.begin(&planned.id);
-        let mut told = self.run_dir.plan(planned.token)?;
+        let mut told = self.plans.read(planned)?;
         if told.held_swap().is_none() && told.cpus.is_none() {
             return Ok(());
         }
@@ -60,8 +61,8 @@ impl Shim {
         };
         let mut failure = String::new();
         for round in 0.. {
-            let plan = self.refresh(planned, parts)?;
-            let [swap, cpus] = self.read_limits(&plan, &cgroups_path).await?;
+            let plan = self.refresh(planned, parts).await?;
+            let [swap, cpus] = self.read_limits(&plan, &cgroups_path);
             let is_shared = plan
                 .cpus
                 .as_ref()
@@ -120,8 +121,9 @@ impl Shim {
 
     /// The stored plan, after what has changed around the container since: other containers'
     /// exclusive CPUs, and a resize of which only the API server has told.
-    pub(super) fn refresh(&self, planned: &Planned, parts: Parts) -> Result<Plan, Refusal> {
-        let stored = self.run_dir.plan(planned.token)?;
+    pub(super) async fn refresh(&self, planned: &Planned, parts: Parts) -> Result<Plan, Refusal> {
+        let _lock = self.plans.lock(&planned.id).await;
+        let stored = self.plans.read(planned)?;
         let facts = self
             .pods
             .as_ref()
@@ -137,7 +139,7 @@ impl Shim {
         let mut plan = stored.clone();
         self.features.plan_update(update, &mut plan)?;
         if plan != stored {
-            self.run_dir.write_plan(planned.token, &plan)?;
+            self.plans.write(planned, &plan)?;
         }
         Ok(plan)
     }
@@ -155,18 +157,16 @@ impl Shim {
     }
 
     /// A report on swap, and one on CPUs.
-    async fn read_limits(&self, plan: &Plan, cgroups_path: &str) -> Result<[Report; 2], Refusal> {
+    fn read_limits(&self, plan: &Plan, cgroups_path: &str) -> [Report; 2] {
         let parts = [(plan.swap.clone(), None), (None, plan.cpus.clone())];
-        let (cgroups, path) = (self.node.cgroups.clone(), cgroups_path.to_owned());
-        let read = move |(swap, cpus)| {
+        parts.map(|(swap, cpus)| {
             let part = Plan {
                 swap,
                 cpus,
                 ..Plan::default()
             };
-            Report::read_limits(&part, &path, &cgroups)
-        };
-        blocking(move || parts.map(read)).await
+            Report::read_limits(&part, cgroups_path, &self.node.cgroups)
+        })
     }
 
     /// Reports what another, such as an NRI plugin, has changed. The receipt keeps it from being

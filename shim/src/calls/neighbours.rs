@@ -10,10 +10,11 @@ use slab::Slab;
 use tokio::sync::watch;
 use tokio::time::timeout;
 
+use super::Shim;
 use super::limits::{Parts, cpus_of};
-use super::{Planned, Shim};
 use crate::activity;
 use crate::features::is_kubelets;
+use crate::plans::Planned;
 use crate::refusal::Refusal;
 use crate::runtime::HandlerKind;
 
@@ -22,9 +23,9 @@ const PATIENCE: Duration = Duration::from_secs(10);
 /// Each update is a runc process.
 const UPDATES_AT_ONCE: usize = 8;
 
-/// The CPUs of each shared container that is being started.
+/// The CPUs of each shared container that is being started; `None` until they are chosen.
 #[derive(Default)]
-pub(super) struct SharedStarts(watch::Sender<Slab<CpuSet>>);
+pub(super) struct SharedStarts(watch::Sender<Slab<Option<CpuSet>>>);
 
 pub(super) struct SharedStart<'a>(&'a SharedStarts, usize);
 
@@ -41,14 +42,14 @@ impl Shim {
         planned: &Planned,
         plan: &mut Plan,
     ) -> Result<SharedStart<'_>, Refusal> {
-        // Nothing is awaited between reading the pool and being listed as a user of it.
-        *plan = (self.refresh(planned, Parts::Cpus))
+        // Listed before it reads the pool, so that no exclusive start slips in between.
+        let (starts, mut key) = (&self.shared_starts, 0);
+        starts.0.send_modify(|starts| key = starts.insert(None));
+        let under_way = SharedStart(starts, key);
+        *plan = (self.refresh(planned, Parts::Cpus).await)
             .inspect_err(|_| self.reconcile_soon.notify_one())?;
-        let (allowed, mut key) = (plan.cpus.clone().unwrap_or_default().allowed, 0);
-        self.shared_starts
-            .0
-            .send_modify(|starts| key = starts.insert(allowed));
-        let under_way = SharedStart(&self.shared_starts, key);
+        let allowed = plan.cpus.clone().unwrap_or_default().allowed;
+        starts.0.send_modify(|starts| starts[key] = Some(allowed));
 
         // Also when the plan has not changed now: an earlier attempt may have changed it.
         let resources = LinuxContainerResources {
@@ -69,8 +70,12 @@ impl Shim {
     /// Returns once no shared container can run on `cpus`.
     pub(super) async fn clear_cpus(&self, cpus: &CpuSet) -> Result<(), Refusal> {
         let mut starts = self.shared_starts.0.subscribe();
-        let is_clear =
-            |starts: &Slab<CpuSet>| starts.iter().all(|(_, s)| s.shared_with(cpus).is_empty());
+        let avoids = |start: &Option<CpuSet>| {
+            start
+                .as_ref()
+                .is_some_and(|s| s.shared_with(cpus).is_empty())
+        };
+        let is_clear = |starts: &Slab<_>| starts.iter().all(|(_, start)| avoids(start));
         let cleared = timeout(PATIENCE, async { starts.wait_for(is_clear).await.is_ok() });
         if activity::waiting_for("other containers' starts", cleared)
             .await
@@ -102,11 +107,7 @@ impl Shim {
         let Some(planned) = self.adopt(container).await? else {
             return Ok(());
         };
-        let cpus = self
-            .run_dir
-            .plan(planned.token)
-            .ok()
-            .and_then(|plan| plan.cpus);
+        let cpus = self.plans.read(&planned).ok().and_then(|plan| plan.cpus);
         match cpus.is_some_and(|cpus| cpus.role == CpuRole::Shared) {
             true => self.hold_limits(&planned, Parts::Cpus).await,
             false => Ok(()),
@@ -116,10 +117,8 @@ impl Shim {
     /// The running container's plan. One that predates the static policy, or was made behind the
     /// shim's back, becomes a shared container when it is found on another's CPUs.
     pub(super) async fn adopt(&self, container: &Container) -> Result<Option<Planned>, Refusal> {
-        let find = || Planned::find(&self.run_dir, &container.id, &container.labels);
-        let stored = |planned: &Option<Planned>| match planned
-            .as_ref()
-            .map(|p| self.run_dir.plan(p.token))
+        let find = || self.plans.find(&container.id, &container.labels);
+        let stored = |planned: &Option<Planned>| match planned.as_ref().map(|p| self.plans.read(p))
         {
             None | Some(Err(PlanError::Missing(_))) => Ok(None),
             Some(plan) => plan.map(Some),
@@ -159,6 +158,7 @@ impl Shim {
         let pod = pod.and_then(|pod| pod.metadata).unwrap_or_default();
 
         // Afresh, since another call may have done the same meanwhile.
+        let _lock = self.plans.lock(&id).await;
         let planned = find()?;
         let plan = stored(&planned)?;
         if is_settled(&plan) {
@@ -179,8 +179,8 @@ impl Shim {
             exclusive: 0,
         });
         match planned {
-            Some(planned) => self.run_dir.write_plan(planned.token, &plan)?,
-            None => self.run_dir.bind(&id, self.store(&plan)?.0)?,
+            Some(planned) => self.plans.write(&planned, &plan)?,
+            None => self.run_dir.bind(&id, self.store(&plan)?.token)?,
         }
         Ok(find()?)
     }

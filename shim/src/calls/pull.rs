@@ -19,7 +19,7 @@ use crate::config::{LiveConfig, Mode};
 use crate::holds::lock;
 use crate::metrics::{self, Event};
 use crate::proxy::{Reply, Request, UnaryCall};
-use crate::refusal::{Refusal, blocking};
+use crate::refusal::Refusal;
 
 pub(super) struct Pulls {
     config: LiveConfig,
@@ -89,10 +89,7 @@ impl Pulls {
         }
 
         let now = Instant::now();
-        // A registry chooses how long the text is, and no other call should wait for it.
-        let text = reply.error_bytes().into_owned();
-        let explain = move || (Failure::explain(&image, &text, &redactor), redactor);
-        let (failure, redactor) = blocking(explain).await?;
+        let failure = Failure::explain(&image, &reply.error_bytes(), &redactor);
         let caller_gave_up = deadline.is_some_and(|deadline| now >= deadline);
         let runtime_is_down = failure.cause.is_none() && reply.code() == Code::Unavailable;
         let failure = (!caller_gave_up && !runtime_is_down).then(|| {

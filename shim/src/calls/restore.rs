@@ -1,6 +1,5 @@
 //! RestorePod, which makes a sandbox and its containers in one step that no plan can enter.
 
-use cri_shim_oci::plan::Injector;
 use cri_shim_proto::cri::RestorePodRequest;
 
 use super::sandbox::Sandbox;
@@ -11,7 +10,8 @@ use crate::proxy::{Reply, UnaryCall};
 use crate::refusal::Refusal;
 
 impl Shim {
-    /// Passes a pod that the shim would not have edited, and refuses any other.
+    /// Passes a pod that the shim would not have edited, and refuses any other. Its containers
+    /// come back as created ones, and are verified at their starts.
     pub(super) async fn restore_pod(&self, mut call: UnaryCall) -> Result<Reply, Refusal> {
         let request: RestorePodRequest = call.decode()?;
         let config = request.config.unwrap_or_default();
@@ -34,6 +34,7 @@ impl Shim {
         if self.features.plan_sandbox(pod).await?.range.is_some() {
             return refuse("a user namespace from the shim".into());
         }
+        let mut stored = Vec::new();
         for container in &request.container_configs {
             if Hosting::is_asked_by(&policy, container) {
                 return refuse("devices that the shim hosts".into());
@@ -43,24 +44,25 @@ impl Shim {
                 .features
                 .plan_container(pod, container, &mut nothing)
                 .await?;
-            let injects = plan
-                .devices
-                .as_ref()
-                .is_some_and(|d| d.injected_by != Injector::Runtime);
-            let imposes = plan.imposed_swap().is_some() || plan.imposed_cpus().is_some();
-            if injects || imposes || plan.needs_wrapper() {
+            if !plan.only_verifies() {
                 return refuse(plan.to_string());
             }
+            stored.push((!plan.is_empty()).then(|| self.store(&plan)).transpose()?);
         }
         call.edit(|request| {
             request.nested(RestorePodRequest::CONFIG, |config| {
                 rewrite::sandbox(config, None)
             })?;
-            request.each(RestorePodRequest::CONTAINER_CONFIGS, |_, c| {
-                rewrite::strip_container(c)
+            request.each(RestorePodRequest::CONTAINER_CONFIGS, |index, config| {
+                rewrite::strip_container(config)?;
+                let stored = stored.get(index).and_then(Option::as_ref);
+                rewrite::label(config, stored.map(|stored| stored.token))
             })
         })?;
         let mut reply = forward(call).await?;
+        for stored in stored.into_iter().flatten() {
+            stored.hold.release(reply.outcome());
+        }
         self.redact(&mut reply)?;
         Ok(reply)
     }

@@ -98,14 +98,23 @@ pub(super) fn grant(config: &mut Editor<ContainerConfig>, grant: Grant) -> Edite
     device_fields(config, &edits)
 }
 
+pub(super) fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToken>) -> Edited {
+    token.map_or(Ok(()), |token| {
+        config.insert(ContainerConfig::LABELS, PLAN_LABEL, &token.to_string())
+    })
+}
+
 /// `sent` is the same message as `config`, decoded.
 pub(super) fn container(
     config: &mut Editor<ContainerConfig>,
     sent: &ContainerConfig,
     plan: &Plan,
-    token: PlanToken,
+    token: Option<PlanToken>,
 ) -> Edited {
-    config.insert(ContainerConfig::LABELS, PLAN_LABEL, &token.to_string())?;
+    if plan.is_empty() {
+        return Ok(());
+    }
+    label(config, token)?;
     // First, while the mounts still have the positions that they have in `sent`.
     if let Some(planned) = &plan.user_namespace {
         user_namespace(config, sent, planned)?;

@@ -18,6 +18,7 @@ use crate::holds::lock;
 use crate::proxy::{Reply, Response};
 use crate::runtime::mount_probe::{self, Verdict};
 use crate::runtime::{HandlerKind, Profile};
+use crate::threads::DISK;
 
 /// How soon a change of the OCI runtime or of its settings shows. It also bounds one survey.
 const MAX_AGE: Duration = Duration::from_secs(60);
@@ -90,7 +91,7 @@ impl Shim {
             return;
         }
         let shim = Arc::clone(self);
-        tokio::spawn(async move {
+        DISK.spawn(async move {
             let _ = timeout(MAX_AGE, shim.survey_if_stale()).await;
             lock(&shim.survey.state).under_way = false;
         });

@@ -8,9 +8,10 @@ use tonic::Code;
 use tracing::{info, warn};
 
 use super::limits::Parts;
-use super::{Planned, Shim, forward, rewrite};
+use super::{Shim, forward, rewrite};
 use crate::activity;
 use crate::features::Update;
+use crate::plans::Planned;
 use crate::proxy::{Reply, UnaryCall};
 use crate::refusal::Refusal;
 
@@ -55,6 +56,7 @@ impl Shim {
             if after.to_string() != before.to_string() {
                 info!(pod, container, plan = after.to_string(), "updated");
             }
+            self.copy_plan(planned.token);
             match self.hold_limits(&planned, Parts::All).await {
                 Err(refusal @ Refusal::Unmet(_)) => {
                     return Err(refusal.about(format_args!("container {container} was updated")));
@@ -62,14 +64,16 @@ impl Shim {
                 Err(error) => warn!(pod, container, reason = error.to_string(), "unverified"),
                 Ok(()) => {}
             }
-        } else if reply.outcome() == Outcome::Known
-            && self
-                .run_dir
-                .plan(planned.token)
+        } else if reply.outcome() == Outcome::Known {
+            let _lock = self.plans.lock(&planned.id).await;
+            if self
+                .plans
+                .read(&planned)
                 .is_ok_and(|stored| stored == after)
-            && let Err(error) = self.run_dir.write_plan(planned.token, &before)
-        {
-            warn!(pod, container, %error, "the plan keeps the values of an update that failed");
+                && let Err(error) = self.plans.write(&planned, &before)
+            {
+                warn!(pod, container, %error, "the plan keeps the values of an update that failed");
+            }
         }
         Ok(reply)
     }
@@ -87,7 +91,7 @@ impl Shim {
         if let Some(watch) = &self.pods {
             let Plan {
                 pod_uid, container, ..
-            } = self.run_dir.plan(planned.token)?;
+            } = self.plans.read(&planned)?;
             // The kubelet may have heard of the resize first.
             let has_caught_up = |pod: &PodFacts| {
                 let own = pod.container(&container).and_then(|c| c.memory_limit);
@@ -98,8 +102,8 @@ impl Shim {
                 facts = activity::waiting_for("the API server", waited).await;
             }
         }
-        // Read after the wait, so that nothing comes between this and the write.
-        let before = self.run_dir.plan(planned.token)?;
+        let _lock = self.plans.lock(&planned.id).await;
+        let before = self.plans.read(&planned)?;
         activity::is_about(&before.pod, &before.container);
         let mut after = before.clone();
         let update = Update {
@@ -110,7 +114,7 @@ impl Shim {
         };
         self.features.plan_update(update, &mut after)?;
         if after != before {
-            self.run_dir.write_plan(planned.token, &after)?;
+            self.plans.write(&planned, &after)?;
         }
         Ok(Some(Amendment {
             planned,

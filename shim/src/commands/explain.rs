@@ -20,6 +20,7 @@ use super::output::Output;
 use crate::config::{Config, ConfigFile, Mode};
 use crate::features::{Features, Hosting, Pod, Reservation, sent_mapping};
 use crate::node::Node;
+use crate::plans::Plans;
 use crate::runtime::Runtime;
 use crate::setup::live::block_on;
 
@@ -177,7 +178,12 @@ async fn explain(
         ..PodSandbox::default()
     };
     let (runtime, profile) = Runtime::imagined(listed, policy.runtime);
-    let features = Features::new(&policy, &Arc::new(runtime), node);
+    let features = Features::new(
+        &policy,
+        &Arc::new(runtime),
+        node,
+        &Arc::new(Plans::new(&policy)),
+    );
     let agents_mapping = sent_mapping(subject.config.namespace_options());
     let mut pod = Pod {
         policy: &policy,

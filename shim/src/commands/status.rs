@@ -23,6 +23,7 @@ use crate::config::{Config, ConfigFile, Endpoint, SocketFlags};
 use crate::daemon_state::{self, DaemonState};
 use crate::features::{Pool, pools};
 use crate::node::Node;
+use crate::plans::Plans;
 use crate::proxy::{Request, Upstream};
 use crate::runtime::Runtime;
 use crate::setup::live::within;
@@ -93,6 +94,7 @@ fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
         config,
         node: &node,
         run_dir: &run_dir,
+        plans: &Plans::new(config),
     };
     let bound = run_dir
         .bound_ids()

@@ -3,45 +3,51 @@
 mod cri_fields;
 mod user_namespace;
 
-use std::sync::{Arc, Mutex};
-
 use cri_shim_cdi::{
-    ContainerEdits, DeviceName, Registry, ResolveError, Resolved, requested_devices,
+    ContainerEdits, DeviceName, Found, Registry, ResolveError, Resolved, requested_devices,
 };
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::{Devices, Injector};
 use cri_shim_proto::cri::ContainerConfig;
+use tokio::sync::Mutex;
 use tonic::async_trait;
 use tracing::warn;
 
 use super::{Feature, Pod, Reservation};
 use crate::config::{self, Config, Mode};
-use crate::holds::lock;
-use crate::refusal::{Refusal, blocking};
+use crate::refusal::Refusal;
 use crate::runtime::HandlerKind;
+use crate::runtime::mount_probe;
 
 pub(super) struct Cdi {
-    registry: Arc<Mutex<Registry>>,
+    registry: Mutex<Registry>,
 }
 
 impl Cdi {
     pub(super) fn new(config: &config::Cdi) -> Self {
         Self {
-            registry: Arc::new(Mutex::new(Registry::new(config.spec_dirs.clone()))),
+            registry: Mutex::new(Registry::new(config.spec_dirs.clone())),
         }
     }
 
-    /// On this thread while that cannot block, since waking another takes longer than the work.
     async fn resolve(
         &self,
         names: &[DeviceName],
     ) -> Result<Result<Resolved, ResolveError>, Refusal> {
-        let at_once = (self.registry.try_lock().ok()).and_then(|mut free| free.try_resolve(names));
-        if let Some(resolved) = at_once {
-            return Ok(resolved);
+        let found = self.registry.lock().await.find(names);
+        if let Ok(found) = &found {
+            // A thread that waits for a hung mount cannot be killed, so a child looks first.
+            let elsewhere = found.host_paths().filter(|path| !path.starts_with("/dev/"));
+            if let Some(path) = mount_probe::first_hung(elsewhere.map(Into::into).collect()).await {
+                return Err(Refusal::Unmet(format!(
+                    "its CDI devices need {}, which has not answered for {} seconds; mend or \
+                     unmount its filesystem",
+                    path.display(),
+                    mount_probe::PATIENCE.as_secs()
+                )));
+            }
         }
-        let (registry, names) = (Arc::clone(&self.registry), names.to_vec());
-        blocking(move || lock(&registry).resolve(&names)).await
+        Ok(found.and_then(Found::resolve))
     }
 }
 
@@ -117,15 +123,14 @@ impl Feature for Cdi {
             // A patch release may read more than we know of; if not, it refuses.
             Ok(found) if newest.is_some() => (Injector::Runtime, found.edits),
             Ok(found) => {
-                let check = move || cri_fields::check(&found.edits).map(|()| found.edits);
-                let edits = blocking(check).await?.map_err(|part| {
+                cri_fields::check(&found.edits).map_err(|part| {
                     Refusal::Unmet(format!(
                         "its CDI devices need {part}, which CRI cannot express, and {} ignores CDI; \
                          enable CDI there, or install cri-shim-oci and re-create the pod",
                         pod.runtime.name
                     ))
                 })?;
-                (Injector::CriFields, edits)
+                (Injector::CriFields, found.edits)
             }
         };
         let fault = closed.or(renamed.filter(|_| injected_by != Injector::Wrapper));

@@ -20,6 +20,7 @@ use super::{Feature, Pod, Reservation, Update};
 use crate::config::{Config, CpuPolicy, Mode};
 use crate::metrics::{self, Event};
 use crate::node::Node;
+use crate::plans::Plans;
 use crate::refusal::Refusal;
 use crate::runtime::{Labels, Runtime};
 
@@ -40,10 +41,15 @@ pub(crate) fn is_kubelets(labels: &Labels) -> bool {
 }
 
 impl Cpu {
-    pub(super) fn new(config: &Config, runtime: &Arc<Runtime>, node: &Arc<Node>) -> Self {
+    pub(super) fn new(
+        config: &Config,
+        runtime: &Arc<Runtime>,
+        node: &Arc<Node>,
+        plans: &Arc<Plans>,
+    ) -> Self {
         Self {
             node: Arc::clone(node),
-            ledger: Ledger::new(&config.run_dir, runtime),
+            ledger: Ledger::new(&config.run_dir, runtime, plans),
             has_told_of_kubelet: AtomicBool::new(false),
         }
     }
@@ -51,6 +57,14 @@ impl Cpu {
     /// The CPUs that containers have for themselves.
     pub(crate) fn taken(&self) -> Result<CpuSet, Refusal> {
         self.ledger.taken()
+    }
+
+    /// Frees the CPUs of pods that have stopped. It runs in every mode.
+    pub(crate) async fn reconcile(&self, policy: &Config) -> Result<(), Refusal> {
+        if policy.assigns_cpus() {
+            self.ledger.ensure_known().await?;
+        }
+        self.ledger.reconcile().await
     }
 
     /// The plan for a container that has no CPUs of its own. `asked` may be empty.
@@ -236,13 +250,6 @@ impl Feature for Cpu {
             },
         }
         Ok(())
-    }
-
-    async fn reconcile(&self, policy: &Config) -> Result<(), Refusal> {
-        if policy.assigns_cpus() {
-            self.ledger.ensure_known().await?;
-        }
-        self.ledger.reconcile().await
     }
 }
 

@@ -1,17 +1,10 @@
 //! What one CreateContainer has reserved, held until its outcome is known.
 
-use std::pin::Pin;
-
 use cri_shim_agent::plugins::Claim;
 use cri_shim_agent::retention::Outcome;
-use cri_shim_oci::Plan;
 
 use super::census::User;
 use crate::holds::Hold;
-use crate::refusal::Refusal;
-
-/// A question that another process answers while the plan is finished.
-pub(super) type Check = Pin<Box<dyn Future<Output = Result<(), Refusal>> + Send + Sync>>;
 
 pub(crate) struct Reservation {
     pub(super) holds: Vec<Hold>,
@@ -19,7 +12,6 @@ pub(crate) struct Reservation {
     pub(super) user: Option<User>,
     pub(super) cpu_user: Option<User>,
     pub(super) claims: Vec<Claim>,
-    pub(super) checks: Vec<Check>,
     /// What it means if the call ends now: unknown while the runtime or a driver is at work.
     pub(crate) outcome: Outcome,
 }
@@ -31,16 +23,8 @@ impl Reservation {
             user: None,
             cpu_user: None,
             claims: Vec::new(),
-            checks: Vec::new(),
             outcome: Outcome::Known,
         }
-    }
-
-    pub(crate) async fn finish_checks(&mut self, plan: &Plan) -> Result<(), Refusal> {
-        while let Some(check) = self.checks.pop() {
-            (check.await).map_err(|r| r.about(format_args!("container {}", plan.container)))?;
-        }
-        Ok(())
     }
 
     pub(crate) fn is_empty(&self) -> bool {

@@ -13,6 +13,7 @@ use cri_shim_agent::id_range::{Claim, HostIds, IdRange};
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::{IdMapping, IdSpan};
 use cri_shim_proto::cri::{self, ContainerConfig, NamespaceOption};
+use tokio::sync::Mutex;
 use tonic::async_trait;
 use tracing::warn;
 use wildmatch::WildMatch;
@@ -22,8 +23,9 @@ pub(super) use self::container::FollowSandbox;
 use self::ledger::Ledger;
 use super::pools::{Holder, Pool};
 use super::{Feature, Pod, Reservation, SandboxPlan};
+use crate::activity::waiting_for;
 use crate::config::{Config, Mode};
-use crate::refusal::{Refusal, blocking};
+use crate::refusal::Refusal;
 use crate::runtime::{Family, Labels, Runtime};
 
 /// The sandbox label that records an assigned range. Its value has a colon, which Kubernetes
@@ -113,45 +115,42 @@ pub(super) fn pool(config: &Config) -> Result<Pool, Refusal> {
     })
 }
 
-pub(super) struct Userns {
-    ledger: Arc<Ledger>,
+pub(crate) struct Userns {
+    ledger: Ledger,
+    /// Waited for without a thread, so that a hung `state_dir` takes only one.
+    turn: Mutex<()>,
     census: Census,
 }
 
 impl Userns {
     pub(super) fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
         Self {
-            ledger: Arc::new(open_ledger(config)),
+            ledger: open_ledger(config),
+            turn: Mutex::default(),
             census: Census::new(Arc::clone(runtime)),
         }
     }
 
-    async fn with_ledger<T: Send + 'static>(
-        &self,
-        work: impl FnOnce(&Ledger) -> Result<T, Refusal> + Send + 'static,
-    ) -> Result<T, Refusal> {
-        let ledger = Arc::clone(&self.ledger);
-        blocking(move || work(&ledger)).await?
+    async fn with_ledger<T>(&self, work: impl FnOnce(&Ledger) -> T) -> T {
+        let _turn = waiting_for("the disk", self.turn.lock()).await;
+        work(&self.ledger)
     }
 
     /// The runtime's sandboxes outrank our files, which may have been lost.
     async fn catch_up(&self, policy: &Config) -> Result<(), Refusal> {
         let listing = self.census.take(policy.userns.pool.is_some()).await?;
-        self.with_ledger(move |ledger| {
-            ledger.agree_with(listing);
-            Ok(())
-        })
-        .await
+        self.with_ledger(|ledger| ledger.agree_with(listing)).await;
+        Ok(())
     }
 
     /// Decides from memory. Only the first decision, and a refusal, are worth listing all pods for.
-    async fn decide<T: Send + 'static>(
+    async fn decide<T>(
         &self,
         policy: &Config,
-        decision: impl Fn(&Ledger) -> Result<T, Refusal> + Clone + Send + 'static,
+        decision: impl Fn(&Ledger) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         if self.ledger.has_seen_runtime()
-            && let Ok(decided) = self.with_ledger(decision.clone()).await
+            && let Ok(decided) = self.with_ledger(&decision).await
         {
             return Ok(decided);
         }
@@ -228,20 +227,19 @@ impl Feature for Userns {
         pod: Pod<'_>,
         container: &ContainerConfig,
         plan: &mut Plan,
-        reservation: &mut Reservation,
+        _: &mut Reservation,
     ) -> Result<(), Refusal> {
         if container::must_follow(pod, container) {
             return Ok(());
         }
         if let Some(sent) = sent_mapping(container.namespace_options()) {
             if pod.runtime.family != Family::Other {
-                plan.user_namespace =
-                    Some(container::as_sent(pod, container, sent, reservation).await?);
+                plan.user_namespace = Some(container::as_sent(pod, container, sent).await?);
             }
         } else if matches!(demand(pod), Ok(Some(_))) {
             if pod.dry_run {
                 // For the refusals that enforcing would bring.
-                container::supplied(pod, container, obstacles::any_range(), reservation).await?;
+                container::supplied(pod, container, obstacles::any_range()).await?;
             } else {
                 warn!(
                     pod = pod.name(),
@@ -251,8 +249,11 @@ impl Feature for Userns {
         }
         Ok(())
     }
+}
 
-    async fn reconcile(&self, policy: &Config) -> Result<(), Refusal> {
+impl Userns {
+    /// Frees the ranges of pods that are gone. It runs in every mode.
+    pub(crate) async fn reconcile(&self, policy: &Config) -> Result<(), Refusal> {
         let assigns = policy.userns.pool.is_some() && self.ledger.has_seen_runtime();
         if !assigns && self.with_ledger(Ledger::is_empty).await? {
             return Ok(());
@@ -261,7 +262,7 @@ impl Feature for Userns {
     }
 
     /// Without a pool, or while off, the agent's ranges went unrecorded.
-    fn reloaded(&self) {
+    pub(crate) fn reloaded(&self) {
         self.ledger.forget_runtime();
     }
 }

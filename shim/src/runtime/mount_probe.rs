@@ -64,6 +64,18 @@ pub(crate) fn ask(paths: Vec<PathBuf>) -> impl Future<Output = Vec<Verdict>> {
     }
 }
 
+/// The first of `paths` whose filesystem does not answer.
+pub(crate) async fn first_hung(mut paths: Vec<PathBuf>) -> Option<PathBuf> {
+    if paths.is_empty() {
+        return None;
+    }
+    let hung = ask(paths.clone())
+        .await
+        .iter()
+        .position(|v| *v == Verdict::Hung)?;
+    Some(paths.swap_remove(hung))
+}
+
 fn not_reached() -> Verdict {
     Verdict::Unknown("another volume hangs".into())
 }

@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use anyhow::Result;
+use cri_shim_oci::Plan;
 use cri_shim_oci::plan::{Injector, joined};
-use cri_shim_oci::{Plan, RunDir};
 use cri_shim_proto::cri::{Container, ContainerState, PodSandbox, PodSandboxState};
 use serde::Serialize;
 
 use super::live;
-use crate::calls::Planned;
 use crate::config::Config;
 use crate::features::assigned_range;
+use crate::plans::Plans;
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) struct Dependent {
@@ -30,7 +30,7 @@ pub(crate) fn find(runtime_socket: &Path, config: &Config) -> Result<Vec<Depende
 }
 
 fn among(sandboxes: &[PodSandbox], containers: &[Container], config: &Config) -> Vec<Dependent> {
-    let run_dir = RunDir::new(&config.run_dir);
+    let plans = Plans::new(config);
     let hosting = &config.hosting;
     let hosts_plugins = hosting.device_plugin_dir.is_some() || hosting.dra_registry_dir.is_some();
     let mut found = BTreeSet::new();
@@ -45,8 +45,8 @@ fn among(sandboxes: &[PodSandbox], containers: &[Container], config: &Config) ->
         if assigned_range(&sandbox.labels).is_some() {
             losses.push("its containers would restart as host root".to_owned());
         }
-        for planned in own().filter_map(|c| Planned::find(&run_dir, &c.id, &c.labels).transpose()) {
-            match planned.ok().and_then(|p| run_dir.plan(p.token).ok()) {
+        for planned in own().filter_map(|c| plans.find(&c.id, &c.labels).transpose()) {
+            match planned.ok().and_then(|p| plans.read(&p).ok()) {
                 Some(plan) => losses.extend(losses_of(&plan, hosts_plugins)),
                 None => losses.push("it has a plan that cannot be read".to_owned()),
             }
@@ -78,6 +78,7 @@ fn losses_of(plan: &Plan, hosts_plugins: bool) -> impl Iterator<Item = String> {
 #[cfg(test)]
 mod tests {
     use cri_shim_oci::PlanToken;
+    use cri_shim_oci::RunDir;
     use cri_shim_oci::plan::PLAN_LABEL;
 
     use super::*;

@@ -6,6 +6,7 @@
 mod authority;
 mod edits;
 mod forwarding;
+mod hangs;
 mod limits;
 mod observing;
 mod pod_watch;
@@ -15,3 +16,4 @@ mod reload;
 mod rig;
 mod transport;
 mod userns;
+mod verification;

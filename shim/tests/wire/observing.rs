@@ -20,7 +20,7 @@ pub(crate) async fn metrics_address(rig: &Rig) -> String {
     rest.lines().next().unwrap().to_owned()
 }
 
-async fn get(rig: &Rig, path: &str) -> String {
+pub(crate) async fn get(rig: &Rig, path: &str) -> String {
     let mut stream = TcpStream::connect(metrics_address(rig).await)
         .await
         .unwrap();

@@ -43,6 +43,12 @@ pub(crate) async fn until(mut condition: impl FnMut() -> bool) {
     .await;
 }
 
+/// Fails where only the pass that runs every minute would have done it.
+pub(crate) async fn promptly(condition: impl FnMut() -> bool) {
+    let waited = tokio::time::timeout(Duration::from_secs(30), until(condition));
+    waited.await.expect("it was left to a later pass");
+}
+
 pub(crate) fn framed(message: &[u8]) -> Bytes {
     let length = u32::try_from(message.len()).unwrap().to_be_bytes();
     [&[0], &length[..], message].concat().into()
@@ -162,10 +168,12 @@ impl Caller {
 #[derive(Default)]
 struct Script {
     /// By method; any other gets Unimplemented.
-    answers: HashMap<String, Vec<u8>>,
+    answers: HashMap<String, Answerer>,
     asked: Vec<String>,
 }
 
+/// From a request to its answer; `None` for one that never comes.
+type Answerer = Arc<dyn Fn(&[u8]) -> Option<Result<Vec<u8>, Status>> + Send + Sync>;
 type SharedScript = Arc<Mutex<Script>>;
 
 pub(crate) struct Rig {
@@ -266,8 +274,18 @@ impl Rig {
     }
 
     pub(crate) fn answer(&self, method: &str, message: &impl Message) {
+        let message = message.encode_to_vec();
+        self.answer_with(method, move |_| Some(Ok(message.clone())));
+    }
+
+    /// Where `answer` gives `None`, the runtime hangs.
+    pub(crate) fn answer_with(
+        &self,
+        method: &str,
+        answer: impl Fn(&[u8]) -> Option<Result<Vec<u8>, Status>> + Send + Sync + 'static,
+    ) {
         let answers = &mut self.script.lock().unwrap().answers;
-        answers.insert(method.into(), message.encode_to_vec());
+        answers.insert(method.into(), Arc::new(answer));
     }
 
     /// How often the shim has called this method on its own.
@@ -395,15 +413,18 @@ async fn serve_connection(
         script.asked.push(method.into());
         let answer = script.answers.get(method).cloned();
         tokio::spawn(async move {
-            arrival.message().await;
-            match answer {
-                Some(message) if is_watch => {
+            let request = arrival.message().await;
+            match answer.map_or(Some(Err(Status::unimplemented(""))), |answer| {
+                answer(&request)
+            }) {
+                Some(Ok(message)) if is_watch => {
                     let mut reply = arrival.open_reply();
                     reply.send_data(framed(&message), false).unwrap();
                     let _ = poll_fn(|context| reply.poll_reset(context)).await;
                 }
-                Some(message) => arrival.succeed(&message),
-                None => arrival.fail(Status::unimplemented("")),
+                Some(Ok(message)) => arrival.succeed(&message),
+                Some(Err(status)) => arrival.fail(status),
+                None => drop(poll_fn(|context| arrival.respond.poll_reset(context)).await),
             }
         });
     }

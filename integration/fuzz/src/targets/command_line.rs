@@ -61,7 +61,7 @@ fn write(words: &[OsString]) -> (Vec<OsString>, CommandLine) {
     for (choice, value) in words.iter().filter_map(|w| w.as_bytes().split_first()) {
         let mut unread = None;
         let (list, flag, slot) = match choice % 8 {
-            0 => (&mut global, "root", &mut unread),
+            0 => (&mut global, "root", &mut meant.root),
             1 => (&mut global, "log", &mut meant.log),
             2 => (&mut global, "cgroup-manager", &mut unread),
             3 => (&mut own, "bundle", &mut meant.bundle),

@@ -9,7 +9,7 @@ use cri_shim_oci::state_file::{self, Lifetime};
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::refusal::blocking;
+use crate::threads::DISK;
 
 pub(crate) fn history_file(run_dir: &Path) -> PathBuf {
     run_dir.join("pulls.json")
@@ -18,21 +18,13 @@ pub(crate) fn history_file(run_dir: &Path) -> PathBuf {
 pub(super) struct Journal(watch::Sender<History>);
 
 impl Journal {
-    /// Goes on from what an earlier process recorded.
     pub(super) fn open(run_dir: &Path) -> Self {
-        let history = match state_file::read(&history_file(run_dir)) {
-            Ok(history) => history.unwrap_or_default(),
-            Err(error @ StateError::OtherVersion { .. }) => {
-                warn!(%error, "failed pulls will not be recorded");
-                return Self(watch::Sender::default());
-            }
-            Err(error) => {
-                warn!(%error, "starting a new record of failed pulls");
-                History::default()
-            }
-        };
-        let (sender, changes) = watch::channel(history);
-        tokio::spawn(write_changes(run_dir.to_owned(), changes));
+        let sender = watch::Sender::default();
+        DISK.spawn(record(
+            run_dir.to_owned(),
+            sender.clone(),
+            sender.subscribe(),
+        ));
         Self(sender)
     }
 
@@ -46,16 +38,33 @@ impl Journal {
     }
 }
 
-/// One write at a time. Changes that come during a write all go into the next.
-async fn write_changes(run_dir: PathBuf, mut changes: watch::Receiver<History>) {
+/// Goes on from what an earlier process recorded. Changes during a write all go into the next.
+async fn record(
+    run_dir: PathBuf,
+    history: watch::Sender<History>,
+    mut changes: watch::Receiver<History>,
+) {
+    let file = history_file(&run_dir);
+    match state_file::read(&file) {
+        Ok(Some(earlier)) => {
+            history.send_if_modified(|history| {
+                if history.failures_by_cause.is_empty() {
+                    *history = earlier;
+                }
+                false
+            });
+        }
+        Ok(None) => {}
+        Err(error @ StateError::OtherVersion { .. }) => {
+            return warn!(%error, "failed pulls will not be recorded");
+        }
+        Err(error) => warn!(%error, "starting a new record of failed pulls"),
+    }
     let mut failing = false;
     while changes.changed().await.is_ok() {
-        let (run_dir, history) = (run_dir.clone(), changes.borrow_and_update().clone());
-        let write = move || {
-            state_file::create_dir(&run_dir)?;
-            state_file::write(&history_file(&run_dir), &history, Lifetime::UntilReboot)
-        };
-        let written = blocking(write).await.and_then(|written| Ok(written?));
+        let history = changes.borrow_and_update().clone();
+        let written = state_file::create_dir(&run_dir)
+            .and_then(|()| state_file::write(&file, &history, Lifetime::UntilReboot));
         if let (Err(error), false) = (&written, failing) {
             warn!(%error, "cannot record failed pulls");
         }

@@ -2,16 +2,16 @@
 
 use std::fs;
 
-use cri_shim_oci::{CpuSet, Plan, PlanToken, Report, RunDir, RuntimeId};
+use cri_shim_oci::{CpuSet, Plan, Report, RunDir, RuntimeId};
 use cri_shim_proto::cri::{ContainerState, PodSandboxState, PodSandboxStatus};
 use serde::Serialize;
 use tonic::Status;
 
-use crate::calls::Planned;
 use crate::config::{Config, Mode};
 use crate::features::{assigned_range, isolation_demand, sent_mapping};
 use crate::node::Node;
-use crate::runtime::{Family, Profile, Runtime};
+use crate::plans::{Planned, Plans};
+use crate::runtime::{Family, Labels, Profile, Runtime};
 
 #[derive(Default, Serialize)]
 pub(super) struct Container {
@@ -46,6 +46,7 @@ pub(super) struct Survey<'a> {
     pub(super) config: &'a Config,
     pub(super) node: &'a Node,
     pub(super) run_dir: &'a RunDir,
+    pub(super) plans: &'a Plans,
 }
 
 impl Survey<'_> {
@@ -71,12 +72,8 @@ impl Survey<'_> {
                 let Some(running) = runtime.running(&id).await? else {
                     continue;
                 };
-                let planned = Planned::find(self.run_dir, &member.id, &member.labels);
-                let mut container = self.read(
-                    planned.ok().flatten().map(|p| p.token),
-                    &id,
-                    &running.cgroups_path,
-                );
+                let planned = self.plans.find(&member.id, &member.labels);
+                let mut container = self.read(planned.ok().flatten(), &id, &running.cgroups_path);
                 container.kernel.host_ids = running.pid.and_then(host_ids);
                 container.name = member.metadata.clone().unwrap_or_default().name;
                 (container.pod, container.sandbox_id) = (pod.clone(), sandbox.id.clone());
@@ -97,7 +94,7 @@ impl Survey<'_> {
         let read = |id: &RuntimeId| {
             let receipt = self.run_dir.receipt(id).ok().flatten().unwrap_or_default();
             self.read(
-                self.run_dir.binding(id).ok().flatten(),
+                self.plans.find(id.as_str(), &Labels::new()).ok().flatten(),
                 id,
                 &receipt.cgroups_path,
             )
@@ -105,7 +102,7 @@ impl Survey<'_> {
         bound.iter().map(read).collect()
     }
 
-    fn read(&self, token: Option<PlanToken>, id: &RuntimeId, cgroups_path: &str) -> Container {
+    fn read(&self, planned: Option<Planned>, id: &RuntimeId, cgroups_path: &str) -> Container {
         let cgroups = &self.node.cgroups;
         let text = |limit: Option<u64>| limit.map_or("max".to_owned(), |bytes| bytes.to_string());
         let mut container = Container {
@@ -117,7 +114,7 @@ impl Survey<'_> {
             },
             ..Container::default()
         };
-        match token.map(|token| self.run_dir.plan(token)) {
+        match planned.map(|planned| self.plans.read(&planned)) {
             None => {}
             Some(Err(error)) => container.findings.push(error.to_string()),
             Some(Ok(plan)) => {
@@ -134,8 +131,14 @@ impl Survey<'_> {
                 let unverified = unverified
                     .map(|reason| format!("unverified: {reason}"))
                     .collect();
-                container.findings =
-                    [now.unheld, now.changed, unverified, plan.unenforced.clone()].concat();
+                container.findings = [
+                    at_start.lacking,
+                    now.unheld,
+                    now.changed,
+                    unverified,
+                    plan.unenforced.clone(),
+                ]
+                .concat();
                 (container.pod, container.name) = (plan.pod.clone(), plan.container.clone());
                 container.plan = Some(plan);
             }

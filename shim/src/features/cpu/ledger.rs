@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use cri_shim_agent::cpu::{Rules, Topology};
-use cri_shim_oci::plan::{CpuRole, PLAN_LABEL};
+use cri_shim_oci::plan::CpuRole;
 use cri_shim_oci::state_file::{self, Lifetime};
-use cri_shim_oci::{CpuSet, RunDir, StateError};
+use cri_shim_oci::{CpuSet, StateError};
 use cri_shim_proto::cri::{Container, ContainerState};
 use serde::{Deserialize, Serialize};
 use tracing::{info, warn};
@@ -19,11 +19,13 @@ use crate::features::census::{Census, User};
 use crate::features::file_lock::FileLock;
 use crate::features::pools::Pool;
 use crate::holds::Holds;
+use crate::plans::Plans;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
 
 pub(super) struct Ledger {
-    run_dir: RunDir,
+    run_dir: PathBuf,
+    plans: Arc<Plans>,
     runtime: Arc<Runtime>,
     holds: Holds,
 }
@@ -81,9 +83,10 @@ pub(in crate::features) fn pool(run_dir: &Path) -> Result<Pool, Refusal> {
 }
 
 impl Ledger {
-    pub(super) fn new(run_dir: &Path, runtime: &Arc<Runtime>) -> Self {
+    pub(super) fn new(run_dir: &Path, runtime: &Arc<Runtime>, plans: &Arc<Plans>) -> Self {
         Self {
-            run_dir: RunDir::new(run_dir),
+            run_dir: run_dir.into(),
+            plans: Arc::clone(plans),
             runtime: Arc::clone(runtime),
             holds: Holds::default(),
         }
@@ -221,8 +224,8 @@ impl Ledger {
             return Ok(());
         }
         let holding = |container: &Container| {
-            let token = container.labels.get(PLAN_LABEL)?.parse().ok()?;
-            let planned = self.run_dir.plan(token).ok()?.cpus?;
+            let found = self.plans.find(&container.id, &container.labels).ok()??;
+            let planned = self.plans.read(&found).ok()?.cpus?;
             let holding = Holding {
                 cpus: planned.allowed,
                 ends_first: false,
@@ -243,11 +246,11 @@ impl Ledger {
     }
 
     fn path(&self) -> PathBuf {
-        self.run_dir.path().join(FILE)
+        self.run_dir.join(FILE)
     }
 
     async fn lock(&self) -> Result<FileLock, Refusal> {
-        FileLock::take(&self.run_dir.path().join("cpus.lock")).await
+        FileLock::take(&self.run_dir.join("cpus.lock")).await
     }
 
     fn read(&self) -> Result<Option<Record>, StateError> {

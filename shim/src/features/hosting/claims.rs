@@ -23,6 +23,7 @@ use crate::features::census::{Census, User};
 use crate::holds::{Holds, lock};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
+use crate::threads::DISK;
 
 /// Only a driver's own readiness waits for this: each prepare scans the folder too.
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
@@ -40,18 +41,18 @@ pub(super) struct Claims {
 
 impl Claims {
     pub(super) fn start(registry: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Arc<Self> {
-        if let Err(error) = state_file::create_dir(&registry) {
-            warn!(%error, "DRA drivers cannot register yet");
-        }
         let claims = Arc::new(Self {
-            drivers: Drivers::new(registry),
+            drivers: Drivers::new(registry.clone()),
             runtime: Arc::clone(runtime),
             store: Store::new(config),
             holds: Holds::default(),
             leaving: Mutex::default(),
         });
         let scanner = Arc::clone(&claims);
-        tokio::spawn(async move {
+        DISK.spawn(async move {
+            if let Err(error) = state_file::create_dir(&registry) {
+                warn!(%error, "DRA drivers cannot register yet");
+            }
             loop {
                 scanner.drivers.scan().await;
                 sleep(SCAN_INTERVAL).await;
@@ -81,13 +82,13 @@ impl Claims {
         if let Some(devices) = self.store.prepared(&record) {
             let names = cdi_devices(devices, used)?;
             if is_new_user {
-                slot.write(&record).await?;
+                slot.write(&record)?;
             }
             return Ok(names);
         }
 
         let driver = self.drivers.connect(&claim.driver).await?;
-        slot.write(&record).await?;
+        slot.write(&record)?;
         reservation.outcome = Outcome::Unknown;
         let answer = driver.prepare(claim).await;
         if !matches!(answer, Err(PluginError::Silent { .. })) {
@@ -95,7 +96,7 @@ impl Claims {
         }
         let devices = answer?;
         self.store.set_prepared(&mut record, devices.clone());
-        slot.write(&record).await?;
+        slot.write(&record)?;
         info!(%claim, driver = claim.driver, "prepared");
         cdi_devices(&devices, used)
     }
@@ -107,7 +108,7 @@ impl Claims {
                 && let Some(was_created @ false) = record.users.get_mut(user)
             {
                 *was_created = true;
-                slot.write(&record).await?;
+                slot.write(&record)?;
             }
         }
         Ok(())
@@ -127,7 +128,7 @@ impl Claims {
         }
         let mut result = Ok(());
         for slot in slots {
-            let update = async {
+            let update = || {
                 let Some(mut record) = slot.read()? else {
                     return Ok(());
                 };
@@ -136,14 +137,14 @@ impl Claims {
                     (record.users).retain(|user, was_created| census.keeps(user, was_created));
                 }
                 if record.users != before {
-                    slot.write(&record).await?;
+                    slot.write(&record)?;
                 }
                 if record.users.is_empty() && lock(&self.leaving).insert(slot.key.clone()) {
-                    tokio::spawn(Arc::clone(self).unprepare_until_done(slot.key.clone()));
+                    DISK.spawn(Arc::clone(self).unprepare_until_done(slot.key.clone()));
                 }
                 Ok(())
             };
-            result = result.and(update.await);
+            result = result.and(update());
         }
         result
     }
@@ -166,7 +167,7 @@ impl Claims {
         };
         // Even a failed attempt may undo part of it.
         if record.prepared.take().is_some() {
-            slot.write(&record).await?;
+            slot.write(&record)?;
         }
         let claim = &record.claim;
         let driver = self.drivers.connect(&claim.driver).await?;

@@ -8,7 +8,7 @@ use cri_shim_agent::plugins::{DevicePlugins, Grant, Plugin, Shortage};
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{self, Lifetime};
 use serde::{Deserialize, Serialize};
-use tracing::info;
+use tracing::{debug, info, warn};
 
 use super::registration;
 use crate::config::Config;
@@ -19,6 +19,7 @@ use crate::features::pools::Pool;
 use crate::holds::Holds;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
+use crate::threads::DISK;
 
 const FOLDER: &str = "devices";
 
@@ -26,6 +27,8 @@ pub(super) struct Devices {
     plugins: Arc<DevicePlugins>,
     runtime: Arc<Runtime>,
     dir: PathBuf,
+    /// In `state_dir`, so that no device is given twice after `run_dir` is wiped.
+    copies: PathBuf,
     holds: Holds,
 }
 
@@ -73,7 +76,7 @@ pub(in crate::features) fn pools(run_dir: &Path) -> Result<BTreeMap<String, Pool
 impl Devices {
     pub(super) fn start(plugin_dir: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Self {
         let plugins = Arc::new(DevicePlugins::new(plugin_dir.clone()));
-        tokio::spawn(registration::serve_forever(
+        DISK.spawn(registration::serve_forever(
             plugin_dir,
             Arc::clone(&plugins),
         ));
@@ -81,6 +84,7 @@ impl Devices {
             plugins,
             runtime: Arc::clone(runtime),
             dir: config.run_dir.join(FOLDER),
+            copies: config.state_dir.join(FOLDER),
             holds: Holds::default(),
         }
     }
@@ -97,7 +101,9 @@ impl Devices {
     ) -> Result<Grant, Refusal> {
         // So that what a pod gave up a moment ago is free, and a failed create is forgotten.
         self.reconcile().await?;
+        let lock = self.lock().await?;
         reservation.holds.push(user.hold(&self.holds));
+        drop(lock);
         let mut merged = Grant::default();
         for (resource, &count) in counts {
             let grant = self.allocate_one(user, resource, count).await?;
@@ -208,7 +214,8 @@ impl Devices {
     }
 
     pub(super) async fn reconcile(&self) -> Result<(), Refusal> {
-        let files = record_files(&self.dir)?;
+        let mut files = record_files(&self.dir)?;
+        files.extend(record_files(&self.copies).unwrap_or_default());
         if files.is_empty() {
             return Ok(());
         }
@@ -216,6 +223,7 @@ impl Devices {
         let mut census = Census::take(&self.runtime, sandboxes).await?;
 
         let _lock = self.lock().await?;
+        self.restore(&census)?;
         let mut records = Vec::new();
         for (sandbox, path) in record_files(&self.dir)? {
             match self.read(&sandbox) {
@@ -245,6 +253,21 @@ impl Devices {
         Ok(())
     }
 
+    /// Puts back the records of running pods that `run_dir` has lost.
+    fn restore(&self, census: &Census) -> Result<(), StateError> {
+        for (sandbox, copy) in record_files(&self.copies).unwrap_or_default() {
+            if census.has_ended(&sandbox) {
+                let _ = state_file::remove(&copy);
+            } else if !self.path(&sandbox).exists()
+                && let Ok(Some(record)) = state_file::read(&copy)
+            {
+                self.write(&sandbox, &record)?;
+                warn!(sandbox, "restored its lost record of devices");
+            }
+        }
+        Ok(())
+    }
+
     async fn lock(&self) -> Result<FileLock, Refusal> {
         FileLock::take(&self.dir.join("lock")).await
     }
@@ -258,9 +281,17 @@ impl Devices {
     }
 
     fn write(&self, sandbox: &str, record: &Record) -> Result<(), StateError> {
-        match record.users.is_empty() {
-            true => state_file::remove(&self.path(sandbox)),
-            false => state_file::write(&self.path(sandbox), record, Lifetime::UntilReboot),
+        let write = |dir: &Path| {
+            let path = dir.join(format!("{sandbox}.json"));
+            match record.users.is_empty() {
+                true => state_file::remove(&path),
+                false => state_file::create_dir(dir)
+                    .and_then(|()| state_file::write(&path, record, Lifetime::UntilReboot)),
+            }
+        };
+        if let Err(error) = write(&self.copies) {
+            debug!(%error, "cannot keep a copy of a record of devices");
         }
+        write(&self.dir)
     }
 }

@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use cri_shim_agent::id_range::{Claim, HostIds, Source};
 use cri_shim_proto::cri::{PodSandbox, PodSandboxMetadata, PodSandboxState};
+use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 use tracing::warn;
 
@@ -16,6 +17,7 @@ use crate::runtime::Runtime;
 
 /// For one sandbox's status. A broken sandbox must not keep all new pods from starting.
 const PATIENCE: Duration = Duration::from_secs(2);
+const STATUSES_AT_ONCE: usize = 32;
 
 /// The runtime's sandboxes at one moment.
 pub(super) struct Listing {
@@ -60,13 +62,27 @@ impl Census {
             true => self.stillborn(&sandboxes).await?,
             false => HashSet::new(),
         };
+        let is_asked = |sandbox: &&PodSandbox| {
+            with_agents
+                && assigned_range(&sandbox.labels).is_none()
+                && !stillborn.contains(&sandbox.id)
+        };
+        let asked = stream::iter(sandboxes.iter().filter(is_asked));
+        asked
+            .for_each_concurrent(STATUSES_AT_ONCE, |sandbox| self.learn(&sandbox.id))
+            .await;
         for sandbox in &sandboxes {
             let pod = owner(sandbox.metadata.as_ref());
             listing.pods.insert(pod.clone());
             let (source, held) = match assigned_range(&sandbox.labels) {
                 Some(range) => (Source::Shim, vec![range.into()]),
-                None if !with_agents || stillborn.contains(&sandbox.id) => continue,
-                None => (Source::Agent, self.agents_ids(&sandbox.id).await),
+                None => (
+                    Source::Agent,
+                    lock(&self.agents_ids)
+                        .get(&sandbox.id)
+                        .cloned()
+                        .unwrap_or_default(),
+                ),
             };
             listing.claims.extend(held.into_iter().map(|ids| Claim {
                 ids,
@@ -97,17 +113,16 @@ impl Census {
         Ok(suspects)
     }
 
-    async fn agents_ids(&self, id: &str) -> Vec<HostIds> {
-        if let Some(known) = lock(&self.agents_ids).get(id) {
-            return known.clone();
+    async fn learn(&self, id: &str) {
+        if lock(&self.agents_ids).contains_key(id) {
+            return;
         }
         let Ok(Ok(status)) = timeout(PATIENCE, self.runtime.sandbox(id)).await else {
             warn!(id, "cannot learn a sandbox's host ids; going by the files");
-            return Vec::new();
+            return;
         };
         let mapping = status.and_then(|status| sent_mapping(status.namespace_options()));
         let ids = mapping.as_ref().map(host_ids).unwrap_or_default();
-        lock(&self.agents_ids).insert(id.into(), ids.clone());
-        ids
+        lock(&self.agents_ids).insert(id.into(), ids);
     }
 }

@@ -26,7 +26,7 @@ impl Feature for FollowSandbox {
         pod: Pod<'_>,
         container: &ContainerConfig,
         plan: &mut Plan,
-        reservation: &mut Reservation,
+        _: &mut Reservation,
     ) -> Result<(), Refusal> {
         let Some(own) = sandbox_mapping(pod).filter(|_| must_follow(pod, container)) else {
             return Ok(());
@@ -39,8 +39,8 @@ impl Feature for FollowSandbox {
                     describe(&own)
                 )));
             }
-            Some(sent) if pod.range.is_none() => as_sent(pod, container, sent, reservation).await?,
-            _ => supplied(pod, container, own, reservation).await?,
+            Some(sent) if pod.range.is_none() => as_sent(pod, container, sent).await?,
+            _ => supplied(pod, container, own).await?,
         });
         Ok(())
     }
@@ -75,12 +75,11 @@ pub(super) async fn as_sent(
     pod: Pod<'_>,
     container: &ContainerConfig,
     sent: IdMapping,
-    reservation: &mut Reservation,
 ) -> Result<UserNamespace, Refusal> {
     let mounts = host_paths(container)
         .filter(|mount| !mount.uid_mappings.is_empty())
         .map(|mount| (mount, mapping(&mount.uid_mappings, &mount.gid_mappings)));
-    plan(pod, container, sent, mounts.collect(), reservation).await
+    plan(pod, container, sent, mounts.collect()).await
 }
 
 /// The plan for a request into which the shim writes `mapping`, for every mount too.
@@ -88,14 +87,13 @@ pub(super) async fn supplied(
     pod: Pod<'_>,
     container: &ContainerConfig,
     mapping: IdMapping,
-    reservation: &mut Reservation,
 ) -> Result<UserNamespace, Refusal> {
     obstacles::container(container)?;
     let mounts = host_paths(container).map(|mount| (mount, mapping.clone()));
     let mounts = mounts.collect();
     Ok(UserNamespace {
         assigned: true,
-        ..plan(pod, container, mapping, mounts, reservation).await?
+        ..plan(pod, container, mapping, mounts).await?
     })
 }
 
@@ -110,7 +108,6 @@ async fn plan(
     container: &ContainerConfig,
     mapping: IdMapping,
     mounts: Vec<(&Mount, IdMapping)>,
-    reservation: &mut Reservation,
 ) -> Result<UserNamespace, Refusal> {
     obstacles::runtime(pod)?;
     obstacles::container_ids(container, &mapping)?;
@@ -118,11 +115,7 @@ async fn plan(
     let mounts_by_wrapper = volumes::wrapper_maps(pod, &volumes).await?;
     // Another kind of handler may not hand the mounts to this kernel at all.
     if pod.is_verifiable() && !volumes.is_empty() {
-        let check = volumes::check_filesystems(&volumes);
-        match pod.dry_run {
-            true => check.await?,
-            false => reservation.checks.push(check),
-        }
+        volumes::check_filesystems(&volumes).await?;
     }
     let mapped = |(mount, mapping): (&Mount, IdMapping)| MappedMount {
         path: mount.container_path.clone(),

@@ -4,7 +4,6 @@ use cri_shim_proto::cri::Mount;
 use tracing::{debug, info};
 
 use crate::features::Pod;
-use crate::features::reservation::Check;
 use crate::refusal::Refusal;
 use crate::runtime::mount_probe::{self, PATIENCE, Verdict};
 
@@ -38,12 +37,12 @@ pub(super) async fn wrapper_maps(pod: Pod<'_>, volumes: &[&Mount]) -> Result<boo
 }
 
 /// Refuses a volume that the kernel will not map. One that it could not be asked about is left
-/// to the runtime and the read-back. The kernel is asked at once, not when this is awaited.
-pub(super) fn check_filesystems(volumes: &[&Mount]) -> Check {
+/// to the runtime and the read-back.
+pub(super) async fn check_filesystems(volumes: &[&Mount]) -> Result<(), Refusal> {
     let paths = |mount: &&Mount| (mount.container_path.clone(), mount.host_path.clone());
     let volumes = Vec::from_iter(volumes.iter().map(paths));
     let verdicts = mount_probe::ask(volumes.iter().map(|(_, source)| source.into()).collect());
-    Box::pin(async move { judge(&volumes, verdicts.await) })
+    judge(&volumes, verdicts.await)
 }
 
 fn judge(volumes: &[(String, String)], verdicts: Vec<Verdict>) -> Result<(), Refusal> {

@@ -3,7 +3,6 @@
 use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use cri_shim_agent::plugins::{Claim, PreparedDevice};
 use cri_shim_oci::StateError;
@@ -13,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::config::Config;
 use crate::features::census::{User, record_files};
 use crate::features::file_lock::FileLock;
-use crate::refusal::{Refusal, blocking};
+use crate::refusal::Refusal;
 
 pub(super) struct Store {
     records: PathBuf,
@@ -39,7 +38,7 @@ pub(super) struct Prepared {
 pub(super) struct Slot {
     pub(super) key: String,
     path: PathBuf,
-    lock: Arc<FileLock>,
+    _lock: FileLock,
 }
 
 /// Neither part can hold an underscore or a slash.
@@ -105,7 +104,7 @@ impl Store {
         Slot {
             key: key.to_owned(),
             path: self.records.join(format!("{key}.json")),
-            lock: Arc::new(lock),
+            _lock: lock,
         }
     }
 }
@@ -115,15 +114,9 @@ impl Slot {
         state_file::read(&self.path)
     }
 
-    pub(super) async fn write(&self, record: &Record) -> Result<(), Refusal> {
-        // The write goes on if the caller hangs up, and so must the lock.
-        let (lock, path, record) = (Arc::clone(&self.lock), self.path.clone(), record.clone());
-        let write = move || {
-            let _lock = lock;
-            path.parent().map(state_file::create_dir).transpose()?;
-            state_file::write(&path, &record, Lifetime::Permanent)
-        };
-        Ok(blocking(write).await??)
+    pub(super) fn write(&self, record: &Record) -> Result<(), StateError> {
+        self.path.parent().map(state_file::create_dir).transpose()?;
+        state_file::write(&self.path, record, Lifetime::Permanent)
     }
 
     pub(super) fn remove(&self) -> Result<(), StateError> {

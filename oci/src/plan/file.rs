@@ -1,0 +1,52 @@
+//! A plan as a file. A reader that does not know all of its parts refuses it, since it would
+//! otherwise start the container without them.
+
+use std::path::Path;
+
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::Plan;
+use crate::state_file::{self, Lifetime, StateError};
+
+impl Plan {
+    pub(crate) fn write(&self, path: &Path) -> Result<(), StateError> {
+        state_file::write(path, self, Lifetime::UntilReboot)
+    }
+
+    pub(crate) fn read(path: &Path) -> Result<Option<Self>, StateError> {
+        let Some(stored) = state_file::read::<Value>(path)? else {
+            return Ok(None);
+        };
+        let damaged = |cause| StateError::Damaged {
+            path: path.to_owned(),
+            cause,
+        };
+        let plan = Self::deserialize(&stored).map_err(damaged)?;
+        match unknown_part(&stored, &serde_json::to_value(&plan).map_err(damaged)?) {
+            Some(part) => Err(StateError::UnknownPart {
+                path: path.to_owned(),
+                part,
+            }),
+            None => Ok(Some(plan)),
+        }
+    }
+}
+
+/// A key of `stored` that did not survive parsing. serde's own check cannot see into flattened types.
+fn unknown_part(stored: &Value, understood: &Value) -> Option<String> {
+    match (stored, understood) {
+        (Value::Object(stored), _) => stored.iter().find_map(|(key, value)| {
+            let is_empty = value.is_null() || value.as_array().is_some_and(Vec::is_empty);
+            match understood.get(key) {
+                Some(understood) => {
+                    unknown_part(value, understood).map(|part| format!("{key}.{part}"))
+                }
+                None => (!is_empty).then(|| key.clone()),
+            }
+        }),
+        (Value::Array(stored), Value::Array(understood)) => (stored.iter().zip(understood))
+            .find_map(|(item, understood)| unknown_part(item, understood)),
+        _ => None,
+    }
+}
