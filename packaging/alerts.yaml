@@ -43,7 +43,20 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: The configuration file on {{ $labels.instance }} is bad; an earlier one is in force
+      summary: The configuration file on {{ $labels.instance }} is bad, empty or missing; an earlier one is in force
+  - alert: CriShimConfigCopyMissing
+    expr: cri_shim_config_copy_is_missing == 1
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: The last good configuration cannot be saved on {{ $labels.instance }}; check its state_dir
+  - alert: CriShimUnisolatedPods
+    expr: cri_shim_unisolated_pods{mode="enforce"} > 0
+    for: 10m
+    labels: {severity: critical}
+    annotations:
+      summary: Pods that the policy covers run as host root on {{ $labels.instance }}
+      description: They predate the policy. `cri-shim status` lists which to re-create.
   - alert: CriShimPodWatchFailing
     expr: cri_shim_pod_watch_is_failing == 1
     for: 10m

@@ -4,7 +4,7 @@ use std::error::Error;
 use std::hint::black_box;
 use std::time::Instant;
 
-use cri_shim_agent::id_range::{Book, Claim, Source, subordinate_ids};
+use cri_shim_agent::id_range::{Book, Claim, Demand, Source, subordinate_ids};
 
 const PODS: usize = 1000;
 const ROUNDS: usize = 2000;
@@ -19,7 +19,7 @@ fn main() -> Result<(), Box<dyn Error>> {
         let users = black_box("alice:100000:65536\nkubelet:268435456:7208960\n");
         let reserved: Vec<_> = subordinate_ids(users).collect();
         book.insert(Claim {
-            ids: book.choose(&pod, pool, &reserved)?.into(),
+            ids: book.choose(Demand::new(&pod, pool), &reserved)?.into(),
             pod: pod.clone(),
             source: Source::Shim,
         });

@@ -9,7 +9,7 @@ use std::str::FromStr;
 use cri_shim_oci::plan::{IdMapping, IdSpan};
 use serde::{Deserialize, Serialize};
 
-pub use self::book::{Book, Claim, Exhausted, Source};
+pub use self::book::{Book, Claim, Demand, Exhausted, Source};
 pub use self::host_ids::{HostIds, subordinate_ids};
 
 /// Enough for every id that images commonly use, `nobody` included.

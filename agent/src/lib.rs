@@ -2,6 +2,7 @@
 //! [`pods`] do I/O.
 
 pub mod cpu;
+pub mod host_paths;
 pub mod id_range;
 pub mod plugins;
 pub mod pods;

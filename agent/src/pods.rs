@@ -1,5 +1,6 @@
 //! What only a pod's manifest tells: requests, priority and the kinds of its containers.
 
+mod failure;
 pub mod manifest;
 mod watch;
 

@@ -1,5 +1,7 @@
 //! Sizes and CPU amounts in Kubernetes' quantity notation.
 
+use std::num::IntErrorKind;
+
 #[derive(Debug, thiserror::Error, PartialEq, Eq)]
 pub enum QuantityError {
     #[error(
@@ -20,17 +22,35 @@ pub fn parse_millis(text: &str) -> Result<u64, QuantityError> {
     scaled(text, 3).ok_or_else(|| QuantityError::Cpu(text.chars().take(40).collect()))
 }
 
+/// For what the API server has accepted, however large: past 2⁶³ − 1 it counts as that.
+pub(crate) fn saturating(
+    parse: fn(&str) -> Result<u64, QuantityError>,
+    text: &str,
+) -> Result<u64, QuantityError> {
+    parse(text).or_else(|error| {
+        exact(text.trim(), 0)
+            .map(|_| i64::MAX.unsigned_abs())
+            .ok_or(error)
+    })
+}
+
 fn scaled(text: &str, decimals: i32) -> Option<u64> {
     let value = i64::try_from(exact(text.trim(), decimals)?).ok()?;
     Some(value.unsigned_abs())
 }
 
+/// `None` if it is no quantity. It stops at the largest `u128`.
 fn exact(text: &str, decimals: i32) -> Option<u128> {
     let text = text.strip_prefix('+').unwrap_or(text);
     let suffix = text.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
     let number = text.strip_suffix(suffix)?;
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    let digits: u128 = [whole, fraction].concat().parse().ok()?;
+    let digits = match [whole, fraction].concat().parse::<u128>() {
+        Err(error) if *error.kind() == IntErrorKind::PosOverflow && fraction.is_empty() => {
+            u128::MAX
+        }
+        digits => digits.ok()?,
+    };
 
     let (power_of_two, power_of_ten): (u32, i32) = match suffix {
         "Ki" => (10, 0),
@@ -52,12 +72,12 @@ fn exact(text: &str, decimals: i32) -> Option<u128> {
         exponent => (0, exponent.strip_prefix(['e', 'E'])?.parse().ok()?),
     };
     let power_of_ten = power_of_ten.checked_add(decimals - i32::try_from(fraction.len()).ok()?)?;
-    let scale = 10_u128.checked_pow(power_of_ten.unsigned_abs())?;
-    let value = digits.checked_mul(1 << power_of_two)?;
-    match power_of_ten {
-        ..0 => Some(value.div_ceil(scale)),
-        _ => value.checked_mul(scale),
-    }
+    let scale = 10_u128.saturating_pow(power_of_ten.unsigned_abs());
+    let value = digits.saturating_mul(1 << power_of_two);
+    Some(match power_of_ten {
+        ..0 if value < u128::MAX => value.div_ceil(scale),
+        _ => value.saturating_mul(scale),
+    })
 }
 
 #[cfg(test)]

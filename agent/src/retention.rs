@@ -25,6 +25,14 @@ struct Claim {
     decidable_from: Instant,
     /// [`Retention::expired`] has been told that something is reserved under this key.
     is_reserved: bool,
+    /// A call for it has come to this process.
+    was_called: bool,
+}
+
+impl Claim {
+    fn is_settled(&self, listed_at: Instant) -> bool {
+        self.calls_in_flight == 0 && self.decidable_from <= listed_at
+    }
 }
 
 impl<K> Default for Retention<K> {
@@ -43,8 +51,11 @@ impl<K: Eq + Hash + Clone> Retention<K> {
             calls_in_flight: 0,
             decidable_from: now,
             is_reserved: false,
+            was_called: true,
         };
-        self.0.entry(key).or_insert(claim).calls_in_flight += 1;
+        let claim = self.0.entry(key).or_insert(claim);
+        claim.calls_in_flight += 1;
+        claim.was_called = true;
     }
 
     /// Where nothing is ever reserved, nobody asks what has expired. Forgetting a key too soon
@@ -66,6 +77,14 @@ impl<K: Eq + Hash + Clone> Retention<K> {
         };
         claim.calls_in_flight -= 1;
         claim.decidable_from = claim.decidable_from.max(now + grace);
+    }
+
+    /// Whether a list that was asked for at `listed_at` shows all that this process's calls for
+    /// `key` have made.
+    pub fn is_settled(&self, key: &K, listed_at: Instant) -> bool {
+        self.0
+            .get(key)
+            .is_none_or(|claim| !claim.was_called || claim.is_settled(listed_at))
     }
 
     /// Of all `reserved` keys, those to free, given a list that was asked for at `listed_at`.
@@ -92,10 +111,10 @@ impl<K: Eq + Hash + Clone> Retention<K> {
                 calls_in_flight: 0,
                 decidable_from: listed_at + grace,
                 is_reserved: false,
+                was_called: false,
             });
             let is_repeat = std::mem::replace(&mut claim.is_reserved, true);
-            let is_decidable = claim.calls_in_flight == 0 && claim.decidable_from <= listed_at;
-            if !listed && is_decidable && !is_repeat {
+            if !listed && claim.is_settled(listed_at) && !is_repeat {
                 expired.push(key);
             }
         }

@@ -20,7 +20,7 @@ impl SpecVersion {
     pub(crate) const OLDEST: Self = Self::new(0, 3, 0);
 
     /// The published versions that this crate reads.
-    pub(crate) const SUPPORTED: [Self; 8] = [
+    pub(crate) const SUPPORTED: [Self; 9] = [
         Self::OLDEST,
         Self::new(0, 4, 0),
         Self::new(0, 5, 0),
@@ -29,6 +29,7 @@ impl SpecVersion {
         Self::new(0, 8, 0),
         Self::new(1, 0, 0),
         Self::new(1, 1, 0),
+        Self::new(1, 1, 1),
     ];
 
     pub const fn new(major: u32, minor: u32, patch: u32) -> Self {

@@ -34,6 +34,19 @@ impl Pod {
         self
     }
 
+    /// Leaves the host name as it is. A pod in the node's network must have none.
+    pub fn name(mut self, name: &str) -> Self {
+        self.config["metadata"]["name"] = name.into();
+        self
+    }
+
+    /// What all of its containers may use together.
+    pub fn whole_cpus(mut self, count: u32) -> Self {
+        self.config["linux"]["resources"] =
+            json!({"cpu_shares": count * 1024, "cpu_quota": count * 100_000});
+        self
+    }
+
     pub fn namespace(mut self, namespace: &str) -> Self {
         self.config["metadata"]["namespace"] = namespace.into();
         self

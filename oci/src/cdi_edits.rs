@@ -14,12 +14,17 @@ use cri_shim_cdi::{ContainerEdits, Hook, NetDevice};
 use oci_spec::runtime as oci;
 use serde_json::{Value, json};
 
+use crate::OciRuntime;
 use crate::json::{Malformed, array_at, object_at};
 
 /// Applies every edit to a whole `config.json`. After an error the document is half edited.
-pub(crate) fn apply(config: &mut Value, edits: &ContainerEdits) -> Result<(), Malformed> {
+pub(crate) fn apply(
+    config: &mut Value,
+    edits: &ContainerEdits,
+    oci_runtime: Option<OciRuntime>,
+) -> Result<(), Malformed> {
     apply_as_reference(config, edits)?;
-    if mounts::maps_ids(config) {
+    if mounts::maps_ids(config) && oci_runtime != Some(OciRuntime::Crun) {
         nodes::bind_renamed(config, &edits.device_nodes)?;
     }
     Ok(())

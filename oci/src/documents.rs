@@ -9,17 +9,35 @@ use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
 use serde_json::{Value, json};
 
 use crate::json::{Malformed, array_at, object_at};
-use crate::plan::{CpuRole, Cpus, IdSpan, SWAP_MAX, SwapControl, TRIPWIRE, UserNamespace};
-use crate::{CpuSet, Plan, RuntimeId, cdi_edits};
+use crate::plan::{
+    CpuRole, Cpus, IdMapping, IdSpan, SWAP_MAX, SwapControl, TRIPWIRE, UserNamespace,
+};
+use crate::{CpuSet, OciRuntime, Plan, RuntimeId, cdi_edits};
 
 /// Files that containerd binds into every container. Its 2.x maps them; 1.7 does not.
 const SANDBOX_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+
+/// Whether this `config.json` puts its container into a user namespace of these ids.
+pub fn has_user_namespace(config: &Value, mapping: &IdMapping) -> bool {
+    let linux = &config["linux"];
+    let mut namespaces = linux["namespaces"].as_array().into_iter().flatten();
+    let Some(user) = namespaces.find(|namespace| namespace["type"] == "user") else {
+        return false;
+    };
+    let agrees = |key: &str, spans| match &linux[key] {
+        // One that is joined has its ids already.
+        Value::Null => user["path"].is_string(),
+        stated => *stated == json!(oci_mappings(spans)),
+    };
+    agrees("uidMappings", &mapping.uids) && agrees("gidMappings", &mapping.gids)
+}
 
 /// Edits `config.json`.
 pub(crate) fn edit_config(
     config: &mut Value,
     plan: &Plan,
     id: &RuntimeId,
+    oci_runtime: Option<OciRuntime>,
 ) -> Result<(), Malformed> {
     if plan.needs_wrapper() {
         array_at(config, &["mounts"])?.retain(|mount| mount["destination"] != TRIPWIRE);
@@ -27,8 +45,15 @@ pub(crate) fn edit_config(
     if let Some(user_namespace) = plan.wrapper_mounts() {
         map_mounts(config, user_namespace, id)?;
     }
+    if let Some(user_namespace) = plan
+        .user_namespace
+        .as_ref()
+        .filter(|n| n.unmaps_image_volumes)
+    {
+        unmap_image_volumes(config, &user_namespace.mapping, id)?;
+    }
     if let Some(edits) = plan.wrapper_devices() {
-        cdi_edits::apply(config, edits)?;
+        cdi_edits::apply(config, edits, oci_runtime)?;
     }
     limit_swap(config, &["linux", "resources"], plan)?;
     if let Some(cpus) = plan.imposed_cpus() {
@@ -68,7 +93,7 @@ fn limit_swap(document: &mut Value, resources: &[&str], plan: &Plan) -> Result<(
     let Some(swap) = plan.held_swap() else {
         return Ok(());
     };
-    let is_ours = plan.imposed_swap().is_some();
+    let is_ours = plan.imposed_swap().is_some() || swap.is_at_ceiling();
     let memory = object_at(document, resources)?.get_mut("memory");
     let memory = memory.and_then(Value::as_object_mut);
     if swap.control != SwapControl::V2 {
@@ -105,20 +130,26 @@ fn unreserved(sent: Option<&Value>, cpus: &Cpus) -> Result<Option<CpuSet>, Malfo
 }
 
 fn map_mounts(config: &mut Value, plan: &UserNamespace, id: &RuntimeId) -> Result<(), Malformed> {
-    let image_volumes = format!("/containers/{id}/volumes/");
     for mount in array_at(config, &["mounts"])? {
         let Value::Object(mount) = mount else {
             return Err(Malformed::new(&["mounts"], "a list of objects"));
         };
         let text = |key| mount.get(key).and_then(Value::as_str).unwrap_or_default();
         let destination = Path::new(text("destination"));
+        if plan
+            .unmapped
+            .iter()
+            .any(|path| destination == Path::new(path))
+        {
+            continue;
+        }
         let planned = plan
             .mounts
             .iter()
             .find(|m| destination == Path::new(&m.path));
         let source = text("source");
         let made_by_runtime = SANDBOX_FILES.iter().any(|f| destination == Path::new(f))
-            || (source.contains(&image_volumes) && !is_shifted(source, &plan.mapping.uids));
+            || (is_image_volume(source, id) && !is_shifted(source, &plan.mapping.uids));
         let mapping = match planned {
             Some(planned) => &planned.mapping,
             None if made_by_runtime => &plan.mapping,
@@ -130,7 +161,31 @@ fn map_mounts(config: &mut Value, plan: &UserNamespace, id: &RuntimeId) -> Resul
     Ok(())
 }
 
-/// containerd 1.7 fills an image's volume from its chowned copy of the image, owners included.
+fn unmap_image_volumes(
+    config: &mut Value,
+    mapping: &IdMapping,
+    id: &RuntimeId,
+) -> Result<(), Malformed> {
+    for mount in array_at(config, &["mounts"])?
+        .iter_mut()
+        .filter_map(Value::as_object_mut)
+    {
+        let source = mount
+            .get("source")
+            .and_then(Value::as_str)
+            .unwrap_or_default();
+        if is_image_volume(source, id) && is_shifted(source, &mapping.uids) {
+            mount.retain(|key, _| key != "uidMappings" && key != "gidMappings");
+        }
+    }
+    Ok(())
+}
+
+fn is_image_volume(source: &str, id: &RuntimeId) -> bool {
+    source.contains(&format!("/containers/{id}/volumes/"))
+}
+
+/// Before 2.1.5, containerd fills an image's volume from a shifted view of the image, owners included.
 /// Mapped on top of that, the files would belong to nobody.
 fn is_shifted(source: &str, uids: &[IdSpan]) -> bool {
     let holds = |span: &IdSpan, uid| span.host <= uid && u64::from(uid) < span.host_end();
@@ -164,9 +219,9 @@ mod tests {
 
     fn edited(mut config: Value, plan: &Plan) -> Value {
         let id = "c1".parse().unwrap();
-        edit_config(&mut config, plan, &id).unwrap();
+        edit_config(&mut config, plan, &id, None).unwrap();
         let once = config.clone();
-        edit_config(&mut config, plan, &id).unwrap();
+        edit_config(&mut config, plan, &id, None).unwrap();
         assert_eq!(config, once, "a second pass changed it");
         config
     }

@@ -6,6 +6,7 @@
 mod file;
 mod limits;
 
+use std::collections::BTreeMap;
 use std::fmt;
 
 use cri_shim_cdi::{ContainerEdits, DeviceName};
@@ -19,6 +20,9 @@ pub const PLAN_LABEL: &str = "cri-shim/plan";
 /// Where the shim asks for a mount that no OCI runtime accepts, when a plan needs the wrapper.
 /// The wrapper removes it, so a container that bypasses the wrapper fails before it runs any code.
 pub const TRIPWIRE: &str = "/proc/cri-shim-oci-did-not-run";
+
+/// In the error for a container that the runtime would put outside its pod's user namespace.
+pub const LOST_USER_NAMESPACE: &str = "the runtime has lost its pod's user namespace";
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Plan {
@@ -71,6 +75,15 @@ pub struct UserNamespace {
     pub mounts: Vec<MappedMount>,
     /// The runtime cannot map mounts, so the wrapper does.
     pub mounts_by_wrapper: bool,
+    /// The mounts of the node's own files, which the pod may read and must not be root on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmapped: Vec<String>,
+    /// The runtime would shift the owners of the image's volumes twice, so the wrapper steps in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unmaps_image_volumes: bool,
+    /// Where the request's host paths lead, for those that are links. Only the request needs it.
+    #[serde(skip)]
+    pub real_paths: BTreeMap<String, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,14 +115,22 @@ impl Plan {
 
     /// Whether the container would lack something if the wrapper did not run.
     pub fn needs_wrapper(&self) -> bool {
-        self.wrapper_devices().is_some() || self.wrapper_mounts().is_some()
+        self.wrapper_devices().is_some()
+            || self.wrapper_mounts().is_some()
+            || self
+                .user_namespace
+                .as_ref()
+                .is_some_and(|n| n.unmaps_image_volumes)
     }
 
     /// Whether the container is the same with and without it.
     pub fn only_verifies(&self) -> bool {
         let injects = |devices: &Devices| devices.injected_by != Injector::Runtime;
         !(self.devices.as_ref().is_some_and(injects)
-            || self.user_namespace.as_ref().is_some_and(|n| n.assigned)
+            || self
+                .user_namespace
+                .as_ref()
+                .is_some_and(UserNamespace::changes_request)
             || self.needs_wrapper()
             || self.imposed_swap().is_some()
             || self.imposed_cpus().is_some())
@@ -157,6 +178,15 @@ impl Plan {
     }
 }
 
+impl UserNamespace {
+    pub fn changes_request(&self) -> bool {
+        self.assigned
+            || self.mounts_by_wrapper
+            || !self.unmapped.is_empty()
+            || !self.real_paths.is_empty()
+    }
+}
+
 impl IdSpan {
     /// The host id after the last one; wide, so that it cannot wrap.
     pub fn host_end(self) -> u64 {
@@ -192,6 +222,9 @@ impl fmt::Display for UserNamespace {
         let chooser = if self.assigned { "shim" } else { "agent" };
         let ids = joined(&self.mapping.uids, ", ");
         write!(f, "host ids {ids} (from the {chooser})")?;
+        if !self.unmapped.is_empty() {
+            write!(f, ", unmapped {}", joined(&self.unmapped, ", "))?;
+        }
         if self.mounts.is_empty() {
             return Ok(());
         }

@@ -24,7 +24,7 @@ pub struct Report {
     /// How it is outside its user namespace.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub unisolated: Vec<String>,
-    /// Planned devices and mounts that the container lacks.
+    /// Planned devices, mounts and exclusive CPUs that the container lacks.
     pub lacking: Vec<String>,
     /// Limits that the shim set and the kernel does not hold.
     pub unheld: Vec<String>,
@@ -61,6 +61,11 @@ impl Report {
         let mut report = Self::read_limits(plan, container.cgroups_path, cgroups);
         if plan.user_namespace.is_some() || plan.devices.is_some() {
             report.check("the process", |report| report.read_process(plan, container));
+        }
+        if let (Some(cpus), Some(pid)) = (plan.imposed_cpus(), container.pid) {
+            report.check("the CPU affinity", |report| {
+                report.read_affinity(cpus, pid, container, cgroups)
+            });
         }
         report
     }
@@ -120,6 +125,32 @@ impl Report {
             self.unisolated.clear();
             self.lacking.clear();
             return Err(exited());
+        }
+        Ok(())
+    }
+
+    /// A process keeps its parent's affinity within its cpuset, unless the OCI runtime resets it.
+    /// Any other narrowing is the container's own choice.
+    fn read_affinity(
+        &mut self,
+        cpus: &Cpus,
+        pid: u32,
+        container: &Whereabouts<'_>,
+        cgroups: &Cgroups,
+    ) -> io::Result<()> {
+        let Some(process) = if_present(Process::open(pid, container.id.as_str()))? else {
+            return Err(io::Error::other(Self::EXITED));
+        };
+        let (cpuset, own) = (cgroups.cpus(container.cgroups_path)?, process.affinity()?);
+        if own != cpuset && own == process.parents_affinity()?.shared_with(&cpuset) {
+            let findings = match cpus.role {
+                CpuRole::Exclusive => &mut self.lacking,
+                _ => &mut self.changed,
+            };
+            findings.push(format!(
+                "of its CPUs {cpuset} it may use only {own}, as it has inherited the runtime's \
+                 affinity; upgrade the OCI runtime, or install cri-shim-oci"
+            ));
         }
         Ok(())
     }
@@ -205,8 +236,10 @@ impl Report {
         // The kernel counts whole pages, and shows a limit past its largest count as `max`.
         let capped = |bytes: u64| bytes.min(i64::MAX.unsigned_abs());
         if capped(held.unwrap_or(u64::MAX)).abs_diff(capped(swap.bytes)) >= page {
+            let is_forbidden =
+                (swap.facts.ceiling).is_some_and(|most| held.unwrap_or(u64::MAX) > most);
             let held = held.map_or("unlimited".to_owned(), |bytes| format!("{bytes} bytes"));
-            let findings = if imposed {
+            let findings = if imposed || is_forbidden {
                 &mut self.unheld
             } else {
                 &mut self.changed
@@ -241,6 +274,8 @@ impl Report {
 #[cfg(test)]
 mod tests {
     use std::fs;
+    use std::io::{BufRead, BufReader};
+    use std::process::{Command, Stdio};
 
     use serde_json::{Value, json};
 
@@ -299,7 +334,7 @@ mod tests {
 
     #[test]
     fn an_exited_process_is_unverified() {
-        let mut child = std::process::Command::new("true").spawn().unwrap();
+        let mut child = Command::new("true").spawn().unwrap();
         let stat = format!("/proc/{}/stat", child.id());
         while !fs::read_to_string(&stat).unwrap().contains(") Z") {
             std::thread::yield_now();
@@ -347,6 +382,51 @@ mod tests {
         let finding = ["its swap is unlimited in place of 65636"];
         assert_eq!(read("qos_class", "max").unheld, finding);
         assert_eq!(read("agent", "max").changed, finding);
+    }
+
+    #[test]
+    fn swap_above_the_ceiling_is_a_fault_whoever_chose_the_value() {
+        let plan = plan(
+            "swap",
+            json!({"bytes": 0, "source": "agent", "facts": {"ceiling": 0}}),
+        );
+        assert_eq!(read_cgroup(&plan, "memory.swap.max", "max").unheld.len(), 1);
+    }
+
+    #[test]
+    fn an_inherited_affinity_is_a_fault_and_a_chosen_one_is_not() {
+        let dir = tempfile::tempdir().unwrap();
+        fs::write(dir.path().join("cpuset.cpus.effective"), "0-1").unwrap();
+        let plan = plan("cpus", json!({"allowed": "0-1", "role": "exclusive"}));
+        for (parents, faults) in [("1", 1), ("0-1", 0)] {
+            let script = "taskset -c 1 sh -c 'echo $$; read _'; true";
+            let mut parent = Command::new("taskset");
+            parent.args(["-c", parents, "sh", "-c", script]);
+            let mut parent = parent
+                .stdin(Stdio::piped())
+                .stdout(Stdio::piped())
+                .spawn()
+                .unwrap();
+            let pid = BufReader::new(parent.stdout.take().unwrap()).lines().next();
+            let container = Whereabouts {
+                id: &"0".parse().unwrap(),
+                pid: pid.unwrap().unwrap().parse().ok(),
+                cgroups_path: "/",
+            };
+            let report = Report::read(
+                &plan,
+                &container,
+                &Cgroups::V2 {
+                    root: dir.path().into(),
+                },
+            );
+            parent.wait().unwrap();
+            assert_eq!(
+                (report.lacking.len(), report.unverified.len()),
+                (faults, 0),
+                "{report:?}"
+            );
+        }
     }
 
     #[test]

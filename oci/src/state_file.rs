@@ -26,9 +26,13 @@ pub enum StateError {
         cause: serde_json::Error,
     },
     #[error(
-        "{path} has format version {found} and this cri-shim reads {VERSION}; run the release that wrote it"
+        "{path} has format version {found} and this cri-shim reads {newest}; run the release that wrote it"
     )]
-    OtherVersion { path: PathBuf, found: u32 },
+    OtherVersion {
+        path: PathBuf,
+        found: u32,
+        newest: u32,
+    },
     #[error(
         "{path} has a part {part:?} that this release does not know; install cri-shim and cri-shim-oci of the release that wrote it"
     )]
@@ -75,6 +79,13 @@ pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 
 /// Reads a file; `None` if there is none.
 pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StateError> {
+    read_up_to(VERSION, path)
+}
+
+pub(crate) fn read_up_to<T: DeserializeOwned>(
+    newest: u32,
+    path: &Path,
+) -> Result<Option<T>, StateError> {
     let Some(bytes) = if_present(fs::read(path)).map_err(StateError::io("read", path))? else {
         return Ok(None);
     };
@@ -84,10 +95,11 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StateError> {
     };
     // The version alone first: another version's content may not parse.
     let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
-    if header.version != VERSION {
+    if !(VERSION..=newest).contains(&header.version) {
         return Err(StateError::OtherVersion {
             path: path.to_owned(),
             found: header.version,
+            newest,
         });
     }
     let file: Versioned<T> = serde_json::from_slice(&bytes).map_err(damaged)?;
@@ -96,9 +108,17 @@ pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StateError> {
 
 /// Writes a root-only file beside `path` and renames it into place.
 pub fn write<T: Serialize>(path: &Path, content: &T, lifetime: Lifetime) -> Result<(), StateError> {
+    write_as(VERSION, path, content, lifetime)
+}
+
+pub(crate) fn write_as<T: Serialize>(
+    version: u32,
+    path: &Path,
+    content: &T,
+    lifetime: Lifetime,
+) -> Result<(), StateError> {
     let write = || -> io::Result<()> {
         let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
-        let version = VERSION;
         let versioned = Versioned { version, content };
         // Indenting a plan takes a tenth of a create's work, and is nothing beside a flush.
         let text = match lifetime {

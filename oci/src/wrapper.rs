@@ -19,6 +19,7 @@ use std::process::{Command, ExitCode};
 use self::command_line::CommandLine;
 pub use self::settings::{Settings, SettingsError};
 use self::steps::Steps;
+use crate::plan::LOST_USER_NAMESPACE;
 use crate::run_dir::{BadName, PlanError};
 use crate::{RunDir, StateError};
 
@@ -48,6 +49,8 @@ enum Error {
         "a container that is to get {0} cannot be restored or run in one step; create and start it"
     )]
     NotRestorable(String),
+    #[error("container {0} would run as host root: {LOST_USER_NAMESPACE}")]
+    LostUserNamespace(String),
     #[error("the user namespace of container {container} cannot be verified: {}", reasons.join("; "))]
     Unverified {
         container: String,
@@ -91,7 +94,14 @@ fn hand_over(
 
     if let (Some(verb), Some(id)) = (line.verb, &line.id) {
         let run_dir = RunDir::new(&settings.run_dir);
-        if let Some(input) = (Steps { line, id, run_dir }).run(verb)? {
+        if let Some(input) = (Steps {
+            line,
+            id,
+            run_dir,
+            runtime: &settings.runtime,
+        })
+        .run(verb)?
+        {
             runtime.stdin(input);
         }
     }

@@ -19,6 +19,21 @@ impl PodSandboxConfig {
         context.is_some_and(|context| context.privileged)
     }
 
+    pub fn namespace(&self) -> &str {
+        self.metadata
+            .as_ref()
+            .map_or("", |metadata| &metadata.namespace)
+    }
+
+    pub fn uid(&self) -> &str {
+        self.metadata.as_ref().map_or("", |metadata| &metadata.uid)
+    }
+
+    /// What all of the pod's containers may use together.
+    pub fn resources(&self) -> Option<&LinuxContainerResources> {
+        self.linux.as_ref()?.resources.as_ref()
+    }
+
     pub fn cgroup_parent(&self) -> &str {
         self.linux.as_ref().map_or("", |linux| &linux.cgroup_parent)
     }
@@ -54,6 +69,13 @@ impl ContainerConfig {
 }
 
 impl LinuxContainerResources {
+    /// In microseconds; the kernel's default if none is sent.
+    pub fn cpu_period(&self) -> i64 {
+        Some(self.cpu_period)
+            .filter(|&period| period > 0)
+            .unwrap_or(100_000)
+    }
+
     pub fn memory_limit(&self) -> Option<u64> {
         let limit = u64::try_from(self.memory_limit_in_bytes).ok();
         limit.filter(|&limit| limit > 0)
@@ -67,14 +89,14 @@ impl NamespaceOption {
         options.filter(|options| options.mode() == NamespaceMode::Pod)
     }
 
-    /// The first of the node's namespaces that is shared.
-    pub fn shared_with_node(&self) -> Option<&'static str> {
+    /// The namespaces that are the node's.
+    pub fn shared_with_node(&self) -> impl Iterator<Item = &'static str> {
         [
             (self.network(), "network"),
             (self.pid(), "PID"),
             (self.ipc(), "IPC"),
         ]
         .into_iter()
-        .find_map(|(mode, name)| (mode == NamespaceMode::Node).then_some(name))
+        .filter_map(|(mode, name)| (mode == NamespaceMode::Node).then_some(name))
     }
 }

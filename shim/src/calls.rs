@@ -3,6 +3,7 @@
 mod create;
 mod hints;
 mod limits;
+mod lost_namespace;
 mod neighbours;
 mod pull;
 mod reconcile;
@@ -35,7 +36,7 @@ pub(crate) use self::pull::history_file;
 use self::sandbox::Sandbox;
 use self::status::Survey;
 use crate::activity::{self, Call, Subject};
-use crate::config::{Config, LiveConfig, Mode};
+use crate::config::{Config, IsolationPolicy, LiveConfig, Mode};
 use crate::daemon_state::{self, DaemonState};
 use crate::features::{self, Features, Hosting};
 use crate::holds::{Holds, lock};
@@ -74,6 +75,8 @@ pub(crate) struct Shim {
     reconcile_soon: Notify,
     /// Whether the background pass has seen the runtime's containers yet.
     has_listed: AtomicBool,
+    /// Whether some container's plan was made without its pod's manifest.
+    awaits_pods: AtomicBool,
     /// Of background work, by name, so that work which hangs is not begun again.
     jobs: KeyedLocks<String>,
 }
@@ -116,6 +119,7 @@ impl Shim {
             survey: Survey::default(),
             reconcile_soon: Notify::new(),
             has_listed: AtomicBool::new(false),
+            awaits_pods: AtomicBool::new(false),
             config: live,
         }
     }
@@ -136,6 +140,9 @@ impl Shim {
         DaemonState {
             version: env!("CARGO_PKG_VERSION").into(),
             config_error,
+            config_copy_error: self.config.copy_error(),
+            isolation_policy: IsolationPolicy::of(&self.policy()),
+            unisolated_pods: self.features.userns.unisolated_pods(),
             awaiting_restart,
             pod_watch_is_failing: self.pods.as_ref().is_some_and(PodWatch::is_failing),
             calls_in_flight: activity::in_flight(),
@@ -146,10 +153,11 @@ impl Shim {
     async fn pools(&self) -> Vec<features::Pool> {
         let alone = self.jobs.lock(&"pools".into()).await;
         let (policy, node) = (self.policy(), Arc::clone(&self.node));
+        let ended = self.features.userns.ended_pods();
         let stock = self.hosting.stock().await;
         DISK.run(async move {
             let _alone = alone;
-            features::pools(&policy, &node, stock)
+            features::pools(&policy, &node, stock, &ended)
         })
         .await
     }
@@ -264,6 +272,9 @@ impl Shim {
 
     /// The container with this id or prefix, if it has a plan.
     async fn planned(&self, id: &str) -> Result<Option<Planned>, Refusal> {
+        if self.policy().is_off() && self.plans.are_none() {
+            return Ok(None);
+        }
         let Some(status) = self.runtime.container(id).await? else {
             return Ok(None);
         };

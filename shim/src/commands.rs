@@ -8,4 +8,5 @@ pub(crate) mod explain_error;
 pub(crate) mod install;
 pub(crate) mod manuals;
 pub(crate) mod output;
+mod running_pods;
 pub(crate) mod status;

@@ -6,19 +6,19 @@ mod hosting;
 mod last_good;
 mod live;
 mod sockets;
+mod userns;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use cri_shim_agent::id_range::IdRange;
 use cri_shim_oci::{CpuSet, DEFAULT_RUN_DIR};
-use serde::de::Error as _;
-use serde::{Deserialize, Deserializer};
+use serde::Deserialize;
 
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::file::{ConfigFile, Loaded, parse};
 pub(crate) use self::live::LiveConfig;
 pub(crate) use self::sockets::SocketFlags;
+pub(crate) use self::userns::{IsolationPolicy, Userns};
 
 pub(crate) const DEFAULT_FILE: &str = "/etc/cri-shim/config.toml";
 pub(crate) const DEFAULT_SOCKET: &str = "/run/cri-shim/cri-shim.sock";
@@ -93,6 +93,7 @@ pub(crate) struct RuntimeOverrides {
     pub(crate) cdi: Option<bool>,
     pub(crate) user_namespaces: Option<bool>,
     pub(crate) id_mapped_mounts: Option<bool>,
+    pub(crate) user_namespaces_host_network: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -109,22 +110,6 @@ impl Default for Cdi {
             spec_dirs: vec!["/etc/cdi".into(), "/var/run/cdi".into()],
         }
     }
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub(crate) struct Userns {
-    pub(crate) mode: Option<Mode>,
-    #[serde(deserialize_with = "pool_unless_empty")]
-    pub(crate) pool: Option<IdRange>,
-    pub(crate) auto_namespaces: Vec<String>,
-    pub(crate) exempt_namespaces: Vec<String>,
-}
-
-fn pool_unless_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<IdRange>, D::Error> {
-    let text = String::deserialize(input)?;
-    let pool = (!text.trim().is_empty()).then(|| text.parse());
-    pool.transpose().map_err(D::Error::custom)
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
@@ -205,6 +190,46 @@ impl Config {
         self.cpu.policy == CpuPolicy::Static && self.mode_of(self.cpu.mode) == Mode::Enforce
     }
 
+    /// The modes of the edits that are made to pods and containers.
+    pub(crate) fn edit_modes(&self) -> [Mode; 4] {
+        [
+            self.cdi.mode,
+            self.userns.mode,
+            self.swap.mode,
+            self.cpu.mode,
+        ]
+        .map(|mode| self.mode_of(mode))
+    }
+
+    pub(crate) fn is_off(&self) -> bool {
+        self.edit_modes() == [Mode::Off; 4]
+    }
+
+    /// The same configuration with all that is audited enforced.
+    pub(crate) fn as_enforced(&self) -> Self {
+        let mut config = self.clone();
+        for mode in [
+            &mut config.cdi.mode,
+            &mut config.userns.mode,
+            &mut config.swap.mode,
+            &mut config.cpu.mode,
+        ] {
+            if self.mode_of(*mode) == Mode::Audit {
+                *mode = Some(Mode::Enforce);
+            }
+        }
+        config
+    }
+
+    /// Whether it restricts pods in a way that the defaults do not.
+    fn has_policy(&self) -> bool {
+        let is_on = |mode| self.mode_of(mode) != Mode::Off;
+        let (userns, swap, cpu) = (&self.userns, &self.swap, &self.cpu);
+        is_on(userns.mode) && !userns.auto_namespaces.is_empty()
+            || is_on(swap.mode) && (swap.behavior == SwapBehavior::NoSwap || swap.override_agent)
+            || is_on(cpu.mode) && (cpu.policy == CpuPolicy::Static || !cpu.reserved.is_empty())
+    }
+
     fn check(&self) -> Result<(), Fault> {
         let fault = |key, message| Err(Fault { key, message });
         for (key, path) in [
@@ -235,6 +260,7 @@ impl Config {
                 );
             }
         }
+        self.userns.check()?;
         self.hosting.check()
     }
 }

@@ -3,6 +3,7 @@
 //! A feature only decides: it adds its part to a plan. Rewriting the request, storing the plan and
 //! reading it back happen elsewhere, the same way for all of them.
 
+mod annotations;
 mod cdi;
 mod census;
 mod cpu;
@@ -30,7 +31,6 @@ pub(crate) use self::pools::{Pool, pools};
 pub(crate) use self::reservation::Reservation;
 pub(crate) use self::userns::{RANGE_LABEL, assigned_range, isolation_demand, sent_mapping};
 use crate::config::{Config, Mode};
-use crate::holds::Hold;
 use crate::metrics::{self, Event};
 use crate::node::Node;
 use crate::plans::Plans;
@@ -59,6 +59,9 @@ pub(crate) struct Pod<'a> {
     pub(crate) has_wrapper: bool,
     /// The plan will not be carried out, so nothing may be reserved for it.
     pub(crate) dry_run: bool,
+    /// For a pod that is on no node: the sources of its subPaths' bind mounts. Its host paths are
+    /// then taken as they are written.
+    pub(crate) imagined_binds: Option<&'a Labels>,
 }
 
 /// A reason to look at a container's plan again: a resize, or only the passing of time.
@@ -75,8 +78,7 @@ pub(crate) struct Update<'a> {
 #[derive(Default)]
 pub(crate) struct SandboxPlan {
     pub(crate) range: Option<IdRange>,
-    /// To be released when the runtime has answered.
-    pub(crate) holds: Vec<Hold>,
+    pub(crate) drops_privileged: bool,
 }
 
 #[async_trait]
@@ -84,7 +86,12 @@ trait Feature: Send + Sync {
     /// As set in its own section of the configuration.
     fn mode(&self, policy: &Config) -> Option<Mode>;
 
-    async fn plan_sandbox(&self, _pod: Pod<'_>, _plan: &mut SandboxPlan) -> Result<(), Refusal> {
+    async fn plan_sandbox(
+        &self,
+        _pod: Pod<'_>,
+        _plan: &mut SandboxPlan,
+        _reservation: &mut Reservation,
+    ) -> Result<(), Refusal> {
         Ok(())
     }
 
@@ -110,7 +117,7 @@ trait Feature: Send + Sync {
 
 pub(crate) struct Features {
     /// In the order in which they plan; a later one sees the earlier ones' parts.
-    all: [Arc<dyn Feature>; 5],
+    all: [Arc<dyn Feature>; 6],
     /// The one feature whose decisions bear on other containers.
     pub(crate) cpu: Arc<Cpu>,
     pub(crate) userns: Arc<userns::Userns>,
@@ -140,13 +147,6 @@ impl Pod<'_> {
     fn is_verifiable(&self) -> bool {
         self.handler_kind() != HandlerKind::Unknown
     }
-
-    fn under(self, mode: Mode) -> Self {
-        Self {
-            dry_run: self.dry_run || mode == Mode::Audit,
-            ..self
-        }
-    }
 }
 
 impl Features {
@@ -161,6 +161,7 @@ impl Features {
         let all: [Arc<dyn Feature>; _] = [
             Arc::new(userns::FollowSandbox),
             Arc::clone(&userns) as _,
+            Arc::new(userns::ImageVolumes(Arc::clone(runtime))),
             Arc::new(cdi::Cdi::new(&config.cdi)),
             Arc::new(swap::Swap::new(node)),
             Arc::clone(&cpu) as _,
@@ -168,70 +169,110 @@ impl Features {
         Self { all, cpu, userns }
     }
 
-    fn active(&self, policy: &Config) -> impl Iterator<Item = (Mode, &dyn Feature)> {
-        let all = self
-            .all
-            .iter()
-            .map(|f| (policy.mode_of(f.mode(policy)), &**f));
-        all.filter(|(mode, _)| *mode != Mode::Off)
+    fn enforced(&self, policy: &Config) -> impl Iterator<Item = &dyn Feature> {
+        let all = self.all.iter().map(|feature| &**feature);
+        all.filter(|feature| policy.mode_of(feature.mode(policy)) == Mode::Enforce)
     }
 
-    pub(crate) async fn plan_sandbox(&self, pod: Pod<'_>) -> Result<SandboxPlan, Refusal> {
-        let name = pod.name();
-        let (mut enforced, mut audited) = (SandboxPlan::default(), SandboxPlan::default());
-        for (mode, feature) in self.active(pod.policy) {
-            let plan = match mode {
-                Mode::Audit => &mut audited,
-                _ => &mut enforced,
+    /// Under audit, it also plans as if all were enforced, and logs how that differs.
+    pub(crate) async fn plan_sandbox(
+        &self,
+        pod: Pod<'_>,
+        reservation: &mut Reservation,
+    ) -> Result<SandboxPlan, Refusal> {
+        let plan = self.enforce_on_sandbox(pod, reservation).await?;
+        if let Some(policy) = &audited(pod.policy) {
+            let audited = Pod {
+                policy,
+                dry_run: true,
+                ..pod
             };
-            let result = feature.plan_sandbox(pod.under(mode), plan).await;
-            let result = result.map_err(|r| r.about(format_args!("pod {name}")));
-            spare_if_auditing(mode, &name, result)?;
+            match self.enforce_on_sandbox(audited, reservation).await {
+                Ok(SandboxPlan {
+                    range: Some(range), ..
+                }) if plan.range.is_none() => {
+                    metrics::count(Event::Edit("userns", Mode::Audit));
+                    info!(pod = pod.name(), %range, "audit: would assign host ids");
+                }
+                Ok(_) => {}
+                Err(refusal) => would_refuse(pod, &refusal),
+            }
         }
-        if let Some(range) = audited.range {
-            metrics::count(Event::Edit("userns", Mode::Audit));
-            info!(pod = name, %range, "audit: would assign host ids");
-        }
-        Ok(enforced)
+        Ok(plan)
     }
 
+    async fn enforce_on_sandbox(
+        &self,
+        pod: Pod<'_>,
+        reservation: &mut Reservation,
+    ) -> Result<SandboxPlan, Refusal> {
+        let about = |refusal: Refusal| refusal.about(format_args!("pod {}", pod.name()));
+        annotations::check(&pod.config.annotations, pod.policy).map_err(about)?;
+        let mut plan = SandboxPlan::default();
+        for feature in self.enforced(pod.policy) {
+            feature
+                .plan_sandbox(pod, &mut plan, reservation)
+                .await
+                .map_err(about)?;
+        }
+        Ok(plan)
+    }
+
+    /// Under audit, it also plans as if all were enforced, and logs how that differs.
     pub(crate) async fn plan_container(
         &self,
         pod: Pod<'_>,
         container: &ContainerConfig,
         reservation: &mut Reservation,
     ) -> Result<Plan, Refusal> {
-        let name = container.name();
-        let metadata = pod.config.metadata.as_ref();
-        let mut enforced = Plan {
+        let mut plan = self
+            .enforce_on_container(pod, container, reservation)
+            .await?;
+        if let Some(policy) = &audited(pod.policy) {
+            let range = userns::range_if_enforced(pod);
+            let audited = Pod {
+                policy,
+                range,
+                dry_run: true,
+                ..pod
+            };
+            match self
+                .enforce_on_container(audited, container, reservation)
+                .await
+            {
+                Ok(audited) => {
+                    plan.unenforced.clone_from(&audited.unenforced);
+                    would_plan(audited, &plan);
+                }
+                Err(refusal) => would_refuse(pod, &refusal),
+            }
+        }
+        Ok(plan)
+    }
+
+    async fn enforce_on_container(
+        &self,
+        pod: Pod<'_>,
+        container: &ContainerConfig,
+        reservation: &mut Reservation,
+    ) -> Result<Plan, Refusal> {
+        let about =
+            |refusal: Refusal| refusal.about(format_args!("container {}", container.name()));
+        annotations::check(&container.annotations, pod.policy).map_err(about)?;
+        let mut plan = Plan {
             pod: pod.name(),
-            pod_uid: metadata.map(|m| m.uid.clone()).unwrap_or_default(),
-            container: name.to_owned(),
+            pod_uid: pod.config.uid().to_owned(),
+            container: container.name().to_owned(),
             verifiable: pod.is_verifiable(),
             ..Plan::default()
         };
-        let mut audited = enforced.clone();
-        for (mode, feature) in self.active(pod.policy) {
-            let plan = match mode {
-                Mode::Audit => &mut audited,
-                _ => &mut enforced,
-            };
-            let planned = feature.plan_container(pod.under(mode), container, plan, reservation);
-            let result = (planned.await).map_err(|r| r.about(format_args!("container {name}")));
-            spare_if_auditing(mode, &enforced.pod, result)?;
+        for feature in self.enforced(pod.policy) {
+            feature
+                .plan_container(pod, container, &mut plan, reservation)
+                .await
+                .map_err(about)?;
         }
-        if !audited.is_empty() {
-            metrics::count_edits(&audited, Mode::Audit);
-            let plan = audited.to_string();
-            info!(
-                pod = audited.pod,
-                container = name,
-                plan,
-                "audit: would plan"
-            );
-        }
-        enforced.unenforced.append(&mut audited.unenforced);
-        Ok(enforced)
+        Ok(plan)
     }
 
     pub(crate) async fn confirm(&self, reservation: &Reservation) -> Result<(), Refusal> {
@@ -241,19 +282,46 @@ impl Features {
         Ok(())
     }
 
+    /// One feature's failure leaves its own part as it was, and holds up no other.
     pub(crate) fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), Refusal> {
-        let mut features = self.all.iter();
-        features.try_for_each(|feature| feature.plan_update(update, plan))
+        let mut result = Ok(());
+        for feature in &self.all {
+            result = result.and(feature.plan_update(update, plan));
+        }
+        result
     }
 }
 
-fn spare_if_auditing(mode: Mode, pod: &str, result: Result<(), Refusal>) -> Result<(), Refusal> {
-    match result {
-        Err(refusal) if mode == Mode::Audit => {
-            metrics::count(Event::Refusal(mode));
-            warn!(pod, reason = refusal.to_string(), "audit: would refuse");
-            Ok(())
-        }
-        other => other,
+/// The policy with all that it audits enforced; `None` if it audits nothing.
+fn audited(policy: &Config) -> Option<Config> {
+    (policy.edit_modes().contains(&Mode::Audit)).then(|| policy.as_enforced())
+}
+
+fn would_refuse(pod: Pod<'_>, refusal: &Refusal) {
+    metrics::count(Event::Refusal(Mode::Audit));
+    warn!(
+        pod = pod.name(),
+        reason = refusal.to_string(),
+        "audit: would refuse"
+    );
+}
+
+fn would_plan(mut audited: Plan, enforced: &Plan) {
+    fn unless_same<T: PartialEq>(part: &mut Option<T>, enforced: &Option<T>) {
+        part.take_if(|part| Some(&*part) == enforced.as_ref());
+    }
+    unless_same(&mut audited.devices, &enforced.devices);
+    unless_same(&mut audited.user_namespace, &enforced.user_namespace);
+    unless_same(&mut audited.swap, &enforced.swap);
+    unless_same(&mut audited.cpus, &enforced.cpus);
+    if !audited.is_empty() {
+        metrics::count_edits(&audited, Mode::Audit);
+        let (pod, container) = (&audited.pod, &audited.container);
+        info!(
+            pod,
+            container,
+            plan = audited.to_string(),
+            "audit: would plan"
+        );
     }
 }

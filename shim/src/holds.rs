@@ -31,6 +31,11 @@ impl Holds {
         }
     }
 
+    /// See [`Retention::is_settled`].
+    pub(crate) fn is_settled(&self, key: &String, listed_at: Instant) -> bool {
+        lock(&self.0).is_settled(key, listed_at)
+    }
+
     /// See [`Retention::expired`].
     pub(crate) fn expired(
         &self,

@@ -15,6 +15,7 @@ mod plans;
 mod privileges;
 mod proxy;
 mod refusal;
+mod reload;
 mod runtime;
 mod serve;
 mod setup;

@@ -133,6 +133,11 @@ fn render(state: &DaemonState) -> Result<String, std::fmt::Error> {
             state.config_error.is_some().into(),
         ),
         (
+            "config_copy_is_missing",
+            "1 while state_dir has no copy of the configuration in force",
+            state.config_copy_error.is_some().into(),
+        ),
+        (
             "pod_watch_is_failing",
             "1 while the API server cannot be watched",
             state.pod_watch_is_failing.into(),
@@ -145,6 +150,30 @@ fn render(state: &DaemonState) -> Result<String, std::fmt::Error> {
         "seconds_since_last_call",
         "Since a call arrived, or else since the start",
         ConstGauge::new(silence.as_secs_f64()),
+    );
+
+    let policy = &state.isolation_policy;
+    let list = |globs: &[String]| globs.join(",").escape_default().to_string();
+    let [in_force, unisolated] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
+    let mode = ("mode", policy.mode.clone());
+    unisolated
+        .get_or_create(&vec![mode.clone()])
+        .set(number(state.unisolated_pods));
+    let labels = vec![
+        mode,
+        ("auto_namespaces", list(&policy.auto_namespaces)),
+        ("exempt_namespaces", list(&policy.exempt_namespaces)),
+    ];
+    in_force.get_or_create(&labels).set(1);
+    registry.register(
+        "isolation_policy",
+        "Always 1; its labels are the policy in force",
+        in_force,
+    );
+    registry.register(
+        "unisolated_pods",
+        "Running pods that lack the user namespace which the policy asks for",
+        unisolated,
     );
 
     let [size, used] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());

@@ -151,6 +151,15 @@ impl Plans {
         Ok((files, lock(&self.in_memory).keys().cloned().collect()))
     }
 
+    pub(crate) fn are_none(&self) -> bool {
+        let is_empty = |dir: &RunDir| {
+            state_file::list(&dir.plans_dir())
+                .unwrap_or_default()
+                .is_empty()
+        };
+        lock(&self.in_memory).is_empty() && is_empty(&self.run_dir) && is_empty(&self.copies)
+    }
+
     pub(crate) fn forget(&self, id: &RuntimeId) {
         lock(&self.in_memory).remove(id);
     }

@@ -5,12 +5,14 @@ mod listing;
 pub(crate) mod mount_probe;
 mod oci_features;
 mod profile;
+mod sandbox;
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
 use cri_shim_oci::RuntimeId;
+use cri_shim_proto::cri::image_service_client::ImageServiceClient;
 use cri_shim_proto::cri::runtime_service_client::RuntimeServiceClient;
 use cri_shim_proto::cri::{self, ContainerState};
 use http::Uri;
@@ -72,21 +74,29 @@ impl Runtime {
         }
     }
 
-    /// A current containerd that runs nothing but `sandbox`.
+    /// A recent containerd that runs nothing but `sandbox`.
     pub(crate) fn imagined(
         sandbox: cri::PodSandbox,
         overrides: RuntimeOverrides,
     ) -> (Self, Profile) {
         let version = cri::VersionResponse {
             runtime_name: "containerd".into(),
-            runtime_version: "2.3".into(),
+            runtime_version: "2.2.7".into(),
         };
         let runtime = Self {
             peer: Peer::Imagined(sandbox),
             overrides,
             profile: Mutex::default(),
         };
-        (runtime, Profile::new(&version, &Value::Null, overrides))
+        (
+            runtime,
+            Profile::new(
+                &version,
+                &Value::Null,
+                cri::RuntimeFeatures::default(),
+                overrides,
+            ),
+        )
     }
 
     fn upstream(&self) -> Result<&Upstream, Status> {
@@ -116,10 +126,11 @@ impl Runtime {
                 .status(cri::StatusRequest { verbose: true })
                 .await,
         )?;
-        let config = info_document(&status.unwrap_or_default().info, "config");
+        let status = status.unwrap_or_default();
         let profile = Arc::new(Profile::new(
             &version.unwrap_or_default(),
-            &config,
+            &info_document(&status.info, "config"),
+            status.features.unwrap_or_default(),
             self.overrides,
         ));
         info!(
@@ -133,10 +144,26 @@ impl Runtime {
         Ok(profile)
     }
 
+    /// What the runtime's version alone tells.
+    pub(crate) async fn profile_by_version(&self) -> Arc<Profile> {
+        let version = async { self.client()?.version(cri::VersionRequest {}).await };
+        let version = version
+            .await
+            .map(tonic::Response::into_inner)
+            .unwrap_or_default();
+        Arc::new(Profile::new(
+            &version,
+            &Value::Null,
+            cri::RuntimeFeatures::default(),
+            self.overrides,
+        ))
+    }
+
     /// `id` may be a prefix; the answer holds the whole one.
     pub(crate) async fn sandbox(&self, id: &str) -> Result<Option<cri::PodSandboxStatus>, Status> {
         let request = cri::PodSandboxStatusRequest {
             pod_sandbox_id: id.into(),
+            verbose: false,
         };
         Ok(if_known(self.client()?.pod_sandbox_status(request).await)?
             .and_then(|reply| reply.status))
@@ -154,24 +181,51 @@ impl Runtime {
         )
     }
 
-    pub(crate) async fn running(&self, id: &RuntimeId) -> Result<Option<Running>, Status> {
+    /// A container's status, and the verbose document that holds its OCI spec.
+    pub(crate) async fn inspect(
+        &self,
+        id: &str,
+    ) -> Result<Option<(cri::ContainerStatus, Value)>, Status> {
         let request = cri::ContainerStatusRequest {
-            container_id: id.to_string(),
+            container_id: id.into(),
             verbose: true,
         };
         let reply = if_known(self.client()?.container_status(request).await)?.unwrap_or_default();
-        let started_at = reply.status.as_ref().map_or(0, |status| status.started_at);
-        let started_at = UNIX_EPOCH + Duration::from_nanos(started_at.unsigned_abs());
-        let state = reply.status.map(|status| status.state());
-        let info = info_document(&reply.info, "info");
-        let cgroups_path = info["runtimeSpec"]["linux"]["cgroupsPath"].as_str();
-        Ok(
-            (state == Some(ContainerState::ContainerRunning)).then(|| Running {
+        Ok((reply.status).map(|status| (status, info_document(&reply.info, "info"))))
+    }
+
+    pub(crate) async fn running(&self, id: &RuntimeId) -> Result<Option<Running>, Status> {
+        let found = self.inspect(id.as_str()).await?;
+        let found = found.filter(|(status, _)| status.state() == ContainerState::ContainerRunning);
+        Ok(found.map(|(status, info)| {
+            let cgroups_path = info["runtimeSpec"]["linux"]["cgroupsPath"].as_str();
+            let started_at = UNIX_EPOCH + Duration::from_nanos(status.started_at.unsigned_abs());
+            Running {
                 pid: info["pid"].as_u64().and_then(|pid| pid.try_into().ok()),
                 cgroups_path: cgroups_path.unwrap_or_default().to_owned(),
                 age: started_at.elapsed().unwrap_or_default(),
-            }),
-        )
+            }
+        }))
+    }
+
+    /// The paths that an image declares with `VOLUME`.
+    pub(crate) async fn image_volumes(
+        &self,
+        image: Option<cri::ImageSpec>,
+    ) -> Result<Vec<String>, Status> {
+        let origin = Uri::from_static("http://localhost");
+        let mut client = ImageServiceClient::with_origin(self.upstream()?.clone(), origin);
+        let request = cri::ImageStatusRequest {
+            image,
+            verbose: true,
+        };
+        let reply = if_known(client.image_status(request).await)?.unwrap_or_default();
+        let info = info_document(&reply.info, "info");
+        let volumes = info["imageSpec"]["config"]["Volumes"].as_object();
+        Ok(volumes
+            .into_iter()
+            .flat_map(|paths| paths.keys().cloned())
+            .collect())
     }
 
     pub(crate) async fn sandboxes(&self) -> Result<Vec<cri::PodSandbox>, Status> {
@@ -208,12 +262,24 @@ impl Runtime {
             .map(drop)
     }
 
-    /// Kills a container, with no grace period.
-    pub(crate) async fn kill(&self, id: &RuntimeId) -> Result<(), Status> {
+    /// Kills a container once it has had `grace_seconds` to end by itself.
+    pub(crate) async fn stop(&self, id: &str, grace_seconds: i64) -> Result<(), Status> {
         let request = cri::StopContainerRequest {
-            container_id: id.to_string(),
-            timeout: 0,
+            container_id: id.into(),
+            timeout: grace_seconds,
         };
         if_known(self.client()?.stop_container(request).await).map(drop)
+    }
+
+    pub(crate) async fn remove(&self, id: &str) -> Result<(), Status> {
+        let container_id = id.into();
+        let request = cri::RemoveContainerRequest { container_id };
+        if_known(self.client()?.remove_container(request).await).map(drop)
+    }
+
+    pub(crate) async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
+        let pod_sandbox_id = id.into();
+        let request = cri::StopPodSandboxRequest { pod_sandbox_id };
+        if_known(self.client()?.stop_pod_sandbox(request).await).map(drop)
     }
 }

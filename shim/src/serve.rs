@@ -8,12 +8,14 @@ use anyhow::Context;
 use cri_shim_oci::RunDir;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
-use tracing::{Level, error, info, warn};
+use tracing::{Level, info, warn};
 
 use crate::calls::Shim;
-use crate::config::{ConfigFile, LiveConfig, Loaded, SocketFlags};
+use crate::config::{ConfigFile, IsolationPolicy, LiveConfig, Loaded, SocketFlags};
 use crate::proxy::{self, Listeners, Upstream};
+use crate::reload::{Reloader, notify_systemd};
 use crate::threads::{self, DISK};
 use crate::{log, metrics, privileges};
 
@@ -53,7 +55,7 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut hang_up = signal(SignalKind::hangup())?;
+    let hang_up = signal(SignalKind::hangup())?;
 
     let live = LiveConfig::new(args.sockets.over(&loaded.config));
     let config = live.get();
@@ -63,34 +65,36 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
         None => upstream.clone(),
         endpoint => Upstream::new(endpoint, listeners.paths()).context("bad image_endpoint")?,
     };
-    if let Some(reason) = loaded.error.clone() {
-        report_bad_file(&live, reason);
-    }
     let shim = Arc::new(Shim::new(live.clone(), upstream.clone(), images));
-    let (file, run_dir) = (args.config.clone(), RunDir::new(&config.run_dir));
-    let prepare = DISK.run(async move {
+    let reloader = Reloader {
+        file: args.config,
+        sockets: args.sockets,
+        live,
+        loaded,
+        shim: Arc::clone(&shim),
+    };
+    if let Some(reason) = reloader.loaded.error.clone() {
+        reloader.report_bad_file(reason);
+    }
+    let (run_dir, (prepared, is_prepared)) = (RunDir::new(&config.run_dir), oneshot::channel());
+    DISK.spawn(async move {
         if let Err(error) = run_dir.prepare() {
             warn!(%error, "containers that need a plan will be refused");
         }
-        if loaded.error.is_none() {
-            file.remember(&loaded);
-        }
+        reloader.keep_copy();
+        let _ = prepared.send(());
+        reloader.run(hang_up).await;
     });
-    let _ = timeout(STARTUP_DISK_TIMEOUT, prepare).await;
+    let _ = timeout(STARTUP_DISK_TIMEOUT, is_prepared).await;
     tokio::spawn(Arc::clone(&shim).reconcile_forever());
     shim.survey_handlers();
     if let Some(address) = config.metrics_address {
         tokio::spawn(metrics::serve(address, Arc::clone(&shim)));
     }
     tokio::spawn(feed_watchdog());
-    let reloaded = Arc::clone(&shim);
-    DISK.spawn(async move {
-        while hang_up.recv().await.is_some() {
-            reload(&args, &live, &reloaded);
-        }
-    });
 
-    info!(sockets = ?listeners.paths(), mode = config.mode.name(), "listening");
+    let (mode, isolation) = (config.mode.name(), IsolationPolicy::of(&config).to_string());
+    info!(sockets = ?listeners.paths(), mode, isolation, "listening");
     notify_systemd(&[NotifyState::Ready]);
     let stop = async {
         tokio::select! {
@@ -104,40 +108,6 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn reload(args: &Args, live: &LiveConfig, shim: &Arc<Shim>) {
-    let now = NotifyState::monotonic_usec_now();
-    notify_systemd(
-        &[NotifyState::Reloading]
-            .into_iter()
-            .chain(now)
-            .collect::<Vec<_>>(),
-    );
-    match args.config.load_for_this_node() {
-        Ok(loaded) => {
-            args.config.remember(&loaded);
-            let awaiting = live.replace(args.sockets.over(&loaded.config));
-            shim.reloaded();
-            if !awaiting.is_empty() {
-                warn!(keys = awaiting.join(", "), "these changes need a restart");
-            }
-            notify_systemd(&[NotifyState::Status("")]);
-            info!(
-                mode = loaded.config.mode.name(),
-                "reloaded the configuration"
-            );
-        }
-        Err(error) => report_bad_file(live, format!("{error:#}")),
-    }
-    notify_systemd(&[NotifyState::Ready]);
-}
-
-fn report_bad_file(live: &LiveConfig, reason: String) {
-    error!(reason, "the last good configuration stays in force");
-    let status = "The configuration file is bad; see cri-shim config check";
-    notify_systemd(&[NotifyState::Status(status)]);
-    live.file_is_bad(reason);
-}
-
 /// From the thread that carries the calls, so that systemd notices if it ever stops turning.
 async fn feed_watchdog() {
     let mut limit = 0;
@@ -146,11 +116,5 @@ async fn feed_watchdog() {
             notify_systemd(&[NotifyState::Watchdog]);
             tokio::time::sleep(Duration::from_micros(limit / 3)).await;
         }
-    }
-}
-
-fn notify_systemd(states: &[NotifyState<'_>]) {
-    if let Err(error) = sd_notify::notify(false, states) {
-        warn!(%error, "cannot notify systemd");
     }
 }

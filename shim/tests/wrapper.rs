@@ -370,3 +370,44 @@ fn a_plan_that_only_verifies_lets_a_container_be_restored_and_needs_no_receipt()
     bench.assert_handed_over(CONTAINERD_CREATE);
     bench.assert_handed_over("start c1");
 }
+
+#[test]
+fn a_container_outside_its_pods_user_namespace_is_never_made() {
+    let bench = Bench::new(CRI_O_CONFIG);
+    bench.plan_for("c1", json!({"user_namespace": user_namespace().0}));
+    for line in [CONTAINERD_CREATE, "restore --bundle DIR c1"] {
+        bench.assert_refused(line, "would run as host root");
+    }
+}
+
+#[test]
+fn no_swap_holds_also_where_the_kubelet_chose_it() {
+    let resources = json!({"unified": {"memory.swap.max": "max"}});
+    let bench = Bench::new(&json!({"linux": {"resources": resources}}).to_string());
+    let swap = json!({"bytes": 0, "source": "agent", "facts": {"sent": 0, "ceiling": 0}});
+    bench.plan_for("c1", json!({"swap": swap}));
+    bench.assert_handed_over(CONTAINERD_CREATE);
+    assert_eq!(
+        bench.json("config.json")["linux"]["resources"]["unified"]["memory.swap.max"],
+        "0"
+    );
+}
+
+#[test]
+fn the_daemons_cpu_affinity_is_not_inherited() {
+    let bench = Bench::new("{}");
+    bench.plan_for("c1", json!({"cpus": {"allowed": "1", "role": "exclusive"}}));
+    // The shell takes the verb for the name of a script.
+    bench.set_runtime("sh");
+    bench.write("create", "nproc");
+    let mut pinned = Command::new("taskset");
+    pinned
+        .args(["-c", "0"])
+        .arg(bench.path("link"))
+        .args(["create", "c1"]);
+    let output = pinned.current_dir(bench.path("")).output().unwrap();
+    assert_eq!(
+        output.stdout,
+        Command::new("nproc").output().unwrap().stdout
+    );
+}

@@ -23,17 +23,39 @@ pub struct Claim {
     pub source: Source,
 }
 
+/// What one pod needs of a pool.
+#[derive(Clone, Copy)]
+pub struct Demand<'a> {
+    pub pod: &'a str,
+    pub pool: IdRange,
+    pub count: u32,
+    /// How many pods have no claim and are to be served first, as under audit.
+    pub pods_ahead: usize,
+}
+
+impl<'a> Demand<'a> {
+    pub fn new(pod: &'a str, pool: IdRange) -> Self {
+        Self {
+            pod,
+            pool,
+            count: IDS_PER_POD,
+            pods_ahead: 0,
+        }
+    }
+}
+
 /// Claims may overlap: a node agent may give one range to several pods.
 #[derive(Default)]
 pub struct Book(BTreeSet<Claim>);
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
 #[error(
-    "it needs {IDS_PER_POD} ids; {capacity} of {capacity} ranges are in use{}; remove a pod, or \
+    "it needs {count} ids; {capacity} of {capacity} ranges are in use{}; remove a pod, or \
      enlarge [userns] pool",
     foreign_share(*.foreign)
 )]
 pub struct Exhausted {
+    count: u32,
     capacity: u32,
     /// How many of the ranges the shim did not assign.
     foreign: usize,
@@ -67,45 +89,58 @@ impl Book {
             .filter(move |claim| claim.ids.overlaps(ids) && claim.pod != pod)
     }
 
-    /// The range that `pod` has to itself, else the pool's lowest that is neither claimed nor
-    /// `reserved`. The lowest, because containerd 1.7 keeps a copy of each image for each range.
-    pub fn choose(
-        &self,
-        pod: &str,
-        pool: IdRange,
-        reserved: &[HostIds],
-    ) -> Result<IdRange, Exhausted> {
-        let own = self
-            .claims()
+    /// The range that the shim gave to `pod`, if no other has come to share it.
+    pub fn range_of(&self, pod: &str) -> Option<IdRange> {
+        self.claims()
             .filter(|claim| claim.source == Source::Shim && claim.pod == pod)
             .filter(|claim| self.rivals(pod, claim.ids).next().is_none())
-            .find_map(|Claim { ids, .. }| IdRange::new(ids.first(), ids.end() - ids.first()).ok());
-        own.or_else(|| self.lowest_free(pool, reserved))
-            .ok_or_else(|| {
-                let ours = self.claims().filter(|claim| {
-                    claim.source != Source::Agent && claim.ids.overlaps(pool.into())
-                });
-                Exhausted {
-                    capacity: pool.capacity(),
-                    foreign: (pool.capacity() as usize).saturating_sub(ours.count()),
-                }
-            })
+            .find_map(|Claim { ids, .. }| IdRange::new(ids.first(), ids.end() - ids.first()).ok())
     }
 
-    fn lowest_free(&self, pool: IdRange, reserved: &[HostIds]) -> Option<IdRange> {
-        let (pool, size) = (HostIds::from(pool), u64::from(IDS_PER_POD));
+    /// The pod's own range, else the pool's lowest that is neither claimed nor `reserved`. The
+    /// lowest, because containerd 1.7 keeps a copy of each image for each range.
+    pub fn choose(&self, demand: Demand<'_>, reserved: &[HostIds]) -> Result<IdRange, Exhausted> {
+        let Demand {
+            pod,
+            pool,
+            count,
+            pods_ahead,
+        } = demand;
+        let free = || self.free(pool, reserved, count).nth(pods_ahead);
+        self.range_of(pod).or_else(free).ok_or_else(|| {
+            let is_ours =
+                |claim: &&Claim| claim.source != Source::Agent && claim.ids.overlaps(pool.into());
+            let ours = self.claims().filter(is_ours).count() + pods_ahead;
+            Exhausted {
+                count,
+                capacity: pool.capacity(),
+                foreign: (pool.capacity() as usize).saturating_sub(ours),
+            }
+        })
+    }
+
+    fn free(
+        &self,
+        pool: IdRange,
+        reserved: &[HostIds],
+        count: u32,
+    ) -> impl Iterator<Item = IdRange> {
+        let (pool, size) = (HostIds::from(pool), u64::from(count));
         let claimed = self.claims().map(|claim| claim.ids);
         let mut taken: Vec<HostIds> = claimed.chain(reserved.iter().copied()).collect();
         // The stable sort merges runs that are in order already.
         taken.sort();
-        let mut first = pool.first();
-        for ids in taken {
-            if ids.first().max(first) < ids.end().min(first + size) {
-                first += (ids.end() - first).next_multiple_of(size);
+        let (mut taken, mut first) = (taken.into_iter().peekable(), pool.first());
+        std::iter::from_fn(move || {
+            while let Some(ids) = taken.next_if(|ids| ids.first() < first + size) {
+                if ids.first().max(first) < ids.end() {
+                    first += (ids.end() - first).next_multiple_of(IDS_PER_POD.into());
+                }
             }
-        }
-        let range = IdRange::new(first, size).ok();
-        range.filter(|_| first + size <= pool.end())
+            let range = IdRange::new(first, size).ok();
+            first += size;
+            range.filter(|_| first <= pool.end())
+        })
     }
 }
 
@@ -135,7 +170,9 @@ mod tests {
             book.insert(claim(foreign[1], "", Source::Unknown));
 
             let mut given = Vec::new();
-            while let Ok(range) = book.choose(&given.len().to_string(), pool, &foreign[2..]) {
+            while let Ok(range) =
+                book.choose(Demand::new(&given.len().to_string(), pool), &foreign[2..])
+            {
                 book.insert(claim(range, &given.len().to_string(), Source::Shim));
                 given.push(range);
             }
@@ -153,11 +190,13 @@ mod tests {
         let [low, high] = ["65536:65536", "131072:65536"].map(|r| r.parse::<IdRange>().unwrap());
         let mut book = Book::default();
         book.insert(claim(high, "a", Source::Shim));
-        assert_eq!(book.choose("a", pool, &[]), Ok(high));
+        assert_eq!(book.choose(Demand::new("a", pool), &[]), Ok(high));
         book.insert(claim(high, "b", Source::Agent));
-        assert_eq!(book.choose("a", pool, &[]), Ok(low));
+        assert_eq!(book.choose(Demand::new("a", pool), &[]), Ok(low));
 
-        let full = book.choose("c", pool, &[low.into()]).unwrap_err();
+        let full = book
+            .choose(Demand::new("c", pool), &[low.into()])
+            .unwrap_err();
         let text = "needs 65536 ids; 2 of 2 ranges are in use, 1 of them by /etc/subuid";
         assert!(full.to_string().contains(text), "{full}");
     }

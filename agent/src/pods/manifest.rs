@@ -8,7 +8,7 @@ use serde::{Deserialize, Deserializer};
 
 use super::{ContainerFacts, PodFacts, Role};
 use crate::qos::Qos;
-use crate::quantity::{QuantityError, parse_bytes, parse_millis};
+use crate::quantity::{QuantityError, parse_bytes, parse_millis, saturating};
 
 const CRITICAL_PRIORITY: i64 = 2_000_000_000;
 const CRITICAL_CLASSES: [&str; 2] = ["system-cluster-critical", "system-node-critical"];
@@ -254,7 +254,7 @@ impl Visitor<'_> for Quantity {
     }
 
     fn visit_str<E: de::Error>(self, text: &str) -> Result<Self::Value, E> {
-        self.0(text).map(Some).map_err(E::custom)
+        saturating(self.0, text).map(Some).map_err(E::custom)
     }
 
     fn visit_u64<E: de::Error>(self, number: u64) -> Result<Self::Value, E> {

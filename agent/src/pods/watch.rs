@@ -16,8 +16,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::PodFacts;
 use super::manifest::Pod;
+use super::{PodFacts, failure};
 
 /// The kubelet's own watch may be a moment ahead of this one.
 const PATIENCE: Duration = Duration::from_secs(1);
@@ -36,6 +36,7 @@ struct State {
     is_failing: bool,
 }
 
+#[derive(Clone)]
 pub struct PodWatch(watch::Receiver<State>);
 
 impl PodWatch {
@@ -64,6 +65,13 @@ impl PodWatch {
         self.get(uid)
     }
 
+    /// Returns when the watch has heard of a change since this last returned.
+    pub async fn changed(&mut self) {
+        if self.0.changed().await.is_err() {
+            std::future::pending().await
+        }
+    }
+
     pub fn is_failing(&self) -> bool {
         self.0.borrow().is_failing
     }
@@ -79,8 +87,7 @@ async fn follow(kubeconfig: &Path, node: &str, state: &watch::Sender<State>) {
         )
         .await;
         if let Err(error) = result.unwrap_or_else(|_| Err("it does not answer".into())) {
-            let cause = std::iter::successors(Some(&*error as &dyn Error), |&e| e.source()).last();
-            let reason = format!("{error} ({})", cause.unwrap_or(&*error));
+            let reason = failure::describe(&*error);
             if state.send_if_modified(|state| !std::mem::replace(&mut state.is_failing, true)) {
                 warn!(?kubeconfig, reason, "cannot watch pods on the API server");
             }

@@ -71,6 +71,16 @@ impl<'a> Crictl<'a> {
         Ok(Sandbox { id, config })
     }
 
+    /// As a kubelet does it: the old sandbox stays until garbage is collected.
+    pub fn run_pod_again(&self, old: &Sandbox, edit: impl FnOnce(&mut Value)) -> Result<Sandbox> {
+        let mut pod: Value = fs::read_to_string(&old.config)?.parse()?;
+        pod["metadata"]["attempt"] = self.node.serial().into();
+        edit(&mut pod);
+        let config = self.write(&pod)?;
+        let id = self.run(&["runp", &config])?;
+        Ok(Sandbox { id, config })
+    }
+
     /// Creates a busybox container and returns its id.
     pub fn create(&self, sandbox: &Sandbox, container: &Container) -> Result<String> {
         let config = self.write(&container.json(BUSYBOX))?;

@@ -180,6 +180,11 @@ impl Node {
         self.await_ready(&self.direct())
     }
 
+    /// With SIGTERM, as for an upgrade.
+    pub fn restart_runtime(&mut self) -> Result<()> {
+        self.change_to(self.setup)
+    }
+
     /// `kill -9`. Containers keep running.
     pub fn kill_runtime(&self) {
         drop(self.runtime.take());

@@ -49,14 +49,15 @@ pub(crate) fn finds_each_fault(guest: &Guest, _: &Cluster) -> Result<()> {
         (
             "mount -t tmpfs none /var/lib/kubelet && edit /etc/crictl.yaml d \
              && echo 'containerRuntimeEndpoint: unix:///run/containerd/containerd.sock' \
-             > /var/lib/kubelet/instance-config.yaml && edit /etc/passwd /kubelet/d \
+             > /var/lib/kubelet/instance-config.yaml && \
+             edit /etc/kubernetes/kubelet.yaml '$a maxPods: 500' \
              && echo '{\"policyName\": \"static\"}' > /var/lib/kubelet/cpu_manager_state \
              && edit /etc/cri-shim/config.toml '/^reserved/a policy = \"static\"'",
             &[
                 ["endpoint", "fail", "a kubeadm upgrade"],
                 ["endpoint", "warn", "crictl.yaml"],
                 ["cpus", "fail", "static policy is on too"],
-                ["id_pools", "warn", "no range of its own"],
+                ["id_pools", "warn", "runs up to 500"],
             ],
         ),
         (

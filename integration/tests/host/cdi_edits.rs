@@ -7,18 +7,19 @@ use anyhow::Result;
 use cri_shim_integration::host::Node;
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, POOL_START};
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::tools::{self, Containerd, Version};
+use cri_shim_integration::tools;
 use serde_json::{Value, json};
 
 use crate::cdi::{assert_has_device, with_device};
 use crate::userns::isolated_pod;
-use crate::{Suite, V1_6, V1_7, V2, assert_mentions, assert_omits, failure};
+use crate::{Suite, V1_6, V1_7, V2, V2_1, assert_mentions, assert_omits, failure};
 
 pub(crate) fn register(suite: &mut Suite) {
     let [v1_6, v1_7, v2] = [V1_6, V1_7, V2].map(|setup| setup.with_wrapper());
     suite.add(exec_has_the_groups_of_the_main_process, &[v1_6, v1_7, V2]);
     suite.add(a_network_device_moves_in, &[v1_7]);
-    suite.add(a_spec_too_new_for_the_runtime_needs_the_wrapper, &[V2]);
+    suite.add(a_spec_too_new_for_the_runtime_needs_the_wrapper, &[V2_1]);
+    suite.add(the_newest_spec_version_is_read, &[v1_7, v2]);
     suite.add(specs_change_without_a_restart, &[V1_6]);
     suite.add(cri_fields_replace_the_containers_own, &[V1_6, V1_7]);
     suite.add(nvidias_handler_is_trusted_with_its_own_devices, &[V1_7]);
@@ -28,7 +29,7 @@ pub(crate) fn register(suite: &mut Suite) {
 }
 
 /// Defines a device with these edits, and returns a container that asks for it.
-fn asking_for(node: &Node, version: &str, edits: Value) -> Result<Container> {
+pub(crate) fn asking_for(node: &Node, version: &str, edits: Value) -> Result<Container> {
     let device = json!({"name": "one", "containerEdits": edits});
     let spec = json!({"cdiVersion": version, "kind": "example.com/extra", "devices": [device]});
     fs::write(node.path("cdi/extra.json"), spec.to_string())?;
@@ -63,14 +64,18 @@ fn a_network_device_moves_in(node: &mut Node) -> Result<()> {
 
 fn a_spec_too_new_for_the_runtime_needs_the_wrapper(node: &mut Node) -> Result<()> {
     let app = asking_for(node, "1.1.0", json!({"env": ["NEW=1"]}))?;
-    // From containerd 2.2 on, no spec is too new.
-    if Version::of(&Containerd::V2.bin_dir()?.join("containerd"))? < Version(2, 2, 0) {
-        let bare = failure(node.direct().launch(&Pod::new("web"), &app));
-        assert_mentions(&bare, &["unresolvable CDI devices"]);
-        let refusal = failure(node.shim().launch(&Pod::new("web"), &app));
-        assert_mentions(&refusal, &["cri-shim: the CDI spec has version 1.1.0"]);
-    }
+    let bare = failure(node.direct().launch(&Pod::new("web"), &app));
+    assert_mentions(&bare, &["unresolvable CDI devices"]);
+    let refusal = failure(node.shim().launch(&Pod::new("web"), &app));
+    assert_mentions(&refusal, &["cri-shim: the CDI spec has version 1.1.0"]);
     node.install_wrapper()?;
+    let id = node.shim().launch(&Pod::new("web"), &app)?;
+    assert_mentions(&node.shim().proc_file(&id, "environ")?, &["NEW=1"]);
+    Ok(())
+}
+
+fn the_newest_spec_version_is_read(node: &mut Node) -> Result<()> {
+    let app = asking_for(node, "1.1.1", json!({"env": ["NEW=1"]}))?;
     let id = node.shim().launch(&Pod::new("web"), &app)?;
     assert_mentions(&node.shim().proc_file(&id, "environ")?, &["NEW=1"]);
     Ok(())
@@ -135,8 +140,11 @@ fn nvidias_handler_is_trusted_with_its_own_devices(node: &mut Node) -> Result<()
     assert_has_device(&shim, &shim.launch(&pod, &with_device())?)?;
     let refusal = failure(shim.launch(&pod, &app("nvidia.com/accel=0")));
     assert_mentions(&refusal, &["cri-shim: ", "/dev/accel0"]);
-    // The real one makes up the specs of these by itself.
-    shim.launch(&pod, &app("runtime.nvidia.com/gpu=0"))?;
+    // The real one makes up the specs of these by itself, so only the result can tell.
+    let refusal = failure(shim.launch(&pod, &app("runtime.nvidia.com/gpu=0")));
+    assert_mentions(&refusal, &["cri-shim: ", "/dev/nvidiactl"]);
+    let refusal = failure(shim.launch(&pod, &app("nvidia.com/gpu=7")));
+    assert_mentions(&refusal, &["unknown CDI device nvidia.com/gpu=7"]);
     let refusal = failure(shim.launch(&pod, &app("example.com/gpu=0")));
     assert_mentions(&refusal, &["unknown CDI device example.com/gpu=0"]);
     Ok(())

@@ -18,6 +18,7 @@ pub(crate) fn register(suite: &mut Suite) {
         &[V1_6, v1_7, V2, CRIO],
     );
     suite.add(an_assignment_outlives_a_restart_and_its_record, &[V2]);
+    suite.add(a_pod_gets_its_own_request_once_and_no_quota, &[V2, CRIO]);
     suite.add(a_kubelets_own_sets_are_kept, &[V2]);
 }
 
@@ -120,5 +121,19 @@ fn a_kubelets_own_sets_are_kept(node: &mut Node) -> Result<()> {
         &node.shim_log(),
         &["the kubelet's own static CPU policy is on"],
     );
+    Ok(())
+}
+
+/// With pod-level resources, the kubelet sends each container the pod's limit.
+fn a_pod_gets_its_own_request_once_and_no_quota(node: &mut Node) -> Result<()> {
+    turn_on(node)?;
+    let shim = node.shim();
+    let pod = shim.run_pod(&guaranteed(node, "pod").whole_cpus(1))?;
+    let [a, b] = ["a", "b"].map(|name| shim.launch_in(&pod, &Container::new(name).whole_cpus(1)));
+    let (a, b) = (a?, b?);
+    assert_eq!(parse_cpus(&shim.cpus(&a)?)?.len(), 1);
+    assert_eq!(shim.cpus(&a)?, shim.cpus(&b)?);
+    let quota = "cd /sys/fs/cgroup; cat cpu/cpu.cfs_quota_us 2>/dev/null || cut -d' ' -f1 cpu.max";
+    assert!(["-1", "max"].contains(&&*shim.exec(&a, quota)?));
     Ok(())
 }

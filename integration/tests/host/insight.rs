@@ -17,7 +17,7 @@ pub(crate) fn register(suite: &mut Suite) {
     suite.add(status_sets_the_plan_beside_the_kernel, &[V2]);
 }
 
-fn report(node: &Node, args: &[&str]) -> Result<Value> {
+pub(crate) fn report(node: &Node, args: &[&str]) -> Result<Value> {
     let args = [args, &["--config=shim.toml", "--output=json"]].concat();
     Ok(node.run(&workspace::product("cri-shim")?, &args)?.parse()?)
 }

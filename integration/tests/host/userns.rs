@@ -1,5 +1,7 @@
 //! A pod that asks for a user namespace runs in one, volumes included, or does not run.
 
+mod host_paths;
+mod lost_namespace;
 mod parity;
 mod ranges;
 mod refusals;
@@ -24,12 +26,17 @@ pub(crate) fn register(suite: &mut Suite) {
         an_annotated_pod_has_its_own_ids_and_reads_its_volume,
         &[v1_7, v1_7.with_crun(), V2, V2.with_wrapper(), CRIO],
     );
-    suite.add(ranges_are_distinct_and_survive_kill_9, &[v1_7, V2]);
-    suite.add(the_agents_own_range_is_kept, &[V1_7, V2]);
-    suite.add(containers_follow_their_sandbox_in_every_mode, &[v1_7, V2]);
+    suite.add(ranges_are_distinct_and_survive_kill_9, &[v1_7, V2, CRIO]);
+    suite.add(the_agents_own_range_is_kept, &[V1_7, V2, CRIO]);
+    suite.add(
+        containers_follow_their_sandbox_in_every_mode,
+        &[v1_7, V2, CRIO],
+    );
     suite.add(refused_where_the_runtime_ignores_it, &[V1_6.with_wrapper()]);
     suite.add(refused_without_a_pool, &[V2]);
     suite.add(volumes_are_refused_without_the_wrapper, &[V1_7]);
+    host_paths::register(suite);
+    lost_namespace::register(suite);
     parity::register(suite);
     ranges::register(suite);
     refusals::register(suite);

@@ -38,7 +38,7 @@ pub(super) fn add(config: &mut Value, nodes: &[DeviceNode]) -> Result<(), Malfor
     Ok(())
 }
 
-/// In a user namespace runc and crun bind a node from the host's file at its *container* path.
+/// In a user namespace runc binds a node from the host's file at its *container* path.
 /// One that the host has elsewhere becomes a mount, and keeps its cgroup rule.
 pub(super) fn bind_renamed(config: &mut Value, nodes: &[DeviceNode]) -> Result<(), Malformed> {
     // Of several nodes at one path, the last counts.

@@ -11,11 +11,20 @@ use crate::state_file::{self, Lifetime, StateError};
 
 impl Plan {
     pub(crate) fn write(&self, path: &Path) -> Result<(), StateError> {
-        state_file::write(path, self, Lifetime::UntilReboot)
+        state_file::write_as(self.version(), path, self, Lifetime::UntilReboot)
+    }
+
+    /// The first wrapper reads version 1 and skips what it does not know. So a plan is of version
+    /// 2 where that wrapper would get it wrong.
+    fn version(&self) -> u32 {
+        match &self.user_namespace {
+            Some(n) if n.unmaps_image_volumes || n.mounts_by_wrapper && !n.unmapped.is_empty() => 2,
+            _ => 1,
+        }
     }
 
     pub(crate) fn read(path: &Path) -> Result<Option<Self>, StateError> {
-        let Some(stored) = state_file::read::<Value>(path)? else {
+        let Some(stored) = state_file::read_up_to::<Value>(2, path)? else {
             return Ok(None);
         };
         let damaged = |cause| StateError::Damaged {

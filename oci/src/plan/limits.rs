@@ -18,7 +18,7 @@ pub struct Swap {
     /// What it was decided from; a resize changes some of these.
     #[serde(default)]
     pub facts: SwapFacts,
-    /// Why this node cannot hold the limit.
+    /// Why no limit is held: the node cannot, or the API server has yet to tell of the pod.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub not_enforced: Option<String>,
 }
@@ -96,6 +96,11 @@ pub enum CpuRole {
 impl Swap {
     /// A number of bytes that stands for no limit.
     pub const UNLIMITED: u64 = u64::MAX;
+
+    /// Whether policy forbids any more, whoever chose the value.
+    pub fn is_at_ceiling(&self) -> bool {
+        self.facts.ceiling == Some(self.bytes)
+    }
 
     /// The value of [`SWAP_MAX`].
     pub fn text(&self) -> String {

@@ -8,6 +8,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sys::stat::Mode;
 
+use crate::CpuSet;
 use crate::plan::IdSpan;
 
 /// Holds the process's `/proc` folder open, so that a reused pid cannot stand in for it.
@@ -86,6 +87,15 @@ impl Process {
         Ok(spans)
     }
 
+    pub(super) fn affinity(&self) -> io::Result<CpuSet> {
+        affinity(&self.read("status")?)
+    }
+
+    pub(super) fn parents_affinity(&self) -> io::Result<CpuSet> {
+        let parent = status_line(&self.read("status")?, "PPid")?;
+        affinity(&fs::read_to_string(format!("/proc/{parent}/status"))?)
+    }
+
     /// A handle to `path` as the container sees it, links included; `None` if nothing is there.
     pub(super) fn find(&self, path: &str) -> io::Result<Option<File>> {
         let root = self.open_entry("root", OFlag::O_PATH)?;
@@ -105,6 +115,12 @@ impl Process {
     pub(super) fn mounts(&self) -> io::Result<MountTable> {
         self.read("mountinfo").map(MountTable)
     }
+}
+
+fn affinity(status: &str) -> io::Result<CpuSet> {
+    status_line(status, "Cpus_allowed_list")?
+        .parse()
+        .map_err(io::Error::other)
 }
 
 fn status_line(status: &str, name: &str) -> io::Result<String> {

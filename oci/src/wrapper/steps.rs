@@ -7,8 +7,10 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
+use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use nix::sys::stat::{SFlag, fstat};
+use nix::unistd::Pid;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -17,8 +19,8 @@ use super::command_line::{CommandLine, Verb};
 use crate::json::Malformed;
 use crate::plan::{IdMapping, IdSpan, PLAN_LABEL};
 use crate::{
-    Cgroups, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId, StateError, Whereabouts,
-    documents,
+    Cgroups, OciRuntime, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId, StateError,
+    Whereabouts, documents,
 };
 
 /// CRI-O's copy of the container's labels. It creates before the shim learns the id.
@@ -29,6 +31,7 @@ pub(super) struct Steps<'a> {
     pub(super) line: &'a CommandLine,
     pub(super) id: &'a RuntimeId,
     pub(super) run_dir: RunDir,
+    pub(super) runtime: &'a Path,
 }
 
 /// The annotations of a `config.json`. A pod's author can plant them, so they never grant:
@@ -105,8 +108,10 @@ impl Steps<'_> {
         unless_optional(self.run_dir.bind(self.id, token), &plan)?;
 
         let config = edit_file(&self.config_path(), |config| {
-            documents::edit_config(config, &plan, self.id)
+            documents::edit_config(config, &plan, self.id, OciRuntime::of(self.runtime))
         })?;
+        require_user_namespace(&config, &plan)?;
+        reset_affinity(&plan);
         if let Some(user_namespace) = plan.wrapper_mounts() {
             give_pipes_to_root(&user_namespace.mapping).map_err(Error::Stdio)?;
         }
@@ -186,15 +191,16 @@ impl Steps<'_> {
             return Ok(());
         };
         let plan = self.run_dir.plan(token)?;
-        match plan.only_verifies() {
-            true => Ok(()),
-            false => Err(Error::NotRestorable(plan.to_string())),
+        if !plan.only_verifies() {
+            return Err(Error::NotRestorable(plan.to_string()));
         }
+        require_user_namespace(&edit_file(&self.config_path(), |_| Ok(()))?, &plan)
     }
 
     fn exec(&self) -> Result<(), Error> {
         if let (Some(path), Some(plan)) = (&self.line.process, self.plan_if_readable()) {
             edit_file(path, |process| documents::edit_process(process, &plan))?;
+            reset_affinity(&plan);
             if let Some(user_namespace) = plan.wrapper_mounts() {
                 // A probe that cannot reopen its output is better than one that cannot run.
                 let _ = give_pipes_to_root(&user_namespace.mapping);
@@ -222,6 +228,27 @@ impl Steps<'_> {
             name: "the update".into(),
             cause,
         })
+    }
+}
+
+/// A CRI-O that has restarted leaves it out of the containers of pods that ran before.
+fn require_user_namespace(config: &Value, plan: &Plan) -> Result<(), Error> {
+    match &plan.user_namespace {
+        Some(planned) if !documents::has_user_namespace(config, &planned.mapping) => {
+            Err(Error::LostUserNamespace(plan.container.clone()))
+        }
+        _ => Ok(()),
+    }
+}
+
+/// Or the container would inherit the daemon's, and use only those of its CPUs that are in it.
+/// The read-back tells if this has failed.
+fn reset_affinity(plan: &Plan) {
+    let own = Pid::from_raw(0);
+    // The first call fails on a machine with more CPUs than the mask holds.
+    if let (Some(_), Ok(mut mask)) = (&plan.cpus, sched_getaffinity(own)) {
+        let filled = (0..nix::sched::CpuSet::count()).try_for_each(|cpu| mask.set(cpu));
+        let _ = filled.and_then(|()| sched_setaffinity(own, &mask));
     }
 }
 

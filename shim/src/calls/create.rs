@@ -1,10 +1,12 @@
 //! CreateContainer: add hosted devices, plan, store the plan, rewrite the request.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
 use cri_shim_agent::retention::Outcome;
+use cri_shim_oci::plan::LOST_USER_NAMESPACE;
 use cri_shim_oci::{Plan, PlanToken, RuntimeId};
 use cri_shim_proto::DecodeError;
 use cri_shim_proto::cri::{
@@ -21,6 +23,7 @@ use crate::holds::Hold;
 use crate::metrics::{self, Event};
 use crate::proxy::{Reply, UnaryCall};
 use crate::refusal::Refusal;
+use crate::runtime::Family;
 
 /// A plan in `run_dir`, whose container is yet to be made.
 pub(super) struct Stored {
@@ -29,7 +32,7 @@ pub(super) struct Stored {
 }
 
 impl Shim {
-    pub(super) async fn create(&self, call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(super) async fn create(self: &Arc<Self>, call: UnaryCall) -> Result<Reply, Refusal> {
         let mut reservation = Reservation::new();
         let reply = self.plan_and_create(call, &mut reservation).await;
         if reply.as_ref().is_ok_and(|reply| reply.code() == Code::Ok) {
@@ -45,17 +48,25 @@ impl Shim {
     }
 
     async fn plan_and_create(
-        &self,
+        self: &Arc<Self>,
         mut call: UnaryCall,
         reservation: &mut Reservation,
     ) -> Result<Reply, Refusal> {
         let request = without_variables(&call)?;
-        let mut container = request.config.unwrap_or_default();
-        let pod_config = request.sandbox_config.unwrap_or_default();
-        let runtime = self.runtime.profile().await?;
-        let sandbox = self.sandbox(&request.pod_sandbox_id, &runtime).await?;
         let policy = self.policy();
-        let pod = self.pod(&policy, &sandbox, &pod_config, &runtime);
+        if policy.is_off() && !self.has_user_namespace(&request.pod_sandbox_id).await? {
+            call.edit(|request| {
+                request.nested(CreateContainerRequest::CONFIG, rewrite::strip_container)
+            })?;
+            return self.forward_unplanned(call).await;
+        }
+        let runtime = self.profile(&policy).await?;
+        let sandbox = self.sandbox(&request.pod_sandbox_id, &runtime).await?;
+        let mut container = request.config.unwrap_or_default();
+        let mut pod_config = request.sandbox_config.unwrap_or_default();
+        // The policy goes by the sandbox that the container joins.
+        pod_config.metadata = sandbox.metadata.clone().or(pod_config.metadata);
+        let pod = self.pod(&policy, &sandbox, &pod_config, &runtime).await?;
         activity::is_about(&pod.name(), container.name());
         let facts = self.pod_facts(&pod_config, Some(container.name())).await;
         let pod = Pod {
@@ -95,10 +106,22 @@ impl Shim {
         reservation.outcome = Outcome::Unknown;
         let mut reply = forward(call).await?;
         reservation.outcome = reply.outcome();
-        match (stored, reply.message::<CreateContainerResponse>()) {
+        let created = reply
+            .message::<CreateContainerResponse>()
+            .map(|created| created.container_id);
+        match (stored, &created) {
             (Some(stored), _) => stored.hold.release(reply.outcome()),
-            (None, Some(created)) => self.keep_in_memory(&created.container_id, &plan),
+            (None, Some(id)) => self.keep_in_memory(id, &plan),
             (None, None) => {}
+        }
+        if let Some(id) = &created {
+            self.require_user_namespace(id, &plan, &runtime).await?;
+        } else if runtime.family == Family::CriO
+            && reply
+                .error_text()
+                .is_some_and(|text| text.contains(LOST_USER_NAMESPACE))
+        {
+            return Err(self.replace_sandbox(&sandbox.id, &plan).await);
         }
         hints::bypassed_wrapper(&mut reply)?;
         hints::devices(&mut reply, &plan)?;
@@ -126,7 +149,11 @@ impl Shim {
         let has_container =
             |pod: &PodFacts| container.is_none_or(|name| pod.container(name).is_some());
         let facts = watch.wait_for(&pod.metadata.as_ref()?.uid, has_container);
-        activity::waiting_for("the API server", facts).await
+        let facts = activity::waiting_for("the API server", facts).await;
+        if !facts.as_deref().is_some_and(has_container) {
+            self.awaits_pods.store(true, Ordering::Relaxed);
+        }
+        facts
     }
 
     pub(super) fn store(&self, plan: &Plan) -> Result<Stored, Refusal> {

@@ -5,6 +5,7 @@
 //! plan afresh.
 
 use std::collections::HashMap;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 
 use cri_shim_oci::plan::{CpuRole, SWAP_MAX, SwapControl};
@@ -53,7 +54,7 @@ impl Shim {
         // What another visit is about to set is no drift.
         let (_visit, is_alone) = self.visits.begin(&planned.id);
         let mut told = self.plans.read(planned)?;
-        if told.held_swap().is_none() && told.cpus.is_none() {
+        if told.swap.is_none() && told.cpus.is_none() {
             return Ok(());
         }
         let Some(cgroups_path) = self.cgroups_path(&planned.id).await? else {
@@ -137,7 +138,20 @@ impl Shim {
                 .filter(|pod| pod.settled && parts == Parts::All),
         };
         let mut plan = stored.clone();
-        self.features.plan_update(update, &mut plan)?;
+        match self.features.plan_update(update, &mut plan) {
+            // The other parts are still held.
+            Err(error) if parts == Parts::All => {
+                let (pod, container, reason) = (&plan.pod, &plan.container, error.to_string());
+                warn!(
+                    pod,
+                    container, reason, "cannot bring all of its plan up to date"
+                );
+            }
+            updated => updated?,
+        }
+        if plan.swap.is_some() && facts.is_none() {
+            self.awaits_pods.store(true, Ordering::Relaxed);
+        }
         if plan != stored {
             self.plans.write(planned, &plan)?;
         }

@@ -33,6 +33,7 @@ const CONTAINERS_AT_ONCE: usize = 4;
 impl Shim {
     pub(crate) async fn reconcile_forever(self: Arc<Self>) {
         sleep(HEAD_START).await;
+        tokio::spawn(Arc::clone(&self).reconcile_when_pods_arrive());
         DISK.spawn(remove_unfinished_files(self.policy()));
         loop {
             // The CPUs first, so that those which are freed go back to the shared containers.
@@ -53,6 +54,19 @@ impl Shim {
 
             let _ = timeout(INTERVAL, self.reconcile_soon.notified()).await;
             sleep(PAUSE).await;
+        }
+    }
+
+    /// So that a container which was made while the API server was away gets its limits soon.
+    async fn reconcile_when_pods_arrive(self: Arc<Self>) {
+        let Some(mut pods) = self.pods.clone() else {
+            return;
+        };
+        loop {
+            pods.changed().await;
+            if self.awaits_pods.swap(false, Ordering::Relaxed) {
+                self.reconcile_soon.notify_one();
+            }
         }
     }
 

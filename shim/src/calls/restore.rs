@@ -15,13 +15,14 @@ impl Shim {
     pub(super) async fn restore_pod(&self, mut call: UnaryCall) -> Result<Reply, Refusal> {
         let request: RestorePodRequest = call.decode()?;
         let config = request.config.unwrap_or_default();
-        let runtime = self.runtime.profile().await?;
-        let sandbox = Sandbox::new(&request.runtime_handler, &config.annotations, &runtime);
-        let (policy, facts) = (self.policy(), self.pod_facts(&config, None).await);
+        let policy = self.policy();
+        let runtime = self.profile(&policy).await?;
+        let sandbox = Sandbox::new(&request.runtime_handler, &config, &runtime);
+        let facts = self.pod_facts(&config, None).await;
         let pod = Pod {
             dry_run: true,
             facts: facts.as_deref(),
-            ..self.pod(&policy, &sandbox, &config, &runtime)
+            ..self.pod(&policy, &sandbox, &config, &runtime).await?
         };
         activity::is_about(&pod.name(), "");
         let refuse = |need: String| {
@@ -31,7 +32,9 @@ impl Shim {
             )))
         };
 
-        if self.features.plan_sandbox(pod).await?.range.is_some() {
+        let mut nothing = Reservation::new();
+        let sandbox = self.features.plan_sandbox(pod, &mut nothing).await?;
+        if sandbox.range.is_some() {
             return refuse("a user namespace from the shim".into());
         }
         let mut stored = Vec::new();
@@ -39,7 +42,6 @@ impl Shim {
             if Hosting::is_asked_by(&policy, container) {
                 return refuse("devices that the shim hosts".into());
             }
-            let mut nothing = Reservation::new();
             let plan = self
                 .features
                 .plan_container(pod, container, &mut nothing)
@@ -51,7 +53,7 @@ impl Shim {
         }
         call.edit(|request| {
             request.nested(RestorePodRequest::CONFIG, |config| {
-                rewrite::sandbox(config, None)
+                rewrite::sandbox(config, &sandbox)
             })?;
             request.each(RestorePodRequest::CONTAINER_CONFIGS, |index, config| {
                 rewrite::strip_container(config)?;

@@ -6,7 +6,9 @@ use bytes::Bytes;
 use cri_shim_agent::id_range::IdRange;
 use cri_shim_agent::plugins::Grant;
 use cri_shim_cdi::{ANNOTATION_PREFIX, ContainerEdits, DeviceNode};
-use cri_shim_oci::plan::{self, IdSpan, Injector, PLAN_LABEL, SWAP_MAX, SwapControl, TRIPWIRE};
+use cri_shim_oci::plan::{
+    self, CpuRole, IdSpan, Injector, PLAN_LABEL, SWAP_MAX, SwapControl, TRIPWIRE,
+};
 use cri_shim_oci::{Plan, PlanToken};
 use cri_shim_proto::cri::{
     CdiDevice, ContainerConfig, Device, IdMapping, KeyValue, LinuxContainerConfig,
@@ -16,7 +18,7 @@ use cri_shim_proto::cri::{
 };
 use cri_shim_proto::{DecodeError, Editor};
 
-use crate::features::RANGE_LABEL;
+use crate::features::{RANGE_LABEL, SandboxPlan};
 
 type Edited = Result<(), DecodeError>;
 
@@ -27,9 +29,18 @@ fn is_ours(key: &[u8]) -> bool {
         .any(|ours| ours.as_bytes() == key)
 }
 
-pub(super) fn sandbox(config: &mut Editor<PodSandboxConfig>, range: Option<IdRange>) -> Edited {
-    sandbox_labels(config, range)?;
-    range.map_or(Ok(()), |range| sandbox_mapping(config, &range.mapping()))
+pub(super) fn sandbox(config: &mut Editor<PodSandboxConfig>, plan: &SandboxPlan) -> Edited {
+    sandbox_labels(config, plan.range)?;
+    if plan.drops_privileged {
+        config.nested(PodSandboxConfig::LINUX, |linux| {
+            linux.nested(LinuxPodSandboxConfig::SECURITY_CONTEXT, |context| {
+                context.clear(LinuxSandboxSecurityContext::PRIVILEGED);
+                Ok(())
+            })
+        })?;
+    }
+    plan.range
+        .map_or(Ok(()), |range| sandbox_mapping(config, &range.mapping()))
 }
 
 pub(super) fn sandbox_labels(
@@ -143,6 +154,7 @@ pub(super) fn container(
     config.nested(ContainerConfig::LINUX, |linux| {
         linux.nested(LinuxContainerConfig::RESOURCES, |resources| {
             cpus(resources, &sent, plan);
+            quota(resources, &sent, plan);
             swap(resources, &sent, plan, false)
         })
     })
@@ -157,6 +169,7 @@ pub(super) fn update(
     if !sent.cpuset_cpus.is_empty() {
         cpus(resources, sent, plan);
     }
+    quota(resources, sent, plan);
     // With a new memory limit and no word on swap, runtimes take away what the agent had granted.
     let changes_memory = sent.memory_limit_in_bytes != 0 || sent.memory_swap_limit_in_bytes != 0;
     let restate = changes_memory && !sent.unified.contains_key(SWAP_MAX);
@@ -176,6 +189,25 @@ fn cpus(
             LinuxContainerResources::CPUSET_CPUS,
             &cpus.allowed.to_string(),
         );
+    }
+}
+
+/// As under the kubelet's static policy: a quota would only throttle a container on its own CPUs.
+fn quota(
+    resources: &mut Editor<LinuxContainerResources>,
+    sent: &LinuxContainerResources,
+    plan: &Plan,
+) {
+    let is_exclusive = |cpus: &&plan::Cpus| cpus.role == CpuRole::Exclusive;
+    if let Some(cpus) = plan.cpus.as_ref().filter(is_exclusive)
+        && sent.cpu_quota > 0
+    {
+        // A resize to fewer CPUs than it keeps is held to by the quota.
+        let is_all = usize::try_from(sent.cpu_quota / sent.cpu_period())
+            .is_ok_and(|count| count >= cpus.allowed.len());
+        if is_all {
+            resources.set_int(LinuxContainerResources::CPU_QUOTA, -1);
+        }
     }
 }
 
@@ -199,7 +231,7 @@ fn swap(
         resources.remove_keys(LinuxContainerResources::UNIFIED, |key| {
             key == SWAP_MAX.as_bytes()
         })?;
-    } else if is_ours || restate {
+    } else if is_ours || restate && plan.held_swap().is_some() {
         resources.clear(both);
         resources.insert(LinuxContainerResources::UNIFIED, SWAP_MAX, &swap.text())?;
     }
@@ -220,24 +252,25 @@ fn user_namespace(
                 )
             })
         })?;
-    } else if !planned.mounts_by_wrapper {
+    } else if !planned.changes_request() {
         return Ok(());
     }
-    let mapped: HashSet<&str> = planned
-        .mounts
-        .iter()
-        .map(|mount| mount.path.as_str())
-        .collect();
     config.each(ContainerConfig::MOUNTS, |index, mount| {
+        let Some(sent) = sent.mounts.get(index) else {
+            return Ok(());
+        };
+        if let Some(real) = planned.real_paths.get(&sent.host_path) {
+            mount.set_text(Mount::HOST_PATH, real);
+        }
         mount.clear(Mount::UID_MAPPINGS);
         mount.clear(Mount::GID_MAPPINGS);
-        let path = sent
+        let mapped = planned
             .mounts
-            .get(index)
-            .map(|mount| mount.container_path.as_str());
-        if !planned.mounts_by_wrapper && path.is_some_and(|path| mapped.contains(path)) {
-            mount.extend(Mount::UID_MAPPINGS, id_mappings(&planned.mapping.uids));
-            mount.extend(Mount::GID_MAPPINGS, id_mappings(&planned.mapping.gids));
+            .iter()
+            .find(|m| m.path == sent.container_path);
+        if let Some(mapped) = mapped.filter(|_| !planned.mounts_by_wrapper) {
+            mount.extend(Mount::UID_MAPPINGS, id_mappings(&mapped.mapping.uids));
+            mount.extend(Mount::GID_MAPPINGS, id_mappings(&mapped.mapping.gids));
         }
         Ok(())
     })

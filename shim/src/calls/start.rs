@@ -42,6 +42,12 @@ impl Shim {
         };
         let mut plan = self.plans.read(&planned)?;
         activity::is_about(&plan.pod, &plan.container);
+        if plan.user_namespace.is_some() {
+            // The last shim may have died between the create and this same check.
+            let runtime = self.profile(&self.policy()).await?;
+            self.require_user_namespace(planned.id.as_str(), &plan, &runtime)
+                .await?;
+        }
         let hold = self.holds.hold(planned.id.to_string());
         match self.plans.bind(&planned) {
             // Where the wrapper finds no plan, the shim verifies the container itself.

@@ -141,8 +141,8 @@ impl Shim {
         }
         // Every pod has files there that must be mapped.
         let dir = &runtime.root_dir;
-        match &mount_probe::ask(vec![dir.clone()]).await[..] {
-            [Verdict::Mappable] => Ok(()),
+        match &mount_probe::ask(vec![dir.clone()]).await[0].verdict {
+            Verdict::Mappable => Ok(()),
             other => Err(format!("the kernel does not id-map {dir:?}: {other:?}")),
         }
     }

@@ -19,6 +19,8 @@ struct Amendment {
     planned: Planned,
     before: Plan,
     after: Plan,
+    /// The cpuset cannot be read or names no CPU of this node. It is the runtime's to refuse.
+    has_bad_cpus: bool,
 }
 
 impl Shim {
@@ -40,13 +42,16 @@ impl Shim {
             planned,
             before,
             after,
+            has_bad_cpus,
         }) = amendment
         else {
             return Ok(forward(call).await?);
         };
+        let mut edits = after.clone();
+        edits.cpus.take_if(|_| has_bad_cpus);
         call.edit(|request| {
             request.nested(UpdateContainerResourcesRequest::LINUX, |editor| {
-                rewrite::update(editor, resources, &after)
+                rewrite::update(editor, resources, &edits)
             })
         })?;
 
@@ -112,14 +117,23 @@ impl Shim {
             labels: &planned.labels,
             facts: facts.as_deref(),
         };
-        self.features.plan_update(update, &mut after)?;
+        let mut result = self.features.plan_update(update, &mut after);
+        let has_bad_cpus = self.features.cpu.parse(&resources.cpuset_cpus).is_err();
         if after != before {
-            self.plans.write(&planned, &after)?;
+            result = result.and(self.plans.write(&planned, &after).map_err(Refusal::from));
+        }
+        if let Err(error) = result {
+            let (pod, container, reason) = (&after.pod, &after.container, error.to_string());
+            warn!(
+                pod,
+                container, reason, "cannot bring all of its plan up to date"
+            );
         }
         Ok(Some(Amendment {
             planned,
             before,
             after,
+            has_bad_cpus,
         }))
     }
 }

@@ -136,7 +136,7 @@ impl Shim {
     }
 
     async fn stop(&self, id: &RuntimeId, plan: &Plan, faults: String) -> Refusal {
-        let fate = match self.runtime.kill(id).await {
+        let fate = match self.runtime.stop(id.as_str(), 0).await {
             Ok(()) => "was stopped".to_owned(),
             Err(status) => format!("could not be stopped yet ({})", status.message()),
         };

@@ -110,7 +110,7 @@ impl Findings {
 
 type Examine = fn(&Node) -> anyhow::Result<Findings>;
 
-const CHECKS: [(&str, Examine); 13] = [
+const CHECKS: [(&str, Examine); 14] = [
     ("config", node::config),
     ("runtime", runtime::answers),
     ("shim", endpoints::shim_answers),
@@ -124,6 +124,7 @@ const CHECKS: [(&str, Examine); 13] = [
     ("cpus", machine::cpus),
     ("cdi", runtime::cdi),
     ("id_pools", machine::id_pools),
+    ("isolation", runtime::isolation),
 ];
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {

@@ -21,7 +21,7 @@ use crate::config::{Config, ConfigFile, Mode};
 use crate::features::{Features, Hosting, Pod, Reservation, sent_mapping};
 use crate::node::Node;
 use crate::plans::Plans;
-use crate::runtime::Runtime;
+use crate::runtime::{Labels, Runtime};
 use crate::setup::live::block_on;
 
 /// The exit code when the input is sound and the shim would refuse some of it.
@@ -67,6 +67,8 @@ struct Subject {
     handler: String,
     facts: Option<PodFacts>,
     containers: Vec<ContainerConfig>,
+    /// See [`Pod::imagined_binds`]; `None` for crictl's files, whose paths are this machine's.
+    binds: Option<Labels>,
     /// What had to be assumed about it.
     notes: Vec<String>,
 }
@@ -101,8 +103,8 @@ struct Explained {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let mut config = args.config.load()?;
-    let notes = enforce_what_is_audited(&mut config);
+    let config = args.config.load()?;
+    let (notes, config) = (note_on_audit(&config), config.as_enforced());
     let (subjects, skipped) = documents::read(&args.files)?;
     let mut node = Node::detect();
     (node.memory, node.swap) = (args.memory, args.swap);
@@ -144,19 +146,12 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
 }
 
 /// An audit only logs the plan that is asked for here. Returns a note if there was one.
-fn enforce_what_is_audited(config: &mut Config) -> Vec<String> {
-    let mut audited = Vec::new();
-    for (name, mode) in [
-        ("cdi", &mut config.cdi.mode),
-        ("userns", &mut config.userns.mode),
-        ("swap", &mut config.swap.mode),
-        ("cpu", &mut config.cpu.mode),
-    ] {
-        if mode.unwrap_or(config.mode) == Mode::Audit {
-            *mode = Some(Mode::Enforce);
-            audited.push(name);
-        }
-    }
+fn note_on_audit(config: &Config) -> Vec<String> {
+    let modes = ["cdi", "userns", "swap", "cpu"]
+        .into_iter()
+        .zip(config.edit_modes());
+    let audited =
+        Vec::from_iter(modes.filter_map(|(name, mode)| (mode == Mode::Audit).then_some(name)));
     let note = format!(
         "under audit, and shown as if enforced: {}",
         audited.join(", ")
@@ -196,8 +191,10 @@ async fn explain(
         agents_mapping: agents_mapping.as_ref(),
         has_wrapper: false,
         dry_run: false,
+        imagined_binds: subject.binds.as_ref(),
     };
-    let sandbox = features.plan_sandbox(pod).await;
+    let mut reservation = Reservation::new();
+    let sandbox = features.plan_sandbox(pod, &mut reservation).await;
     pod.range = sandbox.as_ref().ok().and_then(|plan| plan.range);
 
     let metadata = subject.config.metadata.clone().unwrap_or_default();
@@ -207,7 +204,7 @@ async fn explain(
     } else {
         &subject.containers[..]
     };
-    let (mut explained, mut reservation) = (Vec::new(), Reservation::new());
+    let mut explained = Vec::new();
     for container in containers {
         let outcome = match &sandbox {
             Ok(_) => (features

@@ -5,8 +5,9 @@
 mod containers;
 mod text;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::process::ExitCode;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -16,8 +17,9 @@ use http_body_util::BodyExt;
 use serde::Serialize;
 use tokio::net::UnixStream;
 
-use self::containers::{Container, Stale, Survey};
+use self::containers::{Container, Found, Survey};
 use super::output::Output;
+use super::running_pods::Stale;
 use crate::calls::history_file;
 use crate::config::{Config, ConfigFile, Endpoint, SocketFlags};
 use crate::daemon_state::{self, DaemonState};
@@ -56,6 +58,7 @@ struct Status {
     config_error: Option<String>,
     containers: Vec<Container>,
     pods_to_recreate: Vec<Stale>,
+    pods_that_would_be_refused: Vec<Stale>,
     pools: Vec<Pool>,
     pulls: History,
 }
@@ -104,29 +107,36 @@ fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
     let answer = within(RUNTIME_LIMIT, "the runtime", async {
         let own_socket = vec![config.listen.path().to_owned()];
         let upstream = Upstream::new(config.runtime_endpoint.clone(), own_socket)?;
-        let runtime = Runtime::new(upstream, config.runtime);
+        let runtime = Arc::new(Runtime::new(upstream, config.runtime));
         let name = runtime.profile().await?.name.clone();
         Ok((RuntimeName { name }, survey.of_runtime(&runtime).await?))
     });
-    let (runtime, (containers, pods_to_recreate)) = match answer {
+    let (runtime, found) = match answer {
         Ok((name, found)) => (Ok(name), found),
-        Err(error) => (Err(error), (survey.of_files(&bound), Vec::new())),
+        Err(error) => (
+            Err(error),
+            Found {
+                containers: survey.of_files(&bound),
+                ..Found::default()
+            },
+        ),
     };
     Ok(Status {
         pools: match &mut daemon.answer {
             Some(state) => std::mem::take(&mut state.pools),
-            None => pools(config, &node, BTreeMap::new()),
+            None => pools(config, &node, BTreeMap::new(), &HashSet::new()),
         },
         daemon,
         runtime: runtime.into(),
         config_error,
-        containers,
-        pods_to_recreate,
+        containers: found.containers,
+        pods_to_recreate: found.to_recreate,
+        pods_that_would_be_refused: found.would_be_refused,
         pulls: state_file::read(&history_file(&config.run_dir))?.unwrap_or_default(),
     })
 }
 
-fn ask_daemon(socket: &Endpoint) -> Result<DaemonState> {
+pub(super) fn ask_daemon(socket: &Endpoint) -> Result<DaemonState> {
     let mut request = Request::default();
     *request.uri_mut() = format!("http://localhost{}", daemon_state::PATH).parse()?;
     let body = within(DAEMON_LIMIT, socket, async {

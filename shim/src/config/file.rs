@@ -4,15 +4,18 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
+use cri_shim_oci::StateError;
 
 use super::{Config, DEFAULT_FILE, Fault, last_good};
 use crate::node::Node;
 
 /// Hundreds of times a real file; it stops a path such as `/dev/zero` from filling memory.
 const SIZE_LIMIT: u64 = 1 << 20;
+const WAY_OUT: &str =
+    "restore the file or, to have no policy, write `auto_namespaces = []` under [userns]";
 
-#[derive(Clone, clap::Args)]
+#[derive(Clone, Default, clap::Args)]
 pub(crate) struct ConfigFile {
     /// The configuration file [default: /etc/cri-shim/config.toml, if it exists]
     #[arg(long, env = "CRI_SHIM_CONFIG", value_name = "FILE")]
@@ -42,9 +45,30 @@ impl ConfigFile {
 
     /// Also checks what depends on this machine.
     pub(crate) fn load_for_this_node(&self) -> anyhow::Result<Loaded> {
+        self.load_in_place_of(|| Ok(self.last_good("")?.map(|last| last.config)))
+    }
+
+    /// The same, for a daemon that knows what is in force.
+    pub(crate) fn reload(&self, in_force: &Config) -> anyhow::Result<Loaded> {
+        self.load_in_place_of(|| Ok(Some(in_force.clone())))
+    }
+
+    fn load_in_place_of(
+        &self,
+        previous: impl FnOnce() -> Result<Option<Config>, StateError>,
+    ) -> anyhow::Result<Loaded> {
         let load = || {
             let text = self.text()?;
             let config = parse(&text)?;
+            if sets_no_key(&text) {
+                match previous() {
+                    Ok(Some(previous)) if previous.has_policy() => {
+                        bail!("{}", self.would_end("the policy"))
+                    }
+                    Err(error) => bail!("{} ({error})", self.would_end("any policy")),
+                    Ok(_) => {}
+                }
+            }
             Node::detect()
                 .check_cpus(&config.cpu.reserved)
                 .map_err(|refusal| {
@@ -64,24 +88,41 @@ impl ConfigFile {
     /// A typo must not cost the node its runtime.
     pub(crate) fn load_or_last_good(&self) -> anyhow::Result<Loaded> {
         self.load_for_this_node().or_else(|error| {
-            let text = last_good::find(self.path(), &self.text().unwrap_or_default());
-            match text.and_then(|text| Some((parse(&text).ok()?, text))) {
-                Some((config, text)) => {
-                    let error = Some(format!("{error:#}"));
-                    Ok(Loaded {
-                        config,
-                        error,
-                        text,
-                    })
-                }
-                None => Err(error),
+            match self.last_good(&self.text().unwrap_or_default()) {
+                Ok(Some(last)) => Ok(Loaded {
+                    error: Some(format!("{error:#}")),
+                    ..last
+                }),
+                _ => Err(error),
             }
         })
     }
 
+    /// It is not checked again: a later release may be stricter, and must not end its policy.
+    fn last_good(&self, bad: &str) -> Result<Option<Loaded>, StateError> {
+        let load = |text: String| {
+            let (config, error) = (toml::from_str(&text).ok()?, None);
+            Some(Loaded {
+                config,
+                error,
+                text,
+            })
+        };
+        Ok(last_good::find(self.path(), bad)?.and_then(load))
+    }
+
+    fn would_end(&self, policy: &str) -> String {
+        let fault = if self.path().exists() {
+            "sets no key"
+        } else {
+            "is missing"
+        };
+        format!("it {fault}, which would end {policy} of the last good configuration; {WAY_OUT}")
+    }
+
     /// Keeps a copy for [`Self::load_or_last_good`].
-    pub(crate) fn remember(&self, loaded: &Loaded) {
-        last_good::keep(self.path(), &loaded.text, &loaded.config.state_dir);
+    pub(crate) fn remember(&self, loaded: &Loaded) -> Result<(), StateError> {
+        last_good::keep(self.path(), &loaded.text, &loaded.config)
     }
 
     fn blame<T>(&self, result: anyhow::Result<T>) -> anyhow::Result<T> {
@@ -94,9 +135,16 @@ impl ConfigFile {
             Err(error) if error.kind() == io::ErrorKind::NotFound && self.config.is_none() => {
                 Ok(String::new())
             }
+            Err(error) if error.kind() == io::ErrorKind::NotFound => bail!("{error}; {WAY_OUT}"),
             file => read_text(file?),
         }
     }
+}
+
+/// A section's header alone is no key.
+fn sets_no_key(text: &str) -> bool {
+    let is_empty = |value: &toml::Value| value.as_table().is_some_and(toml::Table::is_empty);
+    toml::from_str(text).is_ok_and(|file: toml::Table| file.values().all(is_empty))
 }
 
 fn read_text(file: impl Read) -> anyhow::Result<String> {
@@ -243,6 +291,12 @@ mod tests {
                 2,
                 "among the host's own ids",
             ),
+            (
+                "[userns]\nhost_paths = ['srv/*']",
+                2,
+                "is not an absolute path",
+            ),
+            ("[userns]\nhost_paths = ['/srv/[']", 2, "is not a glob"),
             ("[cpu]\nreserved = '3-1'", 2, "\"3-1\" is not a CPU"),
             ("runtime_endpoint = 'tcp://a:1'", 1, "is not a Unix socket"),
             (

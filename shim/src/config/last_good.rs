@@ -1,14 +1,19 @@
-//! A copy of the last configuration that was in force, kept in its own `state_dir`.
+//! Copies of the last configuration that was in force.
+//!
+//! One is in its `state_dir`, and one in its `run_dir` for when that disk is full. A file that has
+//! been emptied no longer says where those are, so unless `state_dir` is the default there is a
+//! third, which the file's path alone leads to.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{self, Lifetime};
 use serde::{Deserialize, Serialize};
-use tracing::warn;
 
-use super::Config;
+use super::{Config, DEFAULT_FILE};
 
 const NAME: &str = "last-good-config.json";
 
@@ -23,29 +28,88 @@ fn absolute(file: &Path) -> PathBuf {
     std::path::absolute(file).unwrap_or_else(|_| file.to_owned())
 }
 
-pub(super) fn keep(file: &Path, text: &str, state_dir: &Path) {
-    let (path, of, text) = (state_dir.join(NAME), absolute(file), text.to_owned());
+fn in_own_dirs(config: &Config) -> [PathBuf; 2] {
+    [&config.state_dir, &config.run_dir].map(|dir| dir.join(NAME))
+}
+
+/// The places that need no key of the file to be found, the better one first.
+fn by_path(file: &Path) -> Vec<PathBuf> {
+    let name = file.file_name().unwrap_or_default().display();
+    let beside = file.with_file_name(format!(".{name}.last-good"));
+    let beside = (file != DEFAULT_FILE).then_some(beside);
+    beside
+        .into_iter()
+        .chain([Config::default().state_dir.join(NAME)])
+        .collect()
+}
+
+/// Fails if the copy in `state_dir` could not be written.
+pub(super) fn keep(file: &Path, text: &str, config: &Config) -> Result<(), StateError> {
+    let (of, text) = (absolute(file), text.to_owned());
     let copy = Copy { of, text };
-    let written = match state_file::read::<Copy>(&path) {
-        Ok(Some(kept)) if kept == copy => Ok(()),
+    let [in_state_dir, in_run_dir] = in_own_dirs(config);
+    let kept = write(&in_state_dir, &copy);
+    if matches!(kept, Err(StateError::Io { .. })) {
+        // Even a full disk takes an empty file, which keeps an older copy from coming back.
+        let _ = File::create(&in_state_dir);
+    }
+    let mut others = Vec::from_iter(write(&in_run_dir, &copy).ok().map(|()| in_run_dir));
+    if config.state_dir != Config::default().state_dir {
+        others.extend(
+            by_path(&copy.of)
+                .into_iter()
+                .find(|path| write(path, &copy).is_ok()),
+        );
+    }
+    if kept.is_err() {
+        for path in others {
+            let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
+        }
+    }
+    kept
+}
+
+fn write(path: &Path, copy: &Copy) -> Result<(), StateError> {
+    match state_file::read::<Copy>(path) {
+        Ok(Some(kept)) if kept == *copy => Ok(()),
         Err(error @ StateError::OtherVersion { .. }) => Err(error),
-        _ => state_file::create_dir(state_dir)
-            .and_then(|()| state_file::write(&path, &copy, Lifetime::Permanent)),
-    };
-    if let Err(error) = written {
-        warn!(%error, "cannot keep a copy of the configuration");
+        _ => {
+            path.parent().map(state_file::create_dir).transpose()?;
+            state_file::write(path, copy, Lifetime::Permanent)
+        }
     }
 }
 
-/// The folder's own key may be the typo, so every path that the `bad` text assigns is tried.
-pub(super) fn find(file: &Path, bad: &str) -> Option<String> {
+/// The text of the newest copy. Fails if that one cannot be read, since an older one may be stale.
+///
+/// A directory's own key may be the typo, so every path that the `bad` text assigns is tried.
+pub(super) fn find(file: &Path, bad: &str) -> Result<Option<String>, StateError> {
+    let file = absolute(file);
+    let read = |path: &PathBuf| {
+        let written = path.metadata().and_then(|file| file.modified()).ok()?;
+        match state_file::read::<Copy>(path) {
+            Ok(copy) => Some((written, Ok(copy.filter(|copy| copy.of == file)?.text))),
+            Err(StateError::Io { .. }) => None,
+            Err(error) => Some((written, Err(error))),
+        }
+    };
     let assignments = bad.lines().map(toml::from_str::<BTreeMap<String, PathBuf>>);
     let named = assignments.flatten().flat_map(BTreeMap::into_values);
-    let mut dirs = named
+    let named = named
         .filter(|dir| dir.is_absolute())
-        .chain([Config::default().state_dir]);
-    dirs.find_map(|dir| {
-        let copy: Copy = state_file::read(&dir.join(NAME)).ok()??;
-        (copy.of == absolute(file)).then_some(copy.text)
-    })
+        .map(|dir| dir.join(NAME));
+    let places = named
+        .chain(by_path(&file))
+        .chain(in_own_dirs(&Config::default()));
+    let mut copies = Vec::from_iter(places.filter_map(|path| read(&path)));
+
+    let configs = copies
+        .iter()
+        .filter_map(|(_, text)| toml::from_str(text.as_ref().ok()?).ok());
+    let their_places = Vec::from_iter(configs.flat_map(|config| in_own_dirs(&config)));
+    copies.extend(their_places.iter().filter_map(read));
+    let newest = copies
+        .into_iter()
+        .max_by_key(|(written, text)| (*written, text.is_ok()));
+    newest.map(|(_, text)| text).transpose()
 }

@@ -11,6 +11,7 @@ pub(crate) struct LiveConfig(Arc<Mutex<State>>);
 struct State {
     config: Arc<Config>,
     error: Option<String>,
+    copy_error: Option<String>,
     awaiting_restart: Vec<String>,
 }
 
@@ -19,6 +20,7 @@ impl LiveConfig {
         Self(Arc::new(Mutex::new(State {
             config: Arc::new(config),
             error: None,
+            copy_error: None,
             awaiting_restart: Vec::new(),
         })))
     }
@@ -31,6 +33,15 @@ impl LiveConfig {
     pub(crate) fn caveats(&self) -> (Option<String>, Vec<String>) {
         let state = lock(&self.0);
         (state.error.clone(), state.awaiting_restart.clone())
+    }
+
+    /// Why `state_dir` has no copy of it.
+    pub(crate) fn copy_error(&self) -> Option<String> {
+        lock(&self.0).copy_error.clone()
+    }
+
+    pub(crate) fn set_copy_error(&self, error: Option<String>) {
+        lock(&self.0).copy_error = error;
     }
 
     pub(crate) fn file_is_bad(&self, error: String) {
@@ -65,6 +76,7 @@ impl LiveConfig {
         *state = State {
             config: Arc::new(new),
             error: None,
+            copy_error: state.copy_error.take(),
             awaiting_restart: awaiting.clone(),
         };
         awaiting

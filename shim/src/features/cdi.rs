@@ -4,10 +4,11 @@ mod cri_fields;
 mod user_namespace;
 
 use cri_shim_cdi::{
-    ContainerEdits, DeviceName, Found, Registry, ResolveError, Resolved, requested_devices,
+    ContainerEdits, DeviceName, DeviceNode, Found, NodeKind, Registry, ResolveError, Resolved,
+    requested_devices,
 };
-use cri_shim_oci::Plan;
 use cri_shim_oci::plan::{Devices, Injector};
+use cri_shim_oci::{OciRuntime, Plan};
 use cri_shim_proto::cri::ContainerConfig;
 use tokio::sync::Mutex;
 use tonic::async_trait;
@@ -18,6 +19,9 @@ use crate::config::{self, Config, Mode};
 use crate::refusal::Refusal;
 use crate::runtime::HandlerKind;
 use crate::runtime::mount_probe;
+
+/// NVIDIA's runtime writes the specs of these names itself, as it starts the container.
+const MADE_UP_BY_NVIDIA: &str = "runtime.nvidia.com/";
 
 pub(super) struct Cdi {
     registry: Mutex<Registry>,
@@ -85,7 +89,8 @@ impl Feature for Cdi {
                 .iter()
                 .all(|name| name.as_str().contains("nvidia.com/"));
         let userns = plan.user_namespace.as_ref();
-        let found = resolved.as_ref().ok().zip(userns);
+        let binds_nodes = pod.runtime.oci_runtime(pod.handler) != Some(OciRuntime::Crun);
+        let found = resolved.as_ref().ok().zip(userns.filter(|_| binds_nodes));
         let renamed = found.and_then(|(found, _)| user_namespace::renamed_node(&found.edits));
         let closed = found.and_then(|(f, ns)| user_namespace::closed_node(&f.edits, &ns.mapping));
         let unreadable = match (&resolved, newest) {
@@ -100,8 +105,14 @@ impl Feature for Cdi {
 
         let (injected_by, edits) = match resolved {
             // It may read folders that we don't, and it fails by itself on an unknown name.
-            Err(_) if newest.is_some() || by_nvidia => {
-                (Injector::Runtime, ContainerEdits::default())
+            Err(_) if newest.is_some() => (Injector::Runtime, ContainerEdits::default()),
+            Err(_)
+                if by_nvidia
+                    && names
+                        .iter()
+                        .all(|name| name.as_str().starts_with(MADE_UP_BY_NVIDIA)) =>
+            {
+                (Injector::Runtime, nvidias_control_node())
             }
             Err(error) => return Err(Refusal::Unmet(error.to_string())),
             Ok(found) if renamed.is_some() && pod.has_wrapper && !by_nvidia => {
@@ -109,7 +120,7 @@ impl Feature for Cdi {
             }
             Ok(found) if newest >= Some(found.version) => (Injector::Runtime, found.edits),
             // It may work from its own idea of the driver's files, so only nodes are expected.
-            Ok(found) if by_nvidia => {
+            Ok(found) if by_nvidia && !found.edits.device_nodes.is_empty() => {
                 let device_nodes = found.edits.device_nodes;
                 (
                     Injector::Runtime,
@@ -138,6 +149,7 @@ impl Feature for Cdi {
         let is_ours = injected_by != Injector::Runtime || userns.is_some_and(|ns| ns.assigned);
         match &fault {
             Some(fault) if is_ours => return Err(Refusal::Unmet(fault.clone())),
+            Some(_) if pod.dry_run => {}
             Some(fault) => warn!(
                 pod = plan.pod,
                 container = plan.container,
@@ -155,5 +167,20 @@ impl Feature for Cdi {
                 .filter(|_| injected_by == Injector::Runtime),
         });
         Ok(())
+    }
+}
+
+/// Every GPU comes with it, so it shows whether NVIDIA's runtime acted on the request.
+fn nvidias_control_node() -> ContainerEdits {
+    let node = DeviceNode {
+        path: "/dev/nvidiactl".into(),
+        kind: Some(NodeKind::Char),
+        major: Some(195),
+        minor: Some(255),
+        ..DeviceNode::default()
+    };
+    ContainerEdits {
+        device_nodes: vec![node],
+        ..ContainerEdits::default()
     }
 }

@@ -27,7 +27,6 @@ use crate::runtime::{Labels, Runtime};
 /// What the kubelet sends for one CPU, and the most that it ever sends.
 const SHARES_PER_CPU: i64 = 1024;
 const MOST_SHARES: i64 = 262_144;
-const USUAL_PERIOD: i64 = 100_000;
 
 pub(crate) struct Cpu {
     node: Arc<Node>,
@@ -91,7 +90,7 @@ impl Cpu {
         })
     }
 
-    fn parse(&self, list: &str) -> Result<CpuSet, Refusal> {
+    pub(crate) fn parse(&self, list: &str) -> Result<CpuSet, Refusal> {
         let parsed = (list.parse::<CpuSet>()).map_err(|error| Refusal::Invalid(error.to_string()));
         let checked = parsed.and_then(|cpus| self.node.check_cpus(&cpus).map(|()| cpus));
         checked.map_err(|refusal| refusal.about("cpuset_cpus"))
@@ -193,6 +192,11 @@ impl Feature for Cpu {
                     false => Err(refusal),
                 })?,
                 count: exclusive,
+                pods_count: pod
+                    .config
+                    .resources()
+                    .map(whole_cpus)
+                    .filter(|&count| count > 0),
                 within: &asked,
                 ends_first: manifest.is_some_and(|(_, container)| container.role.ends_first()),
                 dry_run: pod.dry_run,
@@ -256,9 +260,8 @@ impl Feature for Cpu {
 /// The CPUs that a container of a Guaranteed pod requests, if they are a whole number; else 0.
 fn whole_cpus(resources: &LinuxContainerResources) -> usize {
     let (quota, shares) = (resources.cpu_quota, resources.cpu_shares);
-    let period = Some(resources.cpu_period).filter(|&period| period > 0);
     let (amount, unit) = match quota {
-        1.. => (quota, period.unwrap_or(USUAL_PERIOD)),
+        1.. => (quota, resources.cpu_period()),
         _ => (shares, SHARES_PER_CPU),
     };
     let count = amount / unit;

@@ -20,7 +20,7 @@ use self::claims::Claims;
 use self::devices::Devices;
 pub(super) use self::devices::pools;
 use super::census::User;
-use super::{Pod, Reservation};
+use super::{Pod, Reservation, would_refuse};
 use crate::activity::waiting_for;
 use crate::config::{Config, Mode};
 use crate::refusal::Refusal;
@@ -75,6 +75,9 @@ impl Hosting {
                     claims,
                     "audit: would allocate"
                 );
+                if let Err(refusal) = self.audit(pod, [devices, claims]).await {
+                    would_refuse(pod, &refusal.about(format_args!("container {name}")));
+                }
             }
             return Ok(None);
         }
@@ -87,6 +90,27 @@ impl Hosting {
         (granted.map(Some)).map_err(|refusal| refusal.about(format_args!("container {name}")))
     }
 
+    /// What can be known without having a plugin allocate or a driver prepare.
+    async fn audit(&self, pod: Pod<'_>, [devices, claims]: [&str; 2]) -> Result<(), Refusal> {
+        let counts = plugins::device_counts(devices)?;
+        let uses = plugins::claim_uses(claims, pod.config.namespace())?;
+        for (resource, count) in counts {
+            self.devices()?.check_stock(&resource, count).await?;
+        }
+        for used in uses {
+            self.claims()?.check_driver(&used.claim).await?;
+        }
+        Ok(())
+    }
+
+    fn devices(&self) -> Result<&Devices, Refusal> {
+        (self.devices.as_ref()).ok_or_else(|| not_hosted(DEVICES_ANNOTATION, "device_plugin_dir"))
+    }
+
+    fn claims(&self) -> Result<&Claims, Refusal> {
+        (self.claims.as_deref()).ok_or_else(|| not_hosted(CLAIMS_ANNOTATION, "dra_registry_dir"))
+    }
+
     async fn grant_to(
         &self,
         user: &User,
@@ -94,20 +118,16 @@ impl Hosting {
         [devices, claims]: [&str; 2],
         reservation: &mut Reservation,
     ) -> Result<Grant, Refusal> {
-        let namespace = pod.config.metadata.as_ref().map_or("", |m| &m.namespace);
         let counts = plugins::device_counts(devices)?;
-        let uses = plugins::claim_uses(claims, namespace)?;
+        let uses = plugins::claim_uses(claims, pod.config.namespace())?;
         let mut grant = Grant::default();
         // Devices first: a shortage is quick to find, and a prepare slow to undo.
         if !counts.is_empty() {
-            let host = self.devices.as_ref();
-            let host = host.ok_or_else(|| not_hosted(DEVICES_ANNOTATION, "device_plugin_dir"))?;
-            let allocated = host.allocate(user, &counts, reservation);
+            let allocated = self.devices()?.allocate(user, &counts, reservation);
             grant = waiting_for(format!("the device plugins for {devices}"), allocated).await?;
         }
         for used in &uses {
-            let host = self.claims.as_ref();
-            let host = host.ok_or_else(|| not_hosted(CLAIMS_ANNOTATION, "dra_registry_dir"))?;
+            let host = self.claims()?;
             let driver = format!("the DRA driver {}", used.claim.driver);
             let prepared = waiting_for(driver, host.prepare(user, used, reservation)).await;
             grant.add_cdi_devices(prepared.map_err(|refusal| refusal.about(&used.claim))?);

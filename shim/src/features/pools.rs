@@ -1,6 +1,6 @@
 //! What is given out and what is free, read from the state files.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -29,7 +29,12 @@ pub(crate) struct Holder {
 }
 
 /// The pools that are configured or in use. `stock` is the number of devices of each resource.
-pub(crate) fn pools(config: &Config, node: &Node, stock: BTreeMap<String, usize>) -> Vec<Pool> {
+pub(crate) fn pools(
+    config: &Config,
+    node: &Node,
+    stock: BTreeMap<String, usize>,
+    ended_pods: &HashSet<String>,
+) -> Vec<Pool> {
     let named = |name: &str, pool: Result<Pool, Refusal>| Pool {
         name: name.to_owned(),
         ..pool.unwrap_or_else(|refusal| Pool {
@@ -42,7 +47,7 @@ pub(crate) fn pools(config: &Config, node: &Node, stock: BTreeMap<String, usize>
         let all = node.cpus().ok();
         cpus.size = all.map(|all| all.without(&config.cpu.reserved).len());
     }
-    let mut pools = vec![named("id_ranges", userns::pool(config)), cpus];
+    let mut pools = vec![named("id_ranges", userns::pool(config, ended_pods)), cpus];
     match hosting::pools(&config.run_dir) {
         Ok(mut devices) => {
             for (resource, size) in stock {

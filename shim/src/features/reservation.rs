@@ -1,4 +1,4 @@
-//! What one CreateContainer has reserved, held until its outcome is known.
+//! What one RunPodSandbox or CreateContainer has reserved, held until its outcome is known.
 
 use cri_shim_agent::plugins::Claim;
 use cri_shim_agent::retention::Outcome;

@@ -8,7 +8,7 @@ use cri_shim_agent::qos::Qos;
 use cri_shim_agent::quantity::parse_bytes;
 use cri_shim_agent::swap::decide;
 use cri_shim_oci::Plan;
-use cri_shim_oci::plan::{self, SWAP_MAX, SwapControl, SwapFacts};
+use cri_shim_oci::plan::{self, SWAP_MAX, SwapControl, SwapFacts, SwapSource};
 use cri_shim_proto::cri::{ContainerConfig, LinuxContainerResources};
 use tonic::async_trait;
 use tracing::warn;
@@ -19,8 +19,8 @@ use crate::node::Node;
 use crate::refusal::Refusal;
 use crate::runtime::Labels;
 
-const MEMORY_REQUEST: &str = "cri-shim/memory-request";
-const POD_SWAP_MAX: &str = "cri-shim/swap-max";
+pub(super) const MEMORY_REQUEST: &str = "cri-shim/memory-request";
+pub(super) const POD_SWAP_MAX: &str = "cri-shim/swap-max";
 
 pub(super) struct Swap {
     node: Arc<Node>,
@@ -99,6 +99,8 @@ impl Feature for Swap {
         )?;
 
         let is_asked = pod_max.or(annotated).is_some() || resources.unified.contains_key(SWAP_MAX);
+        let awaits_manifest =
+            pod.policy.pods.kubeconfig.is_some() && pod.container_facts(container).is_none();
         let reason = match decide(facts, self.node.swap_control, self.node.capacity()?) {
             // Where swap cannot be limited, only a container that asked about it needs a plan.
             Ok(plan::Swap {
@@ -107,6 +109,16 @@ impl Feature for Swap {
             }) if !is_asked => reason,
             Ok(swap) => {
                 plan.swap = Some(swap);
+                return Ok(());
+            }
+            Err(_) if awaits_manifest => {
+                plan.swap = Some(plan::Swap {
+                    bytes: 0,
+                    source: SwapSource::ApiServer,
+                    control: self.node.swap_control,
+                    facts,
+                    not_enforced: Some("the API server has yet to tell of its pod".into()),
+                });
                 return Ok(());
             }
             Err(unknown) => unknown.to_string(),

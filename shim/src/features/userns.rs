@@ -2,36 +2,39 @@
 
 mod census;
 mod container;
+mod host_paths;
+mod image_volumes;
 mod ledger;
 mod obstacles;
 mod volumes;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use cri_shim_agent::id_range::{Claim, HostIds, IdRange};
+use cri_shim_agent::id_range::{Claim, Demand, HostIds, IDS_PER_POD, IdRange};
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::{IdMapping, IdSpan};
 use cri_shim_proto::cri::{self, ContainerConfig, NamespaceOption};
 use tokio::sync::Mutex;
 use tonic::async_trait;
 use tracing::warn;
-use wildmatch::WildMatch;
 
 use self::census::Census;
 pub(super) use self::container::FollowSandbox;
+pub(super) use self::image_volumes::ImageVolumes;
 use self::ledger::Ledger;
 use super::pools::{Holder, Pool};
 use super::{Feature, Pod, Reservation, SandboxPlan};
 use crate::activity::waiting_for;
 use crate::config::{Config, Mode};
+use crate::holds::lock;
 use crate::refusal::Refusal;
 use crate::runtime::{Family, Labels, Runtime};
 
 /// The sandbox label that records an assigned range. Its value has a colon, which Kubernetes
 /// forbids in labels, so not even a pod that was made without the shim can carry a forged one.
 pub(crate) const RANGE_LABEL: &str = "cri-shim/userns-range";
-const ANNOTATION: &str = "cri-shim/userns";
+pub(super) const ANNOTATION: &str = "cri-shim/userns";
 const SUBORDINATE_FILES: [&str; 2] = ["/etc/subuid", "/etc/subgid"];
 
 pub(crate) fn assigned_range(sandbox_labels: &Labels) -> Option<IdRange> {
@@ -68,7 +71,6 @@ pub(crate) fn isolation_demand(
     namespace: &str,
     annotations: &Labels,
 ) -> Result<Option<&'static str>, Refusal> {
-    let any = |globs: &[String]| globs.iter().any(|g| WildMatch::new(g).matches(namespace));
     match annotations.get(ANNOTATION).map(String::as_str) {
         Some(value) if value != "auto" => {
             let value: String = value.chars().take(40).collect();
@@ -76,7 +78,7 @@ pub(crate) fn isolation_demand(
                 "annotation {ANNOTATION} is {value:?}; its only value is \"auto\""
             )))
         }
-        _ if any(&config.userns.auto_namespaces) && !any(&config.userns.exempt_namespaces) => {
+        _ if config.userns.covers(namespace) => {
             Ok(Some("add its namespace to [userns] exempt_namespaces"))
         }
         asked => Ok(asked.map(|_| "remove its cri-shim/userns annotation")),
@@ -84,9 +86,27 @@ pub(crate) fn isolation_demand(
 }
 
 fn demand(pod: Pod<'_>) -> Result<Option<&'static str>, Refusal> {
-    let metadata = pod.config.metadata.as_ref();
-    let namespace = metadata.map_or("", |metadata| &metadata.namespace);
-    isolation_demand(pod.policy, namespace, &pod.config.annotations)
+    isolation_demand(pod.policy, pod.config.namespace(), &pod.config.annotations)
+}
+
+/// As opposed to a pod that has only asked for a user namespace.
+fn is_under_policy(pod: Pod<'_>) -> bool {
+    let userns = &pod.policy.userns;
+    pod.policy.mode_of(userns.mode) == Mode::Enforce && userns.covers(pod.config.namespace())
+}
+
+/// Stands for a range that is not assigned. From the inside they are all alike.
+fn any_range(policy: &Config) -> IdRange {
+    let first = (policy.userns.pool).map_or(IDS_PER_POD, |pool| pool.mapping().uids[0].host);
+    IdRange::new(first.into(), IDS_PER_POD.into()).expect("a pool holds at least one range")
+}
+
+/// The range that this running pod would have if user namespaces were enforced, not audited.
+pub(super) fn range_if_enforced(pod: Pod<'_>) -> Option<IdRange> {
+    let would_get_one = pod.policy.mode_of(pod.policy.userns.mode) == Mode::Audit
+        && pod.agents_mapping.is_none()
+        && matches!(demand(pod), Ok(Some(_)));
+    pod.range.or(would_get_one.then(|| any_range(pod.policy)))
 }
 
 fn open_ledger(config: &Config) -> Ledger {
@@ -95,11 +115,13 @@ fn open_ledger(config: &Config) -> Ledger {
 }
 
 /// The node agent's ranges are listed too, and count as used where they fall within the pool.
-pub(super) fn pool(config: &Config) -> Result<Pool, Refusal> {
+/// Those of `ended` pods do not, since the next pod can have them.
+pub(super) fn pool(config: &Config, ended: &HashSet<String>) -> Result<Pool, Refusal> {
     let (claims, pool) = (open_ledger(config).claims()?, config.userns.pool);
     let is_within = |ids: &HostIds| pool.is_none_or(|pool| ids.overlaps(pool.into()));
     let used: BTreeSet<_> = claims
         .iter()
+        .filter(|claim| !ended.contains(&claim.pod))
         .map(|claim| claim.ids)
         .filter(is_within)
         .collect();
@@ -120,6 +142,16 @@ pub(crate) struct Userns {
     /// Waited for without a thread, so that a hung `state_dir` takes only one.
     turn: Mutex<()>,
     census: Census,
+    /// Lets one call list the runtime for all that are waiting, as after a reboot.
+    first_listing: Mutex<()>,
+    seen: std::sync::Mutex<Seen>,
+}
+
+/// From the last listing, for the metrics.
+#[derive(Default)]
+struct Seen {
+    unisolated_pods: usize,
+    ended_pods: HashSet<String>,
 }
 
 impl Userns {
@@ -127,6 +159,8 @@ impl Userns {
         Self {
             ledger: open_ledger(config),
             turn: Mutex::default(),
+            first_listing: Mutex::default(),
+            seen: std::sync::Mutex::default(),
             census: Census::new(Arc::clone(runtime)),
         }
     }
@@ -138,7 +172,11 @@ impl Userns {
 
     /// The runtime's sandboxes outrank our files, which may have been lost.
     async fn catch_up(&self, policy: &Config) -> Result<(), Refusal> {
-        let listing = self.census.take(policy.userns.pool.is_some()).await?;
+        let listing = self.census.take(policy).await?;
+        *lock(&self.seen) = Seen {
+            unisolated_pods: listing.unisolated.len(),
+            ended_pods: &listing.pods - &listing.live_pods,
+        };
         self.with_ledger(|ledger| ledger.agree_with(listing)).await;
         Ok(())
     }
@@ -149,24 +187,38 @@ impl Userns {
         policy: &Config,
         decision: impl Fn(&Ledger) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        if self.ledger.has_seen_runtime()
-            && let Ok(decided) = self.with_ledger(&decision).await
-        {
+        let first_listing = self.first_listing.lock().await;
+        if !self.ledger.has_seen_runtime() {
+            self.catch_up(policy).await?;
+        }
+        drop(first_listing);
+        if let Ok(decided) = self.with_ledger(&decision).await {
             return Ok(decided);
         }
         self.catch_up(policy).await?;
-        self.with_ledger(decision).await
+        self.with_ledger(|ledger| {
+            loop {
+                match decision(ledger) {
+                    Err(Refusal::Exhausted(_))
+                        if policy.userns.pool.is_some_and(|pool| ledger.reclaim(pool)) => {}
+                    decided => return decided,
+                }
+            }
+        })
+        .await
     }
 
-    fn owner(&self, pod: Pod<'_>, plan: &mut SandboxPlan) -> String {
+    fn owner(&self, pod: Pod<'_>, reservation: &mut Reservation) -> String {
         let owner = census::owner(pod.config.metadata.as_ref());
-        if !pod.dry_run {
-            plan.holds.push(self.ledger.hold(owner.clone()));
-        }
+        reservation.holds.push(self.ledger.hold(owner.clone()));
         owner
     }
 
-    async fn assign(&self, pod: Pod<'_>, plan: &mut SandboxPlan) -> Result<(), Refusal> {
+    async fn assign(
+        &self,
+        pod: Pod<'_>,
+        reservation: &mut Reservation,
+    ) -> Result<IdRange, Refusal> {
         let pool = pod.policy.userns.pool.ok_or_else(|| {
             Refusal::Unmet(
                 "it needs a user namespace, and no host ids are set aside; add a line such as \
@@ -174,28 +226,85 @@ impl Userns {
                     .into(),
             )
         })?;
-        obstacles::sandbox_ids(pod.config, &obstacles::any_range())?;
-        let (owner, dry_run) = (self.owner(pod, plan), pod.dry_run);
-        let assign = move |ledger: &Ledger| match dry_run {
-            true => ledger.preview(&owner, pool),
-            false => ledger.assign(&owner, pool),
-        };
-        plan.range = Some(self.decide(pod.policy, assign).await?);
-        Ok(())
+        obstacles::sandbox_ids(pod.config, &any_range(pod.policy).mapping())?;
+        let owner = self.owner(pod, reservation);
+        self.decide(pod.policy, |ledger| {
+            serve(pod, ledger, Demand::new(&owner, pool))
+        })
+        .await
     }
 
-    /// The agent's own range stands, unless the shim has given some of it to another pod.
+    /// The agent's own range stands. If the shim has given some of it to another pod, this one
+    /// gets a range of the pool in its place.
     async fn admit(
         &self,
         pod: Pod<'_>,
         sent: &IdMapping,
-        plan: &mut SandboxPlan,
-    ) -> Result<(), Refusal> {
+        reservation: &mut Reservation,
+    ) -> Result<Option<IdRange>, Refusal> {
         obstacles::sandbox_ids(pod.config, sent)?;
-        let (owner, ids) = (self.owner(pod, plan), host_ids(sent));
-        let record = pod.policy.userns.pool.is_some() && !pod.dry_run;
-        self.decide(pod.policy, move |ledger| ledger.admit(&owner, &ids, record))
-            .await
+        let (owner, ids, pool) = (
+            self.owner(pod, reservation),
+            host_ids(sent),
+            pod.policy.userns.pool,
+        );
+        let ends = sent
+            .uids
+            .iter()
+            .chain(&sent.gids)
+            .map(|span| span.container.saturating_add(span.count));
+        let count = ends.fold(IDS_PER_POD, u32::max);
+        let decision = |ledger: &Ledger| match pool {
+            Some(pool) if ledger.must_move(&owner, &ids) => serve(
+                pod,
+                ledger,
+                Demand {
+                    count,
+                    ..Demand::new(&owner, pool)
+                },
+            )
+            .map(Some),
+            _ => ledger
+                .admit(&owner, &ids, pool.is_some() && !pod.dry_run)
+                .map(|()| None),
+        };
+        self.decide(pod.policy, decision).await
+    }
+
+    /// Frees the ranges of pods that are gone. It runs in every mode.
+    pub(crate) async fn reconcile(&self, policy: &Config) -> Result<(), Refusal> {
+        let is_on = policy.mode_of(policy.userns.mode) != Mode::Off && policy.userns.is_set();
+        if is_on || !self.with_ledger(Ledger::is_empty).await? {
+            self.catch_up(policy).await?;
+        }
+        if !is_on {
+            lock(&self.seen).unisolated_pods = 0;
+        }
+        Ok(())
+    }
+
+    /// Without a pool, or while off, the agent's ranges went unrecorded.
+    pub(crate) fn reloaded(&self) {
+        self.ledger.forget_runtime();
+    }
+
+    pub(crate) async fn has_no_ranges(&self) -> bool {
+        self.with_ledger(Ledger::is_empty).await.unwrap_or(false)
+    }
+
+    pub(crate) fn unisolated_pods(&self) -> usize {
+        lock(&self.seen).unisolated_pods
+    }
+
+    pub(crate) fn ended_pods(&self) -> HashSet<String> {
+        lock(&self.seen).ended_pods.clone()
+    }
+}
+
+fn serve(pod: Pod<'_>, ledger: &Ledger, demand: Demand<'_>) -> Result<IdRange, Refusal> {
+    match pod.dry_run {
+        true => ledger.preview(demand),
+        false => ledger.assign(demand),
     }
 }
 
@@ -205,7 +314,12 @@ impl Feature for Userns {
         policy.userns.mode
     }
 
-    async fn plan_sandbox(&self, pod: Pod<'_>, plan: &mut SandboxPlan) -> Result<(), Refusal> {
+    async fn plan_sandbox(
+        &self,
+        pod: Pod<'_>,
+        plan: &mut SandboxPlan,
+        reservation: &mut Reservation,
+    ) -> Result<(), Refusal> {
         let sent = sent_mapping(pod.config.namespace_options());
         match demand(pod)? {
             Some(undo) => {
@@ -216,10 +330,16 @@ impl Feature for Userns {
             None if sent.is_none() || pod.runtime.family == Family::Other => return Ok(()),
             None => obstacles::runtime(pod)?,
         }
-        match sent {
-            Some(sent) => self.admit(pod, &sent, plan).await,
-            None => self.assign(pod, plan).await,
-        }
+        plan.range = match sent {
+            Some(sent) => self.admit(pod, &sent, reservation).await?,
+            None => {
+                // One privileged container, such as that of `kubectl debug`, makes the kubelet ask
+                // for this. That container is refused, and the pod's others must still run.
+                plan.drops_privileged = pod.config.is_privileged();
+                Some(self.assign(pod, reservation).await?)
+            }
+        };
+        Ok(())
     }
 
     async fn plan_container(
@@ -236,33 +356,12 @@ impl Feature for Userns {
             if pod.runtime.family != Family::Other {
                 plan.user_namespace = Some(container::as_sent(pod, container, sent).await?);
             }
-        } else if matches!(demand(pod), Ok(Some(_))) {
-            if pod.dry_run {
-                // For the refusals that enforcing would bring.
-                container::supplied(pod, container, obstacles::any_range()).await?;
-            } else {
-                warn!(
-                    pod = pod.name(),
-                    "runs without a user namespace until it is re-created: it predates the policy"
-                );
-            }
+        } else if !pod.dry_run && matches!(demand(pod), Ok(Some(_))) {
+            warn!(
+                pod = pod.name(),
+                "runs without a user namespace until it is re-created: it predates the policy"
+            );
         }
         Ok(())
-    }
-}
-
-impl Userns {
-    /// Frees the ranges of pods that are gone. It runs in every mode.
-    pub(crate) async fn reconcile(&self, policy: &Config) -> Result<(), Refusal> {
-        let assigns = policy.userns.pool.is_some() && self.ledger.has_seen_runtime();
-        if !assigns && self.with_ledger(Ledger::is_empty).await? {
-            return Ok(());
-        }
-        self.catch_up(policy).await
-    }
-
-    /// Without a pool, or while off, the agent's ranges went unrecorded.
-    pub(crate) fn reloaded(&self) {
-        self.ledger.forget_runtime();
     }
 }

@@ -2,6 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
+use cri_shim_oci::OciRuntime;
 use cri_shim_oci::wrapper::{self, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,6 +21,7 @@ pub(super) struct Handler {
     /// As the runtime's configuration names it, if that is shown.
     pub(super) binary: Option<PathBuf>,
     pub(super) wrapper: Option<Wrapper>,
+    pub(super) oci_runtime: Option<OciRuntime>,
 }
 
 /// The wrapper, as one handler is configured to call it.
@@ -36,6 +38,7 @@ impl Handler {
             kind,
             binary: None,
             wrapper: None,
+            oci_runtime: None,
         }
     }
 
@@ -60,6 +63,9 @@ impl Handler {
         Self {
             kind,
             binary: Some(binary.into()),
+            oci_runtime: OciRuntime::of(
+                wrapper.as_ref().map_or(binary.as_ref(), |w| &w.oci_runtime),
+            ),
             wrapper,
         }
     }
@@ -72,19 +78,19 @@ fn file_name(path: &Path) -> &str {
 }
 
 pub(crate) fn kind_of(binary: &Path) -> HandlerKind {
-    let by_name = |path: &Path| {
-        let name = file_name(path);
-        // Versioned and per-architecture names count; crun-wasm and crun-vm are other runtimes.
-        let program = name.trim_end_matches(|c: char| c.is_ascii_digit() || "-.".contains(c));
-        match program.split('.').next() {
-            Some("runc" | "crun") => Some(HandlerKind::Plain),
-            _ => name.starts_with("nvidia").then_some(HandlerKind::Nvidia),
-        }
-    };
-    let by_target = || by_name(&binary.canonicalize().ok()?);
-    by_name(binary)
-        .or_else(by_target)
-        .unwrap_or(HandlerKind::Unknown)
+    let is_nvidias = |path: &Path| file_name(path).starts_with("nvidia");
+    if is_nvidias(binary) {
+        HandlerKind::Nvidia
+    } else if OciRuntime::of(binary).is_some() {
+        HandlerKind::Plain
+    } else if binary
+        .canonicalize()
+        .is_ok_and(|target| is_nvidias(&target))
+    {
+        HandlerKind::Nvidia
+    } else {
+        HandlerKind::Unknown
+    }
 }
 
 #[cfg(test)]
@@ -125,6 +131,7 @@ mod tests {
             Handler {
                 kind: HandlerKind::Unknown,
                 binary: Some(link.clone()),
+                oci_runtime: None,
                 wrapper: Some(Wrapper {
                     link,
                     run_dir: "/r".into(),

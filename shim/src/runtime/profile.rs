@@ -6,7 +6,8 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cri_shim_cdi::SpecVersion;
-use cri_shim_proto::cri::VersionResponse;
+use cri_shim_oci::OciRuntime;
+use cri_shim_proto::cri::{RuntimeFeatures, VersionResponse};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -31,7 +32,11 @@ pub(crate) struct Profile {
     /// The newest CDI spec that it surely reads; `None` if it ignores CDI requests.
     pub(crate) newest_cdi_spec: Option<SpecVersion>,
     pub(crate) user_namespaces: bool,
+    /// Whether a pod in a user namespace can be in the node's network.
+    pub(crate) user_namespaces_host_network: bool,
     pub(crate) id_mapped_mounts: bool,
+    /// Whether, in a user namespace, the files of an image's `VOLUME` come to belong to nobody.
+    pub(crate) misowns_image_volumes: bool,
     /// Where containerd keeps the files that it binds into every container.
     pub(crate) root_dir: PathBuf,
     /// Where it reads CDI specs, if it says.
@@ -47,6 +52,7 @@ impl Profile {
     pub(super) fn new(
         version: &VersionResponse,
         config: &Value,
+        features: RuntimeFeatures,
         overrides: RuntimeOverrides,
     ) -> Self {
         let family = match version.runtime_name.as_str() {
@@ -91,6 +97,13 @@ impl Profile {
                 .then(|| newest_cdi_spec(family, release)),
             user_namespaces: overrides.user_namespaces.unwrap_or(user_namespaces),
             id_mapped_mounts: overrides.id_mapped_mounts.unwrap_or(id_mapped_mounts),
+            user_namespaces_host_network: overrides.user_namespaces_host_network.unwrap_or(
+                features.user_namespaces_host_network
+                    || family == Family::Containerd && release >= [2, 3, 0],
+            ),
+            misowns_image_volumes: family == Family::Containerd
+                && matches!(release, [2, 0, ..=6] | [2, 1, ..=4])
+                && config["ignoreImageDefinedVolumes"] != true,
             root_dir: config["containerdRootDir"]
                 .as_str()
                 .unwrap_or("/var/lib")
@@ -106,6 +119,11 @@ impl Profile {
         self.handlers
             .get(handler)
             .map_or(HandlerKind::Unknown, |handler| handler.kind)
+    }
+
+    /// `None` unless it is known to be runc or crun.
+    pub(crate) fn oci_runtime(&self, handler: &str) -> Option<OciRuntime> {
+        self.handlers.get(handler)?.oci_runtime
     }
 
     /// Where the handler's wrapper looks for plans, if it is configured with one.
@@ -212,7 +230,12 @@ mod tests {
             runtime_name: name.into(),
             runtime_version: version.into(),
         };
-        Profile::new(&version, config, RuntimeOverrides::default())
+        Profile::new(
+            &version,
+            config,
+            RuntimeFeatures::default(),
+            RuntimeOverrides::default(),
+        )
     }
 
     #[test]

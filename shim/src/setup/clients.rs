@@ -20,6 +20,7 @@ const USUAL_FLAG_FILES: [&str; 3] = [
     "/etc/default/kubelet",
     "/etc/sysconfig/kubelet",
 ];
+const USUAL_MAX_PODS: u32 = 110;
 const KUBELET_DEFAULT: &str = "unix:///run/containerd/containerd.sock";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,6 +106,19 @@ impl Kubelet {
 
     pub(crate) fn root_dir(&self) -> &Path {
         Path::new(unit::flag(&self.args, &["--root-dir"]).unwrap_or("/var/lib/kubelet"))
+    }
+
+    pub(crate) fn max_pods(&self, tree: &Tree) -> Result<u32> {
+        let mut value = unit::flag(&self.args, &["--max-pods"]).and_then(|text| text.parse().ok());
+        for file in self.config_files.iter().rev() {
+            if value.is_none() {
+                value = yaml_value(tree, file, "maxPods")?.as_u64();
+            }
+        }
+        let set = value
+            .filter(|&most| most > 0)
+            .and_then(|most| most.try_into().ok());
+        Ok(set.unwrap_or(USUAL_MAX_PODS))
     }
 
     /// The socket that it uses for a service: by its flags, else its files, else its default.
@@ -236,10 +250,14 @@ fn mention(file: &Path, name: &'static str, service: Service, value: &str) -> Op
     })
 }
 
-fn yaml_string(tree: &Tree, file: &Path, key: &str) -> Result<Option<String>> {
+fn yaml_value(tree: &Tree, file: &Path, key: &str) -> Result<serde_json::Value> {
     let keys = text::yaml(&tree.read(file)?.unwrap_or_default());
     let keys = keys.with_context(|| format!("cannot parse {}", file.display()))?;
-    Ok(keys.get(key).and_then(|v| v.as_str()).map(str::to_owned))
+    Ok(keys.get(key).cloned().unwrap_or_default())
+}
+
+fn yaml_string(tree: &Tree, file: &Path, key: &str) -> Result<Option<String>> {
+    Ok(yaml_value(tree, file, key)?.as_str().map(str::to_owned))
 }
 
 fn set_key(tree: &mut Tree, file: &Path, key: &str, socket: &Path) -> Result<()> {

@@ -16,7 +16,7 @@ use super::{
     CONFIG_FILE, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SERVICE_UNIT, SOCKET, SOCKET_UNIT, handlers,
     links, live, text,
 };
-use crate::config::Config;
+use crate::config::{Config, ConfigFile};
 use crate::runtime::{Family, HandlerKind, kind_of, release};
 
 const UNITS: [(&str, &str); 2] = [
@@ -47,6 +47,10 @@ struct Planner {
 
 pub(crate) fn plan(tree: Tree, live: bool, with_wrapper: bool) -> Result<Steps> {
     let config = super::service_config(&tree)?;
+    if live {
+        // Or the defaults would be written over a file that has lost its policy by accident.
+        ConfigFile::default().load_for_this_node()?;
+    }
     let kubelet = Kubelet::on_disk(&tree)?;
     let runtime = super::runtime_socket(&tree, &config, kubelet.as_ref())?;
     let profile = live.then(|| live::profile(&runtime, &config)).transpose()?;

@@ -39,7 +39,7 @@ pub(crate) fn within<T>(
 }
 
 /// Puts `question` to the runtime, or the shim, at `socket`.
-pub(super) fn ask<T>(
+pub(crate) fn ask<T>(
     socket: &Path,
     config: &Config,
     question: impl AsyncFnOnce(&Runtime) -> Result<T, Status>,

@@ -23,3 +23,20 @@ fn the_exit_code_says_whether_the_daemon_would_accept_the_file() {
         );
     }
 }
+
+#[test]
+fn a_pattern_that_no_namespace_can_match_is_rejected_with_its_likely_spelling() {
+    for (pattern, meant) in [
+        ("tenant_*", r#""tenant-*""#),
+        ("Tenant-*", r#""tenant-*""#),
+        ("^tenant-.*$", r#""tenant-*""#),
+        ("tenant-", r#""tenant-*""#),
+        ("a, b", r#""a", "b""#),
+    ] {
+        for key in ["auto_namespaces", "exempt_namespaces"] {
+            let desk = Desk::new(&[("config.toml", &format!("[userns]\n{key} = ['{pattern}']"))]);
+            desk.run("config check")
+                .assert(1, &[key, "line 2", &format!("did you mean {meant}?")]);
+        }
+    }
+}

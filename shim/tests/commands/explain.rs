@@ -146,3 +146,26 @@ fn input_without_a_usable_pod_is_an_error_that_says_what_was_found() {
         explain("", input, "").assert(1, &[cause]);
     }
 }
+
+#[test]
+fn a_policy_pods_host_paths_are_judged() {
+    let config = "[userns]\npool = '1048576:65536'\nauto_namespaces = ['default']";
+    for (path, options, code, verdict) in [
+        ("/etc", "", 3, "write to the node's /etc;"),
+        ("/etc", ", subPath: cron.d", 3, "/etc/cron.d"),
+        ("/etc", ", readOnly: true", 0, "unmapped /data"),
+        (
+            "/opt/local-path-provisioner/pvc-1",
+            ", subPath: a",
+            0,
+            "id-mapped /data",
+        ),
+        ("/opt/local-path-provisioner/..", "", 3, "host_paths"),
+    ] {
+        let pod = format!(
+            "{POD}    volumeMounts: [{{name: v, mountPath: /data{options}}}]\n  \
+             volumes: [{{name: v, hostPath: {{path: {path}}}}}]\n"
+        );
+        explain(config, &pod, "").assert(code, &[verdict]);
+    }
+}

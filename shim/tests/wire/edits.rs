@@ -13,7 +13,7 @@ use crate::rig::{Rig, framed, outcome, until};
 pub(crate) const RUN: &str = "/runtime.v1.RuntimeService/RunPodSandbox";
 pub(crate) const CREATE: &str = "/runtime.v1.RuntimeService/CreateContainer";
 pub(crate) const START: &str = "/runtime.v1.RuntimeService/StartContainer";
-const UPDATE: &str = "/runtime.v1.RuntimeService/UpdateContainerResources";
+pub(crate) const UPDATE: &str = "/runtime.v1.RuntimeService/UpdateContainerResources";
 pub(crate) const REMOVE: &str = "/runtime.v1.RuntimeService/RemoveContainer";
 pub(crate) const POLICY: &str =
     "[cpu]\nreserved = '0'\n[userns]\npool = '2000000000:131072'\nauto_namespaces = ['tenant-*']\n";
@@ -217,6 +217,7 @@ async fn containers_follow_their_sandbox_with_the_shim_switched_off() {
         "PodSandboxStatus",
         &PodSandboxStatusResponse {
             status: Some(status),
+            ..Default::default()
         },
     );
 

@@ -11,7 +11,10 @@ use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::edits::{CREATE, containerd, pod};
-use crate::rig::{Rig, soon, until};
+use crate::rig::{Rig, promptly, soon, until};
+use crate::verification::run_with_plan;
+
+type Labels = std::collections::BTreeMap<String, String>;
 
 const MIB: u64 = 1 << 20;
 
@@ -60,6 +63,13 @@ fn added(uid: &str, request: &str, priority: i64) -> String {
 
 /// What the plan says of a container whose annotation requests 1 MiB.
 async fn planned(rig: &mut Rig, uid: &str) -> SwapFacts {
+    let annotations = [("cri-shim/memory-request".into(), "1Mi".into())].into();
+    let labels = create(rig, uid, annotations).await;
+    swap_facts(rig, &labels)
+}
+
+/// Returns its labels as they arrive.
+async fn create(rig: &mut Rig, uid: &str, annotations: Labels) -> Labels {
     let mut sandbox = pod("shop", &[]).config.unwrap();
     sandbox.metadata.as_mut().unwrap().uid = uid.into();
     sandbox.linux.get_or_insert_default().cgroup_parent = format!("/kubepods/burstable/pod{uid}");
@@ -68,7 +78,7 @@ async fn planned(rig: &mut Rig, uid: &str) -> SwapFacts {
             name: "app".into(),
             attempt: 0,
         }),
-        annotations: [("cri-shim/memory-request".into(), "1Mi".into())].into(),
+        annotations,
         ..ContainerConfig::default()
     };
     let request = CreateContainerRequest {
@@ -77,11 +87,14 @@ async fn planned(rig: &mut Rig, uid: &str) -> SwapFacts {
         sandbox_config: Some(sandbox),
     };
     let arrived = rig.relay(CREATE, &request.encode_to_vec(), b"").await;
-    let labels = CreateContainerRequest::decode(&arrived[..])
+    CreateContainerRequest::decode(&arrived[..])
         .unwrap()
         .config
         .unwrap()
-        .labels;
+        .labels
+}
+
+fn swap_facts(rig: &Rig, labels: &Labels) -> SwapFacts {
     let plan = RunDir::new(rig.path("run")).plan(labels["cri-shim/plan"].parse().unwrap());
     plan.unwrap().swap.unwrap().facts
 }
@@ -96,7 +109,7 @@ async fn the_manifest_wins_and_outlasts_an_outage() {
     let mut watch = accept(&server, "0").await;
     send(&mut watch, "HTTP/1.1 200 OK\r\n\r\n").await;
     let events = [
-        added("bad", "100Ei", 0),
+        added("bad", "lots", 0),
         added("a", "64Mi", 0),
         added("b", "64Mi", 2_000_000_000),
     ];
@@ -142,4 +155,67 @@ async fn a_server_that_never_answers_holds_no_create() {
     let (mut rig, server) = start().await;
     let _silent = accept(&server, "0").await;
     assert_eq!(request(planned(&mut rig, "a").await), (Some(MIB), false));
+}
+
+#[tokio::test]
+async fn no_quantity_is_too_large() {
+    let (mut rig, server) = start().await;
+    let mut watch = accept(&server, "0").await;
+    send(&mut watch, "HTTP/1.1 200 OK\r\n\r\n").await;
+    let limits = r#""resources":{"limits":{"cpu":"10P","memory":"1e100"},"#;
+    let event = added("a", "64Mi", 0).replace(r#""resources":{"#, limits);
+    send(&mut watch, &(event + &added("bad", "lots", 0))).await;
+    until(|| rig.log().contains("cannot read a pod")).await;
+    assert_eq!(
+        request(planned(&mut rig, "a").await),
+        (Some(64 * MIB), true)
+    );
+}
+
+#[tokio::test]
+async fn a_container_made_while_the_server_is_away_is_corrected() {
+    let (mut rig, server) = start().await;
+    let mut watch = accept(&server, "0").await;
+    let labels = create(&mut rig, "a", Labels::new()).await;
+    assert_eq!(request(swap_facts(&rig, &labels)), (None, false));
+    let (mut listed, verbose) = run_with_plan(&rig, "0", &json!({}));
+    listed.labels.clone_from(&labels);
+    rig.answer("ContainerStatus", &verbose);
+    let containers = vec![listed];
+    rig.answer("ListContainers", &ListContainersResponse { containers });
+
+    send(
+        &mut watch,
+        &format!("HTTP/1.1 200 OK\r\n\r\n{}", added("a", "64Mi", 0)),
+    )
+    .await;
+    promptly(|| request(swap_facts(&rig, &labels)) == (Some(64 * MIB), true)).await;
+}
+
+#[tokio::test]
+async fn a_bad_kubeconfig_keeps_its_secrets() {
+    let head = "current-context: c\nclusters: [{name: c, cluster: {server: 'http://127.0.0.1:1'}}]\n\
+                contexts: [{name: c, context: {cluster: c, user: u}}]\nusers:\n- name: u\n  user:\n";
+    let plugin = |script| {
+        format!(
+            "    exec: {{apiVersion: v1, command: sh, args: [-c, '{script}'], env: [{{name: T, value: hunter2}}]}}"
+        )
+    };
+    for (user, cause) in [
+        (
+            "    token: hunter2\n   broken: [".to_owned(),
+            "malformed at line",
+        ),
+        ("    exec: hunter2".to_owned(), "malformed"),
+        (plugin("echo $T; exit 3"), "exit status: 3"),
+        (plugin("echo {$T"), "unusable"),
+    ] {
+        let mut rig = containerd("").await;
+        fs::write(rig.path("kubeconfig"), format!("{head}{user}\n")).unwrap();
+        rig.reload("[pods]\nkubeconfig = 'DIR/kubeconfig'").await;
+        rig.kill_and_restart_shim().await;
+        until(|| rig.log().contains("cannot watch")).await;
+        let log = rig.log();
+        assert!(!log.contains("hunter2") && log.contains(cause), "{log}");
+    }
 }

@@ -11,7 +11,7 @@ use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
 use serde_json::{Value, json};
 
-use crate::edits::{CREATE, START, containerd, create, field, pod};
+use crate::edits::{CREATE, START, UPDATE, containerd, create, field, pod};
 use crate::observing::get;
 use crate::rig::{Rig, promptly, until};
 
@@ -150,4 +150,31 @@ async fn a_restored_pods_containers_get_plans_that_verify() {
     let token = arrived.container_configs[0].labels["cri-shim/plan"].parse();
     let plan = RunDir::new(rig.path("run")).plan(token.unwrap()).unwrap();
     assert_eq!(plan.to_string(), "CPUs 1");
+}
+
+#[tokio::test]
+async fn a_bad_cpuset_does_not_cost_an_update_its_swap_limit() {
+    let mut rig = containerd("").await;
+    let parts = json!({
+        "swap": {"bytes": 0, "source": "ceiling", "facts": {"ceiling": 0}},
+        "cpus": {"allowed": "1", "reserved": "0"},
+    });
+    rig.answer("ContainerStatus", &run_with_plan(&rig, "c1", &parts).1);
+    let mut request = UpdateContainerResourcesRequest::default();
+    let resources = request.linux.get_or_insert_default();
+    resources.cpuset_cpus = "8000".into();
+    resources.unified = [("memory.swap.max".into(), "max".into())].into();
+
+    let response = rig
+        .caller()
+        .await
+        .send(UPDATE, &request.encode_to_vec())
+        .await;
+    let arrived = UpdateContainerResourcesRequest::decode(&rig.arrival().await.message().await[..]);
+    let arrived = arrived.unwrap().linux.unwrap();
+    assert_eq!(
+        (&*arrived.cpuset_cpus, &*arrived.unified["memory.swap.max"]),
+        ("8000", "0")
+    );
+    drop(response);
 }

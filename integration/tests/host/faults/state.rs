@@ -5,7 +5,9 @@ use std::time::{Duration, SystemTime};
 use std::{fs, io};
 
 use anyhow::{Result, ensure};
-use cri_shim_integration::host::fixtures::{POOL_POLICY, POOL_START, RANGE, parse_cpus};
+use cri_shim_integration::host::fixtures::{
+    self, DEVICE, POOL_POLICY, POOL_START, RANGE, SECRET, parse_cpus,
+};
 use cri_shim_integration::host::{Node, Sandbox};
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::wait;
@@ -25,6 +27,8 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(every_file_is_cut_short, &[V2]);
     suite.add(every_file_is_of_a_newer_release, &[v1_7]);
     suite.add(unreadable_files_give_nothing_twice, &[V2]);
+    suite.add(a_wiped_run_dir_costs_running_pods_nothing, &[v1_7]);
+    suite.add(a_wiped_run_dir_gives_nothing_twice, &[V2]);
     suite.add(a_killed_write_leaves_nothing, &[V2]);
 }
 
@@ -213,5 +217,49 @@ fn a_killed_write_leaves_nothing(node: &mut Node) -> Result<()> {
         Ok(())
     })?;
     assert!(foreign.exists() && fresh.exists());
+    Ok(())
+}
+
+fn a_wiped_run_dir_costs_running_pods_nothing(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let shim = node.shim();
+    let pod = shim.run_pod(&isolated_pod())?;
+    let running = shim.launch_in(&pod, &Container::new("app").cdi_device(DEVICE))?;
+    node.kill_shim();
+    fs::remove_dir_all(node.run_dir())?;
+    assert_eq!(node.direct().exec(&running, "echo $ACCEL")?, "0");
+
+    node.start_shim()?;
+    let id = shim.launch_in(&pod, &Container::new("plain"))?;
+    assert_eq!(shim.exec(&id, "stat -c %u /etc/hosts > /dev/stdout")?, "0");
+    let app = Container::new("volume").mount(&fixtures::volume(node)?, "/data");
+    assert_eq!(
+        shim.exec(&shim.launch_in(&pod, &app)?, "cat /data/secret")?,
+        SECRET
+    );
+    Ok(())
+}
+
+fn a_wiped_run_dir_gives_nothing_twice(node: &mut Node) -> Result<()> {
+    let _plugin = host_plugin(node)?;
+    let (plugins, all) = (node.path("plugins"), fixtures::online_cpus()?);
+    let reserved = Vec::from_iter(all[2..].iter().map(u32::to_string)).join(",");
+    node.set_policy(&format!(
+        "[hosting]\ndevice_plugin_dir = {plugins:?}\n[cpu]\npolicy = 'static'\nreserved = '{reserved}'"
+    ))?;
+    node.await_log("a device plugin registered", 2)?;
+    let shim = node.shim();
+    let owner = shim.launch(&guaranteed(node, "owner"), &app(3).whole_cpus(1))?;
+    let own = shim.cpus(&owner)?;
+
+    fs::remove_dir_all(node.run_dir())?;
+    let neighbour = shim.launch(&Pod::new("shared"), &Container::new("app"))?;
+    assert_eq!(parse_cpus(&shim.cpus(&neighbour)?)?.len(), 1);
+    assert_ne!(shim.cpus(&neighbour)?, own);
+    assert_eq!(shim.cpus(&owner)?, own);
+    assert_mentions(
+        &failure(shim.launch(&Pod::new("rival"), &app(2))),
+        &["3 in use"],
+    );
     Ok(())
 }

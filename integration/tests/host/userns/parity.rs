@@ -13,12 +13,15 @@ use cri_shim_integration::wait;
 use serde_json::json;
 
 use super::{AGENTS, id, isolated_pod};
-use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
+use crate::{CRIO, Suite, V1_7, V2, V2_1, assert_mentions, failure};
 
 pub(super) fn register(suite: &mut Suite) {
     let v1_7 = V1_7.with_wrapper();
     suite.add(the_agents_mapped_volume_works, &[v1_7, V2, CRIO]);
-    suite.add(the_runtimes_own_files_belong_to_the_pod, &[v1_7, V2]);
+    suite.add(
+        the_runtimes_own_files_belong_to_the_pod,
+        &[v1_7, V2_1.with_wrapper(), V2],
+    );
     suite.add(status_lists_the_handlers_that_can_deliver, &[v1_7]);
     suite.add(an_old_oci_runtime_is_named, &[v1_7]);
     suite.add(status_is_otherwise_unchanged, &[V1_7, V2.with_wrapper()]);
@@ -54,7 +57,7 @@ fn the_runtimes_own_files_belong_to_the_pod(node: &mut Node) -> Result<()> {
     let owners = "stat -c %u:%g /etc/hosts /etc/hostname /etc/resolv.conf /root /cache | sort -u";
     let app = Container::new("app").script(&format!("echo reopened > /dev/stdout; {IDLE}"));
     let (direct, shim) = (node.direct(), node.shim());
-    if node.setup().wrapper {
+    if node.setup().runtime == V1_7.runtime {
         let pod = Pod::new("web").user_namespace(AGENTS);
         let id = direct.launch(&pod, &app.clone().user_namespace(AGENTS))?;
         assert_mentions(&direct.exec(&id, owners)?, &["65534"]);

@@ -3,17 +3,20 @@
 use std::fs;
 
 use anyhow::Result;
-use cri_shim_integration::host::fixtures::{POOL_POLICY, POOL_START, RANGE};
+use cri_shim_integration::host::fixtures::{self, POOL_POLICY, POOL_START, RANGE, SECRET};
 use cri_shim_integration::host::{Node, Sandbox};
 use cri_shim_integration::spec::{Container, Pod};
-use serde_json::Value;
 
 use super::{AGENTS, HOST_IDS, isolated_pod};
-use crate::{Suite, V1_7, V2, assert_mentions, failure};
+use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
 
 pub(super) fn register(suite: &mut Suite) {
     suite.add(a_range_lasts_until_the_last_sandbox_goes, &[V2]);
-    suite.add(the_agents_ranges_and_the_shims_never_meet, &[V1_7, V2]);
+    suite.add(
+        the_agents_ranges_and_the_shims_never_meet,
+        &[V1_7.with_wrapper(), V2, CRIO],
+    );
+    suite.add(a_privileged_container_costs_its_pod_nothing, &[V2, CRIO]);
     suite.add(a_container_gets_its_agents_sandboxes_mapping, &[V1_7, V2]);
 }
 
@@ -22,15 +25,9 @@ fn root_of(node: &Node, sandbox: &Sandbox, name: &str) -> Result<u32> {
     Ok(node.shim().uid_range(&id)?.0)
 }
 
-/// As a kubelet does it: the old sandbox is stopped, and stays until garbage is collected.
 fn recreate(node: &Node, old: &Sandbox) -> Result<Sandbox> {
     node.shim().run(&["stopp", &old.id])?;
-    let mut pod: Value = fs::read_to_string(&old.config)?.parse()?;
-    pod["metadata"]["attempt"] = 1.into();
-    let config = format!("{}.again.json", old.config);
-    fs::write(&config, pod.to_string())?;
-    let id = node.shim().run(&["runp", &config])?;
-    Ok(Sandbox { id, config })
+    node.shim().run_pod_again(old, |_| ())
 }
 
 fn lose_state(node: &mut Node) -> Result<()> {
@@ -81,12 +78,13 @@ fn the_agents_ranges_and_the_shims_never_meet(node: &mut Node) -> Result<()> {
         lose_state(node)?;
     }
 
-    let refusal = failure(node.shim().run_pod(&agents_pod(3)));
-    assert_mentions(
-        &refusal,
-        &["cri-shim: ", "overlap", "default/web", "subuid"],
-    );
-    node.direct().run_pod(&agents_pod(3)).map(drop)
+    // The kubelet has drawn ids that the shim gave to another pod.
+    let (shim, drawn) = (node.shim(), POOL_START + 3 * RANGE);
+    let app = Container::new("app").user_namespace_with_volume(drawn, &fixtures::volume(node)?);
+    let id = shim.launch(&agents_pod(3), &app)?;
+    assert_eq!(shim.uid_range(&id)?, (drawn + RANGE, RANGE));
+    assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
+    Ok(())
 }
 
 fn a_container_gets_its_agents_sandboxes_mapping(node: &mut Node) -> Result<()> {
@@ -111,5 +109,23 @@ fn a_container_gets_its_agents_sandboxes_mapping(node: &mut Node) -> Result<()> 
     let stray = Container::new("stray").user_namespace(AGENTS + RANGE);
     let refusal = failure(node.shim().create(&sandbox, &stray));
     assert_mentions(&refusal, &["cri-shim: ", &format!("{AGENTS}:{RANGE}")]);
+    Ok(())
+}
+
+/// After `kubectl debug --profile=sysadmin`, the kubelet asks for a privileged sandbox.
+fn a_privileged_container_costs_its_pod_nothing(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let shim = node.shim();
+    let first = shim.run_pod(&isolated_pod())?;
+    shim.run(&["stopp", &first.id])?;
+    let next = shim.run_pod_again(&first, |pod| {
+        pod["linux"]["security_context"]["privileged"] = true.into()
+    })?;
+    assert_eq!(root_of(node, &next, "app")?, POOL_START);
+    let debugger = Container::new("debugger").security("privileged", true);
+    assert_mentions(
+        &failure(shim.create(&next, &debugger)),
+        &["container debugger", "it is privileged"],
+    );
     Ok(())
 }

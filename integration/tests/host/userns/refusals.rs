@@ -1,31 +1,42 @@
 //! The operator's policy has no way around it, and audit mode shows whom it would refuse.
 
+use std::fs::{self, Permissions};
+use std::os::unix::fs::PermissionsExt;
+
 use anyhow::Result;
-use cri_shim_integration::host::fixtures::{self, POOL_POLICY, RANGE};
+use cri_shim_integration::doctor::Diagnosis;
+use cri_shim_integration::host::fixtures::{self, DEVICE, POOL_POLICY, RANGE};
 use cri_shim_integration::host::{Node, UNKNOWN_HANDLER};
 use cri_shim_integration::spec::{Container, Pod};
+use cri_shim_integration::workspace;
 use serde_json::json;
 
 use super::{HOST_IDS, id};
-use crate::{Suite, V2, assert_mentions, assert_omits, failure};
+use crate::insight::report;
+use crate::{CRIO, Suite, V2, V2_1, assert_mentions, assert_omits, failure};
 
 /// `NamespaceMode` and `MountPropagation` values.
 const NODE: u8 = 2;
 const BIDIRECTIONAL: u8 = 2;
 
 pub(super) fn register(suite: &mut Suite) {
-    suite.add(the_policy_goes_by_namespace_alone, &[V2]);
-    suite.add(what_cannot_be_isolated_is_refused_or_audited, &[V2]);
+    suite.add(the_policy_goes_by_namespace_alone, &[V2, CRIO]);
+    suite.add(what_cannot_be_isolated_is_refused_or_audited, &[V2, CRIO]);
+    suite.add(
+        the_nodes_network_is_for_runtimes_that_can,
+        &[V2_1, V2, CRIO],
+    );
+    suite.add(pods_from_before_the_policy_are_named, &[V2, CRIO]);
 }
 
-fn set_policy(node: &mut Node, mode: &str) -> Result<()> {
+pub(super) fn set_policy(node: &mut Node, mode: &str) -> Result<()> {
     node.set_policy(&format!(
         "{POOL_POLICY}\nmode = '{mode}'\n\
          auto_namespaces = ['tenant-*']\nexempt_namespaces = ['tenant-ops']"
     ))
 }
 
-fn tenants(name: &str) -> Pod {
+pub(super) fn tenants(name: &str) -> Pod {
     Pod::new(name).namespace("tenant-a")
 }
 
@@ -49,13 +60,8 @@ fn the_policy_goes_by_namespace_alone(node: &mut Node) -> Result<()> {
 fn what_cannot_be_isolated_is_refused_or_audited(node: &mut Node) -> Result<()> {
     let sharing = |kind: &str| tenants(kind).security("namespace_options", json!({kind: NODE}));
     let pods = [
-        (sharing("network"), "the node's network namespace"),
         (sharing("pid"), "the node's PID namespace"),
         (sharing("ipc"), "the node's IPC namespace"),
-        (
-            tenants("a").security("privileged", true),
-            "it is privileged",
-        ),
         (tenants("b").handler(UNKNOWN_HANDLER), "is not runc or crun"),
         (
             tenants("c").annotation("cri-shim/userns", "host"),
@@ -68,7 +74,14 @@ fn what_cannot_be_isolated_is_refused_or_audited(node: &mut Node) -> Result<()> 
     ];
     let volume = fixtures::volume(node)?;
     let shared = Container::new("a").mount(&volume, "/data");
+    fs::set_permissions(node.path("accel/accel0"), Permissions::from_mode(0o660))?;
     let containers = [
+        (
+            Container::new("d").security("privileged", true),
+            "it is privileged",
+        ),
+        (Container::new("e").mount(&volume, "/data"), "host_paths"),
+        (Container::new("f").cdi_device(DEVICE), "cannot open"),
         (
             shared.mount_option("propagation", BIDIRECTIONAL),
             "/data is bidirectional",
@@ -108,4 +121,56 @@ fn what_cannot_be_isolated_is_refused_or_audited(node: &mut Node) -> Result<()> 
         }
     }
     Ok(())
+}
+
+fn the_nodes_network_is_for_runtimes_that_can(node: &mut Node) -> Result<()> {
+    set_policy(node, "enforce")?;
+    let options = json!({"pid": 1, "network": NODE});
+    let pod = tenants("")
+        .security("namespace_options", options.clone())
+        .name("web");
+    let launched = (node.shim()).launch(
+        &pod,
+        &Container::new("app").security("namespace_options", options),
+    );
+    if node.setup() != V2 {
+        assert_mentions(&failure(launched), &["the node's network namespace"]);
+        return Ok(());
+    }
+    let id = launched?;
+    assert_eq!(node.shim().uid_range(&id)?.1, RANGE);
+    node.shim().exec(&id, "nc 127.0.0.1 5000 -e true").map(drop)
+}
+
+fn pods_from_before_the_policy_are_named(node: &mut Node) -> Result<()> {
+    set_policy(node, "audit")?;
+    let (shim, app) = (node.shim(), Container::new("app"));
+    shim.launch(&tenants("plain"), &app)?;
+    shim.launch(
+        &tenants("mounts"),
+        &app.clone().mount(&fixtures::volume(node)?, "/data"),
+    )?;
+    shim.launch(
+        &tenants("high"),
+        &app.clone().security("run_as_user", id(70_000)),
+    )?;
+    set_policy(node, "enforce")?;
+    node.shim().launch(&tenants("new"), &app)?;
+
+    let status = report(node, &["status"])?;
+    let recreate = json!([{"pod": "tenant-a/plain", "reason": "it runs without the user namespace that policy demands"}]);
+    assert_eq!(status["pods_to_recreate"], recreate);
+    let refused = status["pods_that_would_be_refused"].to_string();
+    assert_mentions(
+        &refused,
+        &["tenant-a/mounts", "host_paths", "tenant-a/high", "70000"],
+    );
+    assert_omits(&refused, "tenant-a/new");
+
+    let program = workspace::product("cri-shim")?.display().to_string();
+    let doctor = node.run(
+        "sh".as_ref(),
+        &["-c", Diagnosis::SCRIPT, &program, "--config=shim.toml"],
+    )?;
+    Diagnosis::parse(&doctor)?.expect("isolation", "fail", "3 pods")
 }

@@ -14,6 +14,7 @@ use cri_shim_integration::host::fixtures::{self, POOL_POLICY, SECRET};
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::wait;
 use nix::mount::{MsFlags, mount};
+use serde_json::json;
 
 use super::{AGENTS, id, isolated_pod};
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
@@ -202,6 +203,11 @@ fn a_hung_mount_stalls_nothing_else(node: &mut Node) -> Result<()> {
         &refusal,
         &["cri-shim: ", "volume /data", "has not answered"],
     );
+
+    let edits = json!({"deviceNodes": [{"path": "/dev/hung", "hostPath": claim}]});
+    let device = crate::cdi_edits::asking_for(node, "0.5.0", edits)?;
+    let refusal = failure(node.shim().create(&sandbox, &device));
+    assert_mentions(&refusal, &["CDI", "has not answered"]);
 
     // A retry adds no second stuck process, and the first does not keep the shim from exiting.
     assert_mentions(&create(node, &claim), &["has not answered"]);

@@ -7,7 +7,7 @@ use serde::Serialize;
 
 use super::machine;
 use super::node::{Node, Runtime};
-use crate::runtime::{Family, HandlerKind};
+use crate::runtime::HandlerKind;
 
 const GET_WRAPPER: &str = "`cri-shim install` adds the wrapper";
 
@@ -117,9 +117,6 @@ pub(super) fn untested(node: &Node) -> Vec<String> {
     let Ok(Runtime { profile, .. }) = &node.runtime else {
         return untested;
     };
-    if profile.family == Family::CriO {
-        untested.push("CRI-O, other than by recordings of 1.34".to_owned());
-    }
     for name in profile.handler_names().filter(|name| !name.is_empty()) {
         untested.extend(match profile.handler_kind(name) {
             HandlerKind::Plain => None,

@@ -3,7 +3,7 @@
 use std::fs;
 
 use anyhow::Result;
-use cri_shim_agent::id_range::{HostIds, subordinate_ids};
+use cri_shim_agent::id_range::{IDS_PER_POD, subordinate_ids};
 use cri_shim_oci::Cgroups;
 use cri_shim_oci::plan::SwapControl;
 use serde_json::Value;
@@ -15,7 +15,6 @@ use crate::runtime::release;
 
 /// Every pod with a secret or a token needs an id-mapped tmpfs.
 const MAPS_TMPFS: [u32; 3] = [6, 3, 0];
-const SEPARATE_IDS: &str = "see docs/user-namespaces.md#keep-the-ranges-apart";
 
 /// What keeps this kernel from giving pods whole user namespaces, and the way out.
 pub(super) fn userns_obstacle() -> Option<(String, &'static str)> {
@@ -126,13 +125,23 @@ pub(super) fn id_pools(node: &Node) -> Result<Findings> {
         return Ok(findings);
     };
     findings.summary = format!("{pool}, with room for {} pods", pool.capacity());
-    let mut kubelets = Vec::<HostIds>::new();
+    if let Some(kubelet) = node.kubelet()? {
+        let (most, room) = (kubelet.max_pods(&node.tree)?, pool.capacity());
+        if room < most {
+            findings.warn(
+                format!("the pool has room for {room} pods, and the kubelet runs up to {most}"),
+                format!(
+                    "enlarge [userns] pool to {} ids",
+                    u64::from(most) * u64::from(IDS_PER_POD)
+                ),
+            );
+        }
+    }
     for file in ["/etc/subuid", "/etc/subgid"] {
         let text = node.tree.read(file)?.unwrap_or_default();
         for line in text.lines().map(str::trim) {
             let is_kubelets = line.starts_with("kubelet:");
             for ids in subordinate_ids(line) {
-                kubelets.extend(is_kubelets.then_some(ids));
                 if ids.overlaps(pool.into()) {
                     let detail = format!("the pool {pool} overlaps {line} in {file}");
                     findings.lack(
@@ -143,18 +152,6 @@ pub(super) fn id_pools(node: &Node) -> Result<Findings> {
                 }
             }
         }
-    }
-    // The kubelet reads its lines only through getsubids, and only if its user exists.
-    let users = node.tree.read("/etc/passwd")?.unwrap_or_default();
-    let has_own = !kubelets.is_empty()
-        && users.lines().any(|line| line.starts_with("kubelet:"))
-        && which::which("getsubids").is_ok();
-    if !has_own && node.kubelet()?.is_some() {
-        findings.warn(
-            "the kubelet has no range of its own, so a hostUsers: false pod may collide with the \
-             pool and be refused",
-            SEPARATE_IDS,
-        );
     }
     Ok(findings)
 }

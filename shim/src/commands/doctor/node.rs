@@ -9,6 +9,7 @@ use anyhow::{Context, Result, ensure};
 use cri_shim_oci::wrapper::Settings;
 
 use super::Findings;
+use crate::commands::status::ask_daemon;
 use crate::config::{Config, ConfigFile, Mode};
 use crate::node::Node as Machine;
 use crate::runtime::Profile;
@@ -84,7 +85,7 @@ impl Node {
     /// Whether the operator counts on user namespaces, as opposed to leaving them to pods.
     pub(super) fn assigns_ids(&self) -> bool {
         let userns = &self.config.userns;
-        self.is_on(userns.mode) && (userns.pool.is_some() || !userns.auto_namespaces.is_empty())
+        self.is_on(userns.mode) && userns.is_set()
     }
 
     /// The running one, else the one on disk.
@@ -103,6 +104,17 @@ pub(super) fn config(node: &Node) -> Result<Findings> {
             fault,
             format!("correct it; the checks below assume {instead}"),
         );
+    }
+    let daemon = ask_daemon(&node.config.listen).unwrap_or_default();
+    if let (Some(fault), None) = (daemon.config_error, &node.config_fault) {
+        findings.fail(
+            format!("the daemon has an earlier configuration: {fault}"),
+            "reload it",
+        );
+    }
+    if let Some(fault) = daemon.config_copy_error {
+        let detail = format!("no last good copy is kept: {fault}");
+        findings.fail(detail, "make room in state_dir; the daemon keeps trying");
     }
     Ok(findings)
 }

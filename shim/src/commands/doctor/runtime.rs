@@ -3,10 +3,14 @@
 use anyhow::Result;
 use cri_shim_cdi::Registry;
 use cri_shim_oci::plan::joined;
+use cri_shim_proto::cri::PodSandboxState;
 
 use super::Findings;
 use super::node::Node;
+use crate::commands::running_pods::{self, is_unisolated};
+use crate::config::{IsolationPolicy, Mode};
 use crate::runtime::Family;
+use crate::setup::live;
 
 pub(super) fn answers(node: &Node) -> Result<Findings> {
     let mut findings = Findings::new("");
@@ -131,6 +135,39 @@ pub(super) fn cdi(node: &Node) -> Result<Findings> {
         findings.warn(
             format!("the runtime reads specs from {theirs:?}, and the shim from {dirs:?}"),
             "give [cdi] spec_dirs the runtime's list",
+        );
+    }
+    Ok(findings)
+}
+
+pub(super) fn isolation(node: &Node) -> Result<Findings> {
+    let (config, Ok(runtime)) = (&node.config, &node.runtime) else {
+        return Ok(Findings::skipped());
+    };
+    let mut findings = Findings::new(IsolationPolicy::of(config).to_string());
+    if !node.assigns_ids() {
+        return Ok(findings);
+    }
+    let pods = live::ask(&runtime.socket, config, async |runtime| {
+        let mut pods = Vec::new();
+        for sandbox in runtime.sandboxes().await? {
+            if sandbox.state() == PodSandboxState::SandboxReady {
+                let status = runtime.sandbox(&sandbox.id).await?;
+                let status = status.filter(|status| is_unisolated(config, status));
+                pods.extend(status.as_ref().map(running_pods::name));
+            }
+        }
+        Ok(pods)
+    })?;
+    if !pods.is_empty() {
+        findings.lack(
+            config.mode_of(config.userns.mode) == Mode::Enforce,
+            format!(
+                "{} pods that the policy covers run as host root, such as {}",
+                pods.len(),
+                joined(pods.iter().take(5), ", ")
+            ),
+            "with the policy enforced, re-create them; `cri-shim status` says which would be refused",
         );
     }
     Ok(findings)

@@ -8,9 +8,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Subject;
+use crate::runtime::Labels;
 
 /// RuntimeClass names that stand for a handler whose containers the node's kernel does not show.
 const SANDBOXED: [&str; 3] = ["kata", "gvisor", "runsc"];
+/// For a manifest that the API server has not seen.
+const SOME_UID: &str = "explained";
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
@@ -24,6 +27,7 @@ struct Spec {
     host_users: Option<bool>,
     security_context: Security,
     resource_claims: Vec<Value>,
+    volumes: Vec<Value>,
     init_containers: Vec<Container>,
     containers: Vec<Container>,
     ephemeral_containers: Vec<Container>,
@@ -53,6 +57,9 @@ struct VolumeMount {
     name: String,
     mount_path: String,
     mount_propagation: String,
+    read_only: bool,
+    sub_path: String,
+    sub_path_expr: String,
 }
 
 /// `pod` is a Pod or a pod template.
@@ -74,11 +81,24 @@ pub(super) fn subject(pod: &Value, namespace: &str, name: &str) -> Result<Subjec
             .chain(&spec.containers)
             .chain(&spec.ephemeral_containers)
     };
+    let uid = Some(&*manifest.metadata.uid)
+        .filter(|uid| !uid.is_empty())
+        .unwrap_or(SOME_UID)
+        .to_owned();
+    let (pod_dir, mut binds) = (format!("/var/lib/kubelet/pods/{uid}"), Labels::new());
     let container = |container: &Container| {
         let own_limit = facts
             .container(&container.name)
             .and_then(|c| c.memory_limit);
-        spec.container(container, own_limit.or(manifest.memory_limit()))
+        let mounts = container
+            .volume_mounts
+            .iter()
+            .map(|mount| spec.mount(mount, &pod_dir, &mut binds));
+        spec.container(
+            container,
+            mounts.collect(),
+            own_limit.or(manifest.memory_limit()),
+        )
     };
     let class = spec.runtime_class_name.to_lowercase();
     let is_sandboxed = SANDBOXED.iter().any(|word| class.contains(word));
@@ -116,7 +136,7 @@ pub(super) fn subject(pod: &Value, namespace: &str, name: &str) -> Result<Subjec
         config: cri::PodSandboxConfig {
             metadata: Some(cri::PodSandboxMetadata {
                 name: name.to_owned(),
-                uid: manifest.metadata.uid,
+                uid,
                 namespace: namespace.to_owned(),
             }),
             annotations: manifest.metadata.annotations,
@@ -128,6 +148,7 @@ pub(super) fn subject(pod: &Value, namespace: &str, name: &str) -> Result<Subjec
         },
         handler: if is_sandboxed { class } else { String::new() },
         facts: Some(facts),
+        binds: Some(binds),
         notes,
     })
 }
@@ -181,11 +202,26 @@ impl Spec {
         }
     }
 
-    fn container(&self, container: &Container, memory_limit: Option<u64>) -> cri::ContainerConfig {
-        let mount = |mount: &VolumeMount| cri::Mount {
+    /// Adds to `binds` the bind mount that the kubelet would make for a subPath of a hostPath.
+    fn mount(&self, mount: &VolumeMount, pod_dir: &str, binds: &mut Labels) -> cri::Mount {
+        let volume = self
+            .volumes
+            .iter()
+            .find(|volume| volume["name"] == mount.name);
+        let sub_path = [&*mount.sub_path, &mount.sub_path_expr].concat();
+        let host_path = match volume.and_then(|volume| volume["hostPath"]["path"].as_str()) {
+            None => format!("{pod_dir}/volumes/{}", mount.name.replace(['/', '.'], "_")),
+            Some(path) if sub_path.is_empty() => path.to_owned(),
+            Some(path) => {
+                let bound = format!("{pod_dir}/volume-subpaths/{}", binds.len());
+                binds.insert(bound.clone(), format!("{path}/{sub_path}"));
+                bound
+            }
+        };
+        cri::Mount {
             container_path: mount.mount_path.clone(),
-            // Its filesystem is known only on the node, so this names nothing that could be probed.
-            host_path: format!("/dev/null/{}", mount.name.escape_default()),
+            host_path,
+            readonly: mount.read_only,
             propagation: match mount.mount_propagation.as_str() {
                 "Bidirectional" => MountPropagation::PropagationBidirectional.into(),
                 _ => MountPropagation::PropagationPrivate.into(),
@@ -193,7 +229,15 @@ impl Spec {
             uid_mappings: self.ids(),
             gid_mappings: self.ids(),
             ..cri::Mount::default()
-        };
+        }
+    }
+
+    fn container(
+        &self,
+        container: &Container,
+        mounts: Vec<cri::Mount>,
+        memory_limit: Option<u64>,
+    ) -> cri::ContainerConfig {
         let (own, pods) = (&container.security_context, &self.security_context);
         let security_context = cri::LinuxContainerSecurityContext {
             privileged: own.privileged,
@@ -213,7 +257,7 @@ impl Spec {
                 name: container.name.clone(),
                 attempt: 0,
             }),
-            mounts: container.volume_mounts.iter().map(mount).collect(),
+            mounts,
             linux: Some(cri::LinuxContainerConfig {
                 resources: Some(resources),
                 security_context: Some(security_context),

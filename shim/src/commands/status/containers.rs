@@ -1,17 +1,18 @@
 //! Each container's plan beside what the kernel holds, and the pods that policy cannot reach.
 
 use std::fs;
+use std::sync::Arc;
 
 use cri_shim_oci::{CpuSet, Plan, Report, RunDir, RuntimeId};
-use cri_shim_proto::cri::{ContainerState, PodSandboxState, PodSandboxStatus};
+use cri_shim_proto::cri::{ContainerState, PodSandboxState};
 use serde::Serialize;
 use tonic::Status;
 
+use crate::commands::running_pods::{Judge, Stale, is_unisolated, must_be_isolated};
 use crate::config::{Config, Mode};
-use crate::features::{assigned_range, isolation_demand, sent_mapping};
 use crate::node::Node;
 use crate::plans::{Planned, Plans};
-use crate::runtime::{Family, Labels, Profile, Runtime};
+use crate::runtime::{Labels, Runtime};
 
 #[derive(Default, Serialize)]
 pub(super) struct Container {
@@ -36,10 +37,12 @@ pub(super) struct Kernel {
     pub(super) host_ids: Option<String>,
 }
 
-#[derive(Serialize)]
-pub(super) struct Stale {
-    pub(super) pod: String,
-    pub(super) reason: String,
+#[derive(Default)]
+pub(super) struct Found {
+    /// The running ones.
+    pub(super) containers: Vec<Container>,
+    pub(super) to_recreate: Vec<Stale>,
+    pub(super) would_be_refused: Vec<Stale>,
 }
 
 pub(super) struct Survey<'a> {
@@ -50,24 +53,21 @@ pub(super) struct Survey<'a> {
 }
 
 impl Survey<'_> {
-    /// The running containers.
-    pub(super) async fn of_runtime(
-        &self,
-        runtime: &Runtime,
-    ) -> Result<(Vec<Container>, Vec<Stale>), Status> {
-        let (profile, mut listed) = (runtime.profile().await?, runtime.containers().await?);
-        listed.retain(|container| container.state() == ContainerState::ContainerRunning);
-        let (mut containers, mut stale) = (Vec::new(), Vec::new());
+    pub(super) async fn of_runtime(&self, runtime: &Arc<Runtime>) -> Result<Found, Status> {
+        let (profile, listed) = (runtime.profile().await?, runtime.containers().await?);
+        let (judge, mut found) = (
+            Judge::new(self.config, runtime, &profile)?,
+            Found::default(),
+        );
         for sandbox in runtime.sandboxes().await? {
             let metadata = sandbox.metadata.clone().unwrap_or_default();
             let pod = format!("{}/{}", metadata.namespace, metadata.name);
+            let members = Vec::from_iter(listed.iter().filter(|c| c.pod_sandbox_id == sandbox.id));
             let mut reasons = Vec::new();
-            if sandbox.state() == PodSandboxState::SandboxReady
-                && let Some(status) = runtime.sandbox(&sandbox.id).await?
+            for member in members
+                .iter()
+                .filter(|c| c.state() == ContainerState::ContainerRunning)
             {
-                reasons = self.shortcomings(&status, &metadata.namespace, &profile);
-            }
-            for member in listed.iter().filter(|c| c.pod_sandbox_id == sandbox.id) {
                 let Ok(id) = member.id.parse() else { continue };
                 let Some(running) = runtime.running(&id).await? else {
                     continue;
@@ -78,15 +78,38 @@ impl Survey<'_> {
                 container.name = member.metadata.clone().unwrap_or_default().name;
                 (container.pod, container.sandbox_id) = (pod.clone(), sandbox.id.clone());
                 reasons.extend(self.trespass(&container));
-                containers.push(container);
+                found.containers.push(container);
             }
-            stale.extend(reasons.into_iter().map(|reason| Stale {
+            let mut refusal = None;
+            if sandbox.state() == PodSandboxState::SandboxReady
+                && let Some(status) = runtime.sandbox(&sandbox.id).await?
+            {
+                let handler = runtime.handler_of(&status, &profile).await?;
+                if is_unisolated(self.config, &status) {
+                    reasons.push("it runs without the user namespace that policy demands".into());
+                }
+                if profile.wrapper_run_dir(&handler) == Some(self.run_dir.path())
+                    && !runtime
+                        .has_wrapper(&sandbox.id, &handler, &profile, self.run_dir)
+                        .await?
+                {
+                    reasons.push("it predates cri-shim-oci, and bypasses it".into());
+                }
+                if !reasons.is_empty() || must_be_isolated(self.config, &status) {
+                    refusal = judge.refusal(&status, &handler, &members).await?;
+                }
+            }
+            let stale = |reason| Stale {
                 pod: pod.clone(),
                 reason,
-            }));
+            };
+            match refusal {
+                Some(reason) => found.would_be_refused.push(stale(reason)),
+                None => found.to_recreate.extend(reasons.into_iter().map(stale)),
+            }
         }
-        containers.sort_by(|a, b| (&a.pod, &a.name).cmp(&(&b.pod, &b.name)));
-        Ok((containers, stale))
+        (found.containers).sort_by(|a, b| (&a.pod, &a.name).cmp(&(&b.pod, &b.name)));
+        Ok(found)
     }
 
     /// The containers that were started with a plan, running or not.
@@ -144,33 +167,6 @@ impl Survey<'_> {
             }
         }
         container
-    }
-
-    fn shortcomings(
-        &self,
-        sandbox: &PodSandboxStatus,
-        namespace: &str,
-        runtime: &Profile,
-    ) -> Vec<String> {
-        let is_isolated = assigned_range(&sandbox.labels).is_some()
-            || sent_mapping(sandbox.namespace_options()).is_some();
-        let must_be_isolated = self.config.mode_of(self.config.userns.mode) != Mode::Off
-            && matches!(
-                isolation_demand(self.config, namespace, &sandbox.annotations),
-                Ok(Some(_))
-            );
-        let has_receipt = sandbox
-            .id
-            .parse()
-            .is_ok_and(|id| matches!(self.run_dir.receipt(&id), Ok(Some(_))));
-        let is_wrapped = runtime.family == Family::Containerd
-            && runtime.wrapper_run_dir(&sandbox.runtime_handler) == Some(self.run_dir.path());
-        let reasons = [
-            (must_be_isolated && !is_isolated)
-                .then_some("it runs without the user namespace that policy demands"),
-            (is_wrapped && !has_receipt).then_some("it predates cri-shim-oci, and bypasses it"),
-        ];
-        reasons.into_iter().flatten().map(str::to_owned).collect()
     }
 
     fn trespass(&self, container: &Container) -> Option<String> {

@@ -5,13 +5,18 @@ use cri_shim_agent::pull::History;
 use super::Status;
 use super::containers::Container;
 use crate::commands::output::{inert, table};
+use crate::commands::running_pods::Stale;
 use crate::features::Pool;
 
 pub(super) fn describe(status: &Status) -> String {
     let sections = [
         peers(status),
         containers(&status.containers),
-        pods_to_recreate(status),
+        pods("POD TO RE-CREATE", &status.pods_to_recreate),
+        pods(
+            "POD THAT WOULD BE REFUSED",
+            &status.pods_that_would_be_refused,
+        ),
         status
             .pools
             .iter()
@@ -45,6 +50,10 @@ fn peers(status: &Status) -> String {
         text += &format!("The last good configuration is in force: {error}\n");
     }
     if let Some(daemon) = &daemon.answer {
+        text += &format!("Isolation policy: {}\n", daemon.isolation_policy);
+        if let Some(error) = &daemon.config_copy_error {
+            text += &format!("No last good copy of the configuration is kept: {error}\n");
+        }
         if !daemon.awaiting_restart.is_empty() {
             text += &format!(
                 "Changes that need a restart: {}\n",
@@ -108,13 +117,14 @@ fn containers(containers: &[Container]) -> String {
     containers.iter().map(describe).collect()
 }
 
-fn pods_to_recreate(status: &Status) -> String {
-    if status.pods_to_recreate.is_empty() {
+fn pods(title: &str, pods: &[Stale]) -> String {
+    if pods.is_empty() {
         return String::new();
     }
-    let rows =
-        (status.pods_to_recreate.iter()).map(|stale| [stale.pod.clone(), stale.reason.clone()]);
-    table(["POD TO RE-CREATE", "REASON"], rows)
+    let rows = pods
+        .iter()
+        .map(|stale| [stale.pod.clone(), stale.reason.clone()]);
+    table([title, "REASON"], rows)
 }
 
 fn describe_pool(pool: &Pool, containers: &[Container]) -> String {

@@ -1,6 +1,6 @@
-//! What becomes of CDI nodes in a user namespace, where an OCI runtime cannot make one.
+//! What becomes of CDI nodes in a user namespace, where runc cannot make one.
 //!
-//! runc and crun bind the host's node instead, with its owner and mode, and they look for it at
+//! It binds the host's node instead, with its owner and mode, and it looks for it at
 //! the path that it is to have in the container.
 
 use std::fs;

@@ -2,9 +2,9 @@
 //!
 //! The plans of existing containers say the same, so a lost or damaged file is rebuilt from them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cri_shim_agent::cpu::{Rules, Topology};
 use cri_shim_oci::plan::CpuRole;
@@ -18,7 +18,7 @@ use crate::features::Reservation;
 use crate::features::census::{Census, User};
 use crate::features::file_lock::FileLock;
 use crate::features::pools::Pool;
-use crate::holds::Holds;
+use crate::holds::{Holds, lock};
 use crate::plans::Plans;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
@@ -28,11 +28,16 @@ pub(super) struct Ledger {
     plans: Arc<Plans>,
     runtime: Arc<Runtime>,
     holds: Holds,
+    /// What dry runs would have given out, so that an audit sees a shortage.
+    audited: Mutex<Record>,
 }
 
 pub(super) struct Wish<'a> {
     pub(super) user: User,
     pub(super) count: usize,
+    /// What its whole pod requests, if that is known. With pod-level resources, the kubelet sends
+    /// that number for each container too.
+    pub(super) pods_count: Option<usize>,
     /// The CPUs to choose among; empty for all.
     pub(super) within: &'a CpuSet,
     pub(super) ends_first: bool,
@@ -52,21 +57,72 @@ struct Holding {
     was_created: bool,
 }
 
+impl Wish<'_> {
+    fn holding(&self, cpus: &CpuSet) -> Holding {
+        Holding {
+            cpus: cpus.clone(),
+            ends_first: self.ends_first,
+            was_created: false,
+        }
+    }
+}
+
+fn live_users(containers: &[Container]) -> BTreeSet<User> {
+    let live = containers
+        .iter()
+        .filter(|c| c.state() != ContainerState::ContainerExited);
+    live.map(User::of).collect()
+}
+
 impl Record {
     fn cpus(&self, wanted: impl Fn(&User, &Holding) -> bool) -> CpuSet {
         let holdings = self.users.iter().filter(|(user, held)| wanted(user, held));
         holdings.flat_map(|(_, held)| held.cpus.iter()).collect()
     }
 
-    fn choose(&self, wish: &Wish, rules: &Rules, topology: &Topology) -> Result<CpuSet, Refusal> {
+    /// Those of its pod's CPUs that the container gets, so that the pod has no more than it
+    /// requests. The ones that the fewest live containers have come first.
+    fn reused(&self, wish: &Wish, live: &BTreeSet<User>) -> CpuSet {
+        let pods = self.cpus(|user, _| user.sandbox() == wish.user.sandbox());
+        let excess = wish
+            .pods_count
+            .map_or(0, |most| (pods.len() + wish.count).saturating_sub(most));
+        let users = |cpu| {
+            self.users
+                .iter()
+                .filter(move |(user, held)| held.cpus.contains(cpu) && live.contains(user))
+        };
+        let mut cpus = Vec::from_iter(
+            pods.iter()
+                .filter(|&cpu| wish.within.is_empty() || wish.within.contains(cpu)),
+        );
+        cpus.sort_by_key(|&cpu| users(cpu).count());
+        cpus.into_iter().take(excess.min(wish.count)).collect()
+    }
+
+    fn choose(
+        &self,
+        wish: &Wish,
+        live: &BTreeSet<User>,
+        rules: &Rules,
+        topology: &Topology,
+    ) -> Result<CpuSet, Refusal> {
+        let reused = self.reused(wish, live);
+        let count = wish.count - reused.len();
+        if count == 0 {
+            return Ok(reused);
+        }
         let is_reusable =
             |user: &User, held: &Holding| held.ends_first && user.sandbox() == wish.user.sandbox();
-        let mut taken = self.cpus(|user, held| !is_reusable(user, held));
+        let mut taken = self
+            .cpus(|user, held| !is_reusable(user, held))
+            .with(&reused);
         if !wish.within.is_empty() {
             taken = taken.with(&topology.cpus().without(wish.within));
         }
-        let chosen = rules.allocate(topology, wish.count, &taken);
-        chosen.map_err(|shortage| Refusal::Exhausted(shortage.to_string()))
+        let chosen = rules.allocate(topology, count, &taken);
+        let chosen = chosen.map_err(|shortage| Refusal::Exhausted(shortage.to_string()))?;
+        Ok(chosen.with(&reused))
     }
 }
 
@@ -89,6 +145,7 @@ impl Ledger {
             plans: Arc::clone(plans),
             runtime: Arc::clone(runtime),
             holds: Holds::default(),
+            audited: Mutex::default(),
         }
     }
 
@@ -111,24 +168,21 @@ impl Ledger {
         self.reconcile().await?;
         let containers = self.runtime.containers().await?;
         if wish.dry_run {
-            return Self::decide(
-                &self.read()?.unwrap_or_default(),
-                &wish,
-                rules,
-                topology,
-                &containers,
-            );
+            let (mut record, live) = (self.read()?.unwrap_or_default(), live_users(&containers));
+            let mut audited = lock(&self.audited);
+            audited.users.retain(|user, _| live.contains(user));
+            record.users.extend(audited.users.clone());
+            let cpus = Self::decide(&record, &wish, rules, topology, &containers)?;
+            audited.users.insert(wish.user.clone(), wish.holding(&cpus));
+            return Ok(cpus);
         }
         let _lock = self.lock().await?;
         let mut record = self.read()?.ok_or_else(|| self.lost())?;
         let cpus = Self::decide(&record, &wish, rules, topology, &containers)?;
         reservation.holds.push(wish.user.hold(&self.holds));
         reservation.cpu_user = Some(wish.user.clone());
-        record.users.entry(wish.user).or_insert(Holding {
-            cpus: cpus.clone(),
-            ends_first: wish.ends_first,
-            was_created: false,
-        });
+        let holding = wish.holding(&cpus);
+        record.users.entry(wish.user).or_insert(holding);
         self.write(&record)?;
         Ok(cpus)
     }
@@ -153,7 +207,7 @@ impl Ledger {
             }
             None => {}
         }
-        let cpus = record.choose(wish, rules, topology)?;
+        let cpus = record.choose(wish, &live_users(containers), rules, topology)?;
         let is_shared = |container: &&Container| {
             container.state() == ContainerState::ContainerRunning
                 && !record.users.contains_key(&User::of(container))

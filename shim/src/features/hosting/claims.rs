@@ -61,6 +61,11 @@ impl Claims {
         claims
     }
 
+    pub(super) async fn check_driver(&self, claim: &Claim) -> Result<(), Refusal> {
+        self.drivers.connect(&claim.driver).await?;
+        Ok(())
+    }
+
     /// Returns the CDI devices that this use of the claim brings.
     pub(super) async fn prepare(
         &self,

@@ -93,6 +93,12 @@ impl Devices {
         self.plugins.counts().await
     }
 
+    pub(super) async fn check_stock(&self, resource: &str, count: u16) -> Result<(), Refusal> {
+        let plugin = self.plugins.get(resource).await?;
+        plugin.stock().free(count, &self.taken(resource)?)?;
+        Ok(())
+    }
+
     pub(super) async fn allocate(
         &self,
         user: &User,

@@ -5,12 +5,13 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cri_shim_agent::id_range::{Claim, HostIds, Source};
-use cri_shim_proto::cri::{PodSandbox, PodSandboxMetadata, PodSandboxState};
+use cri_shim_proto::cri::{ContainerState, PodSandbox, PodSandboxMetadata, PodSandboxState};
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::{assigned_range, host_ids, sent_mapping};
+use super::{ANNOTATION, assigned_range, host_ids, sent_mapping};
+use crate::config::Config;
 use crate::holds::lock;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
@@ -19,17 +20,29 @@ use crate::runtime::Runtime;
 const PATIENCE: Duration = Duration::from_secs(2);
 const STATUSES_AT_ONCE: usize = 32;
 
-/// The runtime's sandboxes at one moment.
+/// The runtime's sandboxes at one moment. One has ended if it is not ready and runs nothing.
 pub(super) struct Listing {
     pub(super) pods: HashSet<String>,
+    /// Those with a sandbox that has not ended.
+    pub(super) live_pods: HashSet<String>,
+    /// The live pods that policy would isolate, and that have no user namespace.
+    pub(super) unisolated: HashSet<String>,
     pub(super) claims: Vec<Claim>,
+    pub(super) ended_claims: Vec<Claim>,
     pub(super) asked_at: Instant,
 }
 
 pub(super) struct Census {
     runtime: Arc<Runtime>,
     /// By sandbox id; they never change.
-    agents_ids: Mutex<HashMap<String, Vec<HostIds>>>,
+    details: Mutex<HashMap<String, Details>>,
+}
+
+/// What only a sandbox's status tells.
+#[derive(Clone, Default)]
+struct Details {
+    agents_ids: Vec<HostIds>,
+    has_opted_in: bool,
 }
 
 /// A range outlives sandbox re-creation. The name counts too, as hand-written pods reuse UIDs.
@@ -42,87 +55,98 @@ pub(super) fn owner(metadata: Option<&PodSandboxMetadata>) -> String {
     format!("{namespace}/{name}/{uid}")
 }
 
+impl Listing {
+    pub(super) fn new() -> Self {
+        Self {
+            pods: HashSet::new(),
+            live_pods: HashSet::new(),
+            unisolated: HashSet::new(),
+            claims: Vec::new(),
+            ended_claims: Vec::new(),
+            asked_at: Instant::now(),
+        }
+    }
+}
+
 impl Census {
     pub(super) fn new(runtime: Arc<Runtime>) -> Self {
         Self {
             runtime,
-            agents_ids: Mutex::default(),
+            details: Mutex::default(),
         }
     }
 
-    /// The agent's ranges cost a call for each sandbox, and matter only next to a pool.
-    pub(super) async fn take(&self, with_agents: bool) -> Result<Listing, Refusal> {
-        let mut listing = Listing {
-            pods: HashSet::new(),
-            claims: Vec::new(),
-            asked_at: Instant::now(),
-        };
+    pub(super) async fn take(&self, policy: &Config) -> Result<Listing, Refusal> {
+        let mut listing = Listing::new();
         let sandboxes = self.runtime.sandboxes().await?;
-        let stillborn = match with_agents {
-            true => self.stillborn(&sandboxes).await?,
-            false => HashSet::new(),
-        };
+        let is_ready = |sandbox: &PodSandbox| sandbox.state() == PodSandboxState::SandboxReady;
+        // By sandbox id: whether any of its containers may be running.
+        let mut inhabited = HashMap::<String, bool>::new();
+        if !sandboxes.iter().all(is_ready) {
+            for container in self.runtime.containers().await? {
+                let runs = matches!(
+                    container.state(),
+                    ContainerState::ContainerRunning | ContainerState::ContainerUnknown
+                );
+                *inhabited.entry(container.pod_sandbox_id).or_default() |= runs;
+            }
+        }
+        // The status of a sandbox whose start was cut short can crash containerd 1.7.
         let is_asked = |sandbox: &&PodSandbox| {
-            with_agents
+            policy.userns.is_set()
                 && assigned_range(&sandbox.labels).is_none()
-                && !stillborn.contains(&sandbox.id)
+                && (is_ready(sandbox) || inhabited.contains_key(&sandbox.id))
         };
         let asked = stream::iter(sandboxes.iter().filter(is_asked));
         asked
             .for_each_concurrent(STATUSES_AT_ONCE, |sandbox| self.learn(&sandbox.id))
             .await;
+
+        let mut known = lock(&self.details);
         for sandbox in &sandboxes {
-            let pod = owner(sandbox.metadata.as_ref());
-            listing.pods.insert(pod.clone());
+            let (pod, details) = (
+                owner(sandbox.metadata.as_ref()),
+                known.get(&sandbox.id).cloned().unwrap_or_default(),
+            );
             let (source, held) = match assigned_range(&sandbox.labels) {
                 Some(range) => (Source::Shim, vec![range.into()]),
-                None => (
-                    Source::Agent,
-                    lock(&self.agents_ids)
-                        .get(&sandbox.id)
-                        .cloned()
-                        .unwrap_or_default(),
-                ),
+                None => (Source::Agent, details.agents_ids),
             };
-            listing.claims.extend(held.into_iter().map(|ids| Claim {
+            let claims = held.iter().map(|&ids| Claim {
                 ids,
                 pod: pod.clone(),
                 source,
-            }));
+            });
+            if is_ready(sandbox) || inhabited.get(&sandbox.id) == Some(&true) {
+                let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
+                if held.is_empty() && (details.has_opted_in || policy.userns.covers(namespace)) {
+                    listing.unisolated.insert(pod.clone());
+                }
+                listing.claims.extend(claims);
+                listing.live_pods.insert(pod.clone());
+            } else {
+                listing.ended_claims.extend(claims);
+            }
+            listing.pods.insert(pod);
         }
         let listed: HashSet<&String> = sandboxes.iter().map(|sandbox| &sandbox.id).collect();
-        lock(&self.agents_ids).retain(|id, _| listed.contains(id));
+        known.retain(|id, _| listed.contains(id));
         Ok(listing)
     }
 
-    /// The new sandboxes that are not ready and have no container, so that nothing uses their ids.
-    /// They are not asked about: the status of one whose start was cut short can crash containerd 1.7.
-    async fn stillborn(&self, sandboxes: &[PodSandbox]) -> Result<HashSet<String>, Refusal> {
-        let is_suspect = |sandbox: &&PodSandbox| {
-            sandbox.state() != PodSandboxState::SandboxReady
-                && assigned_range(&sandbox.labels).is_none()
-                && !lock(&self.agents_ids).contains_key(&sandbox.id)
-        };
-        let suspects = sandboxes.iter().filter(is_suspect);
-        let mut suspects: HashSet<String> = suspects.map(|sandbox| sandbox.id.clone()).collect();
-        if !suspects.is_empty() {
-            for container in self.runtime.containers().await? {
-                suspects.remove(&container.pod_sandbox_id);
-            }
-        }
-        Ok(suspects)
-    }
-
     async fn learn(&self, id: &str) {
-        if lock(&self.agents_ids).contains_key(id) {
+        if lock(&self.details).contains_key(id) {
             return;
         }
         let Ok(Ok(status)) = timeout(PATIENCE, self.runtime.sandbox(id)).await else {
-            warn!(id, "cannot learn a sandbox's host ids; going by the files");
-            return;
+            return warn!(id, "cannot learn a sandbox's host ids; going by the files");
         };
-        let mapping = status.and_then(|status| sent_mapping(status.namespace_options()));
-        let ids = mapping.as_ref().map(host_ids).unwrap_or_default();
-        lock(&self.agents_ids).insert(id.into(), ids);
+        let status = status.unwrap_or_default();
+        let mapping = sent_mapping(status.namespace_options());
+        let details = Details {
+            agents_ids: mapping.as_ref().map(host_ids).unwrap_or_default(),
+            has_opted_in: status.annotations.contains_key(ANNOTATION),
+        };
+        lock(&self.details).insert(id.into(), details);
     }
 }

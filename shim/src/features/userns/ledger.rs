@@ -1,7 +1,7 @@
 //! Which pod has which host ids: decided in memory, and on disk before the sandbox is made.
 //!
 //! Three sources add to it: this process's decisions, the files, and the runtime's sandboxes.
-//! Only a pod's absence from the runtime takes away.
+//! A pod's absence from the runtime takes away, and so does a shortage from a pod that has ended.
 
 mod files;
 #[cfg(test)]
@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 use std::{fs, io};
 
-use cri_shim_agent::id_range::{Book, Claim, HostIds, IdRange, Source, subordinate_ids};
+use cri_shim_agent::id_range::{Book, Claim, Demand, HostIds, IdRange, Source, subordinate_ids};
 use cri_shim_oci::StateError;
 use tracing::{info, warn};
 
@@ -37,6 +37,10 @@ struct State {
     /// The ids whose file lags behind the book.
     unsaved: BTreeSet<HostIds>,
     listed_at: Option<Instant>,
+    /// The pods that were made, and of which that list shows nothing running.
+    ended: HashSet<String>,
+    /// The pods that would hold a range if the policy had been enforced on them.
+    unisolated: HashSet<String>,
 }
 
 impl Ledger {
@@ -47,6 +51,8 @@ impl Ledger {
                 files: Files::new(dir),
                 unsaved: BTreeSet::new(),
                 listed_at: None,
+                ended: HashSet::new(),
+                unisolated: HashSet::new(),
             }),
             subordinate_files,
             holds: Holds::default(),
@@ -77,20 +83,70 @@ impl Ledger {
     }
 
     /// The pod's range: the one that it has, else a new one. It is on disk when this returns.
-    pub(super) fn assign(&self, pod: &str, pool: IdRange) -> Result<IdRange, Refusal> {
+    pub(super) fn assign(&self, demand: Demand<'_>) -> Result<IdRange, Refusal> {
         let mut state = lock(&self.state);
-        let _lock = state.lock_files()?;
-        let range = self.choose(&state, pod, pool)?;
-        state.add(range.into(), pod, Source::Shim);
-        state.save()?;
+        let locked = state.lock_files();
+        let range = self.choose(&state, demand)?;
+        let is_new = state.add(range.into(), demand.pod, Source::Shim);
+        state.await_sandbox(demand.pod);
+        match locked.and_then(|_lock| state.save()) {
+            Err(refusal) if is_new => {
+                state
+                    .book
+                    .remove(|claim| claim.pod == demand.pod && claim.ids == range.into());
+                return Err(refusal);
+            }
+            // Its file or its last sandbox records it already.
+            saved => warn_if_unsaved(saved),
+        }
         Ok(range)
     }
 
-    /// What [`Self::assign`] would answer; it writes nothing.
-    pub(super) fn preview(&self, pod: &str, pool: IdRange) -> Result<IdRange, Refusal> {
+    /// What [`Self::assign`] would answer if it had served the unisolated pods. It writes nothing.
+    pub(super) fn preview(&self, demand: Demand<'_>) -> Result<IdRange, Refusal> {
         let mut state = lock(&self.state);
         state.load()?;
-        self.choose(&state, pod, pool)
+        let pods_ahead = state
+            .unisolated
+            .iter()
+            .filter(|pod| *pod != demand.pod)
+            .count();
+        let range = self.choose(
+            &state,
+            Demand {
+                pods_ahead,
+                ..demand
+            },
+        )?;
+        state.unisolated.insert(demand.pod.into());
+        Ok(range)
+    }
+
+    /// Whether a pod for which the agent has chosen these ids needs, or has, others from the shim.
+    pub(super) fn must_move(&self, pod: &str, sent: &[HostIds]) -> bool {
+        let book = &lock(&self.state).book;
+        let mut rivals = sent.iter().flat_map(|ids| book.rivals(pod, *ids));
+        rivals.any(|claim| claim.source == Source::Shim) || book.range_of(pod).is_some()
+    }
+
+    /// Frees some of the pool that a pod which has ended still holds. Returns whether there was any.
+    pub(super) fn reclaim(&self, pool: IdRange) -> bool {
+        let mut state = lock(&self.state);
+        let is_spare = |claim: &&Claim| {
+            claim.ids.overlaps(pool.into())
+                && state.ended.contains(&claim.pod)
+                && !state.files.is_foreign(claim.ids)
+                && state
+                    .listed_at
+                    .is_some_and(|at| self.holds.is_settled(&claim.pod, at))
+        };
+        let Some(spare) = state.book.claims().find(is_spare).cloned() else {
+            return false;
+        };
+        info!(pod = spare.pod, ids = %spare.ids, "took back the host ids of a pod that has ended");
+        state.book.remove(|claim| *claim == spare);
+        state.unsaved.insert(spare.ids);
+        true
     }
 
     /// Refuses ids from the agent that the shim has assigned, and with `record` keeps the others
@@ -103,8 +159,7 @@ impl Ledger {
             if let Some(rival) = rivals.find(|claim| claim.source == Source::Shim) {
                 return Err(Refusal::Unmet(format!(
                     "its host ids {ids} overlap {}, which cri-shim gave to pod {}; delete this pod \
-                     to draw other ids, and give the user kubelet a range in /etc/subuid and \
-                     /etc/subgid that is outside [userns] pool",
+                     to draw other ids, or set [userns] pool",
                     rival.ids, rival.pod
                 )));
             }
@@ -113,6 +168,7 @@ impl Ledger {
             for ids in sent {
                 state.add(*ids, pod, Source::Agent);
             }
+            state.await_sandbox(pod);
             warn_if_unsaved(locked.and_then(|_lock| state.save()));
         }
         Ok(())
@@ -126,7 +182,9 @@ impl Ledger {
             return;
         }
         state.listed_at = Some(listing.asked_at);
-        let has_work = !listing.claims.is_empty() || state.is_empty().is_ok_and(|empty| !empty);
+        let has_work = !listing.claims.is_empty()
+            || !listing.ended_claims.is_empty()
+            || state.is_empty().is_ok_and(|empty| !empty);
         let locked = has_work.then(|| state.lock_files());
         if let Some(Err(_)) = locked {
             // A failure shows again when there is something to write.
@@ -136,6 +194,21 @@ impl Ledger {
         for claim in listing.claims {
             state.add(claim.ids, &claim.pod, claim.source);
         }
+        for claim in listing.ended_claims {
+            // Its label stays after the ids were taken back.
+            let has_moved = state.book.range_of(&claim.pod).is_some();
+            let is_taken = state
+                .book
+                .rivals(&claim.pod, claim.ids)
+                .any(|c| c.source != Source::Unknown);
+            if !has_moved && !is_taken {
+                state.add(claim.ids, &claim.pod, claim.source);
+            }
+        }
+        state
+            .unisolated
+            .retain(|pod| !self.holds.is_settled(pod, listing.asked_at));
+        state.unisolated.extend(listing.unisolated);
         state.forget_repaired();
         let ours = state.book.claims();
         let ours = ours.filter(|claim| !state.files.is_foreign(claim.ids));
@@ -148,6 +221,12 @@ impl Ledger {
             state.unsaved.insert(ids);
         }
 
+        state.files.created.retain(|pod| !gone.contains(pod));
+        state.record_created(|pod| {
+            listing.pods.contains(pod) && self.holds.is_settled(pod, listing.asked_at)
+        });
+        state.ended = &state.files.created - &listing.live_pods;
+
         self.seen_runtime.store(true, Ordering::Relaxed);
         if let Some(locked) = locked {
             warn_if_unsaved(locked.and_then(|_lock| state.save()));
@@ -155,7 +234,7 @@ impl Ledger {
     }
 
     /// Reads the subordinate ids each time, since `useradd` may hand some out at any moment.
-    fn choose(&self, state: &State, pod: &str, pool: IdRange) -> Result<IdRange, Refusal> {
+    fn choose(&self, state: &State, demand: Demand<'_>) -> Result<IdRange, Refusal> {
         let mut reserved = Vec::new();
         for path in &self.subordinate_files {
             match fs::read(path) {
@@ -167,7 +246,7 @@ impl Ledger {
                 }
             }
         }
-        let range = state.book.choose(pod, pool, &reserved);
+        let range = state.book.choose(demand, &reserved);
         range.map_err(|full| Refusal::Exhausted(full.to_string()))
     }
 }
@@ -183,10 +262,29 @@ impl State {
         Ok(self.book.claims().next().is_none() && self.files.are_absent()?)
     }
 
-    fn add(&mut self, ids: HostIds, pod: &str, source: Source) {
+    /// Returns whether the claim is new.
+    fn add(&mut self, ids: HostIds, pod: &str, source: Source) -> bool {
         let pod = pod.into();
-        if self.book.insert(Claim { ids, pod, source }) {
-            self.unsaved.insert(ids);
+        let is_new = self.book.insert(Claim { ids, pod, source });
+        self.unsaved.extend(is_new.then_some(ids));
+        is_new
+    }
+
+    /// A RunPodSandbox for `pod` is about to be forwarded.
+    fn await_sandbox(&mut self, pod: &str) {
+        self.ended.remove(pod);
+        if self.files.created.remove(pod) {
+            let own = self.book.claims().filter(|claim| claim.pod == pod);
+            self.unsaved.extend(own.map(|claim| claim.ids));
+        }
+    }
+
+    fn record_created(&mut self, exists: impl Fn(&String) -> bool) {
+        let is_news =
+            |claim: &&Claim| !self.files.created.contains(&claim.pod) && exists(&claim.pod);
+        for claim in Vec::from_iter(self.book.claims().filter(is_news)) {
+            self.unsaved.insert(claim.ids);
+            self.files.created.insert(claim.pod.clone());
         }
     }
 

@@ -1,6 +1,6 @@
 //! What keeps a pod or a container from running in a user namespace.
 
-use cri_shim_agent::id_range::IDS_PER_POD;
+use cri_shim_oci::OciRuntime;
 use cri_shim_oci::plan::{IdMapping, IdSpan};
 use cri_shim_proto::cri::{
     ContainerConfig, Int64Value, MountPropagation, NamespaceOption, PodSandboxConfig,
@@ -8,19 +8,6 @@ use cri_shim_proto::cri::{
 
 use crate::features::Pod;
 use crate::refusal::Refusal;
-
-/// Stands for a range that is not assigned yet. From the inside they are all alike.
-pub(super) fn any_range() -> IdMapping {
-    let spans = vec![IdSpan {
-        container: 0,
-        host: IDS_PER_POD,
-        count: IDS_PER_POD,
-    }];
-    IdMapping {
-        uids: spans.clone(),
-        gids: spans,
-    }
-}
 
 pub(super) fn runtime(pod: Pod<'_>) -> Result<(), Refusal> {
     if pod.runtime.user_namespaces {
@@ -35,30 +22,45 @@ pub(super) fn runtime(pod: Pod<'_>) -> Result<(), Refusal> {
 
 /// For a pod that must be isolated. What may go with a range `from_agent` is the runtime's to say.
 pub(super) fn sandbox(pod: Pod<'_>, from_agent: bool, undo: &str) -> Result<(), Refusal> {
-    let config = pod.config;
     let unknown_handler = || format!("its runtime handler {:?} is not runc or crun", pod.handler);
-    let conflict = host_access(config.namespace_options(), config.is_privileged())
+    let conflict = shared_namespace(pod, pod.config.namespace_options())
         .filter(|_| !from_agent)
         .or_else(|| (!pod.is_verifiable()).then(unknown_handler));
     refuse(conflict, undo)
 }
 
-pub(super) fn container(container: &ContainerConfig) -> Result<(), Refusal> {
+pub(super) fn container(pod: Pod<'_>, container: &ContainerConfig) -> Result<(), Refusal> {
     let bidirectional = || {
         let mut mounts = container.mounts.iter();
         let mount = mounts.find(|m| m.propagation() == MountPropagation::PropagationBidirectional);
         mount.map(|mount| format!("its mount {} is bidirectional", mount.container_path))
     };
     let conflict = bidirectional()
-        .or_else(|| host_access(container.namespace_options(), container.is_privileged()));
+        .or_else(|| shared_namespace(pod, container.namespace_options()))
+        .or_else(|| container.is_privileged().then(|| "it is privileged".into()));
     refuse(conflict, "run it in a pod that is not isolated")
 }
 
-fn host_access(namespaces: Option<&NamespaceOption>, privileged: bool) -> Option<String> {
-    match namespaces.and_then(NamespaceOption::shared_with_node) {
-        Some(shared) => Some(format!("it shares the node's {shared} namespace")),
-        None => privileged.then(|| "it is privileged".into()),
+/// runc binds the node's devices into a privileged container, and its root cannot open them. Other
+/// OCI runtimes may make nodes that are its own, the node's disks among them.
+pub(super) fn privileged_devices(pod: Pod<'_>, container: &ContainerConfig) -> Result<(), Refusal> {
+    if container.is_privileged() && pod.runtime.oci_runtime(pod.handler) != Some(OciRuntime::Runc) {
+        return Err(Refusal::Unmet(
+            "it is privileged, and so could write to the node's disks; change that, or add its \
+             namespace to [userns] exempt_namespaces"
+                .into(),
+        ));
     }
+    Ok(())
+}
+
+fn shared_namespace(pod: Pod<'_>, namespaces: Option<&NamespaceOption>) -> Option<String> {
+    let is_possible =
+        |shared: &str| shared == "network" && pod.runtime.user_namespaces_host_network;
+    let shared = namespaces?
+        .shared_with_node()
+        .find(|shared| !is_possible(shared))?;
+    Some(format!("it shares the node's {shared} namespace"))
 }
 
 fn refuse(conflict: Option<String>, undo: &str) -> Result<(), Refusal> {

@@ -1,14 +1,18 @@
 //! Whether a container's volumes can be id-mapped, and by whom.
 
+use std::path::Path;
+
+use cri_shim_agent::host_paths::Source;
+use cri_shim_oci::plan::MappedMount;
 use cri_shim_proto::cri::Mount;
 use tracing::{debug, info};
 
 use crate::features::Pod;
 use crate::refusal::Refusal;
-use crate::runtime::mount_probe::{self, PATIENCE, Verdict};
+use crate::runtime::mount_probe::{self, Finding, PATIENCE, Verdict};
 
 /// Whether the wrapper is to do the mapping. Refuses `volumes` that nobody would map.
-pub(super) async fn wrapper_maps(pod: Pod<'_>, volumes: &[&Mount]) -> Result<bool, Refusal> {
+pub(super) async fn wrapper_maps(pod: Pod<'_>, volumes: &[MappedMount]) -> Result<bool, Refusal> {
     if pod.runtime.id_mapped_mounts {
         return Ok(false);
     }
@@ -30,25 +34,47 @@ pub(super) async fn wrapper_maps(pod: Pod<'_>, volumes: &[&Mount]) -> Result<boo
     match volumes.first() {
         Some(volume) => Err(Refusal::Unmet(format!(
             "its volume {} must be id-mapped, which {missing}",
-            volume.container_path
+            volume.path
         ))),
         None => Ok(false),
     }
 }
 
-/// Refuses a volume that the kernel will not map. One that it could not be asked about is left
-/// to the runtime and the read-back.
-pub(super) async fn check_filesystems(volumes: &[&Mount]) -> Result<(), Refusal> {
-    let paths = |mount: &&Mount| (mount.container_path.clone(), mount.host_path.clone());
-    let volumes = Vec::from_iter(volumes.iter().map(paths));
-    let verdicts = mount_probe::ask(volumes.iter().map(|(_, source)| source.into()).collect());
-    judge(&volumes, verdicts.await)
+/// What the kernel says of each mount's host path. One that hangs is refused.
+pub(super) async fn examine(pod: Pod<'_>, mounts: &[&Mount]) -> Result<Vec<Finding>, Refusal> {
+    if let Some(binds) = pod.imagined_binds {
+        let imagine = |mount: &&Mount| Finding {
+            verdict: Verdict::Mappable,
+            source: Ok(Source {
+                bound_from: binds
+                    .get(&mount.host_path)
+                    .map(|from| vec![Source::as_written(Path::new(from)).real]),
+                ..Source::as_written(Path::new(&mount.host_path))
+            }),
+        };
+        return Ok(mounts.iter().map(imagine).collect());
+    }
+    let findings = mount_probe::ask(
+        mounts
+            .iter()
+            .map(|mount| (&mount.host_path).into())
+            .collect(),
+    )
+    .await;
+    let found = mounts.iter().copied().zip(&findings);
+    check_filesystems(found.filter(|(_, found)| found.verdict == Verdict::Hung))?;
+    Ok(findings)
 }
 
-fn judge(volumes: &[(String, String)], verdicts: Vec<Verdict>) -> Result<(), Refusal> {
+/// Refuses a volume that the kernel will not map. One that it could not be asked about is left
+/// to the runtime and the read-back.
+pub(super) fn check_filesystems<'a>(
+    volumes: impl Iterator<Item = (&'a Mount, &'a Finding)>,
+) -> Result<(), Refusal> {
     let mut unasked = None;
-    for ((path, source), verdict) in volumes.iter().zip(verdicts) {
-        let fault = match verdict {
+    for (mount, found) in volumes {
+        let (path, source) = (&mount.container_path, &mount.host_path);
+        let fault = match &found.verdict {
             Verdict::Mappable => {
                 debug!(source, "can be id-mapped");
                 continue;

@@ -4,19 +4,21 @@
 use std::collections::HashSet;
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode, Stdio};
 use std::thread;
 
 use anyhow::{Context, Result};
 use composefs_ioctls::mount::mount_setattr_idmap;
+use cri_shim_agent::host_paths::{Source, is_sub_path};
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
-use super::{COMMAND, Verdict};
+use super::mount_table::MountTable;
+use super::{COMMAND, Finding, Verdict};
 
 /// From Linux 6.8. Unlike the older id, it is never used for a second mount.
 const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
@@ -49,7 +51,12 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
                 Err(error) => Err(io::Error::other(format!("{error:#}"))),
             };
             let verdict = verdict.unwrap_or_else(|error| Verdict::Unknown(error.to_string()));
-            writeln!(out, "{}", serde_json::to_string(&verdict)?)?;
+            let source = source(&path).map_err(|error| error.to_string());
+            writeln!(
+                out,
+                "{}",
+                serde_json::to_string(&Finding { verdict, source })?
+            )?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -90,7 +97,7 @@ fn recall_or_probe(
     namespace: &File,
     mappable: &mut HashSet<u64>,
 ) -> io::Result<Verdict> {
-    let file = rustix::fs::open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+    let file = open(path)?;
     let mount = mount_id(&file);
     if mount.is_some_and(|mount| mappable.contains(&mount)) {
         return Ok(Verdict::Mappable);
@@ -124,33 +131,60 @@ fn probe(file: &OwnedFd, namespace: &File) -> io::Result<Verdict> {
     let Err(error) = mapped else {
         return Ok(Verdict::Mappable);
     };
-    match (Errno::from_io_error(&error), describe(file)) {
+    let table = MountTable::read()?;
+    match (Errno::from_io_error(&error), table.mount_of(file).ok()) {
         (Some(Errno::NOSYS), _) => Ok(Verdict::KernelTooOld),
         (Some(Errno::INVAL), mount) => {
-            let filesystem = mount.map_or("unknown".into(), |mount| mount.filesystem);
+            let filesystem = mount.map_or("unknown".into(), |mount| mount.filesystem.clone());
             Ok(Verdict::Unsupported(filesystem))
         }
-        (Some(Errno::PERM), Some(mount)) if mount.id_mapped => Ok(Verdict::AlreadyMapped),
+        (Some(Errno::PERM), Some(mount)) if mount.is_id_mapped => Ok(Verdict::AlreadyMapped),
         _ => Err(error),
     }
 }
 
-struct Mount {
-    filesystem: String,
-    id_mapped: bool,
+fn open(path: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
 }
 
-/// From `/proc`, which unlike `statfs` answers without the filesystem's help.
-fn describe(file: &OwnedFd) -> Option<Mount> {
-    let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd())).ok()?;
-    let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"))?;
-    let table = fs::read("/proc/self/mountinfo").ok()?;
-    let table = String::from_utf8_lossy(&table);
-    let mut lines = table.lines();
-    let line = lines.find(|line| line.split(' ').next() == Some(id.trim()))?;
-    let (mount, superblock) = line.split_once(" - ")?;
-    Some(Mount {
-        filesystem: superblock.split(' ').next()?.to_owned(),
-        id_mapped: mount.split(' ').nth(5)?.contains("idmapped"),
-    })
+fn source(path: &Path) -> io::Result<Source> {
+    if !path.is_absolute() {
+        return Err(io::Error::other("it is not an absolute path"));
+    }
+    let (existing, missing) = resolve(path)?;
+    let real: PathBuf = existing.iter().chain(&missing).collect();
+    if real.to_str().is_none() {
+        return Err(io::Error::other("it leads to a name that is not UTF-8"));
+    }
+    let mut bound_from = None;
+    if is_sub_path(&existing) {
+        let (file, table) = (open(&existing)?, MountTable::read()?);
+        let mount = table.mount_of(&file)?;
+        bound_from = is_sub_path(&mount.point).then(|| table.other_paths(mount, &real));
+    }
+    Ok(Source { real, bound_from })
+}
+
+/// The part of `path` that exists, with its links followed, and the rest, which a runtime would make.
+fn resolve(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
+    let error = match path.canonicalize() {
+        Ok(real) => return Ok((real, PathBuf::new())),
+        Err(error) => error,
+    };
+    let is_missing = matches!(
+        error.kind(),
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+    );
+    match path.parent().zip(path.file_name()) {
+        // Not a link that leads nowhere.
+        Some((parent, name)) if is_missing && !path.is_symlink() => {
+            let (existing, missing) = resolve(parent)?;
+            Ok((existing, missing.join(name)))
+        }
+        _ => Err(error),
+    }
 }

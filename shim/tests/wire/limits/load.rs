@@ -85,10 +85,10 @@ async fn a_read_back_without_descriptors_is_repeated() {
     let (id, state) = ("c1".to_owned(), ContainerState::ContainerRunning.into());
     let labels = [("cri-shim/plan".into(), token)].into();
     let status = ContainerStatus {
-        started_at: 0,
         id: id.clone(),
         labels: Clone::clone(&labels),
         state,
+        ..ContainerStatus::default()
     };
     let info = [("info".into(), format!(r#"{{"pid": {}}}"#, rig.shim.id()))].into();
     let status = Some(status);

@@ -24,6 +24,9 @@ pub(super) struct Files {
     signed: bool,
     /// Files of another format version, or unreadable for now. They are never touched.
     foreign: HashSet<HostIds>,
+    /// The pods that the runtime has listed since their last RunPodSandbox. For those no call can be
+    /// under way from before a crash.
+    pub(super) created: HashSet<String>,
 }
 
 /// A draining shim and its successor run side by side. This tells each when to read again.
@@ -42,6 +45,8 @@ struct Record {
 struct Holder {
     pod: String,
     source: Source,
+    #[serde(default)]
+    was_created: bool,
 }
 
 impl Files {
@@ -54,6 +59,7 @@ impl Files {
             },
             signed: false,
             foreign: HashSet::new(),
+            created: HashSet::new(),
         }
     }
 
@@ -93,6 +99,7 @@ impl Files {
         }
         let paths = state_file::list(&self.dir)?;
         self.foreign.clear();
+        self.created.clear();
         let mut claims = BTreeSet::new();
         for (path, ids) in paths.iter().filter_map(|path| Some((path, ids_of(path)?))) {
             let holders = match state_file::read::<Record>(path) {
@@ -103,10 +110,17 @@ impl Files {
                         self.foreign.insert(ids);
                     }
                     let (pod, source) = (format!("unknown, of {ids}"), Source::Unknown);
-                    vec![Holder { pod, source }]
+                    vec![Holder {
+                        pod,
+                        source,
+                        was_created: false,
+                    }]
                 }
             };
-            let claim = |Holder { pod, source }| Claim { ids, pod, source };
+            let created = holders.iter().filter(|holder| holder.was_created);
+            self.created
+                .extend(created.map(|holder| holder.pod.clone()));
+            let claim = |Holder { pod, source, .. }| Claim { ids, pod, source };
             claims.extend(holders.into_iter().map(claim));
         }
         Ok(Some(claims))
@@ -122,6 +136,7 @@ impl Files {
         let holder = |claim: &Claim| Holder {
             pod: claim.pod.clone(),
             source: claim.source,
+            was_created: self.created.contains(&claim.pod),
         };
         let holders: Vec<Holder> = claims.map(holder).collect();
         match holders[..] {

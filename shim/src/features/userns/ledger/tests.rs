@@ -17,8 +17,9 @@ fn slot(index: u64) -> HostIds {
 fn listing(sandboxes: &[Claim]) -> Listing {
     Listing {
         pods: sandboxes.iter().map(|claim| claim.pod.clone()).collect(),
+        live_pods: sandboxes.iter().map(|claim| claim.pod.clone()).collect(),
         claims: sandboxes.to_vec(),
-        asked_at: Instant::now(),
+        ..Listing::new()
     }
 }
 
@@ -36,7 +37,10 @@ fn start(dir: &Path, sandboxes: &[Claim]) -> Ledger {
 }
 
 fn assign(ledger: &Ledger, pod: &str, ranges: u64) -> Option<HostIds> {
-    ledger.assign(pod, pool(ranges)).ok().map(Into::into)
+    ledger
+        .assign(Demand::new(pod, pool(ranges)))
+        .ok()
+        .map(Into::into)
 }
 
 fn range_files(dir: &Path) -> Vec<PathBuf> {

@@ -1,0 +1,242 @@
+//! On which of the node's paths a pod under the policy is root.
+
+use std::path::{Component, Path, PathBuf};
+
+use glob::{MatchOptions, Pattern};
+use serde::Deserialize;
+
+/// Where provisioners of hostPath PersistentVolumes make one directory for each volume.
+const PROVISIONERS: [&str; 4] = [
+    "/opt/local-path-provisioner/*",
+    "/var/local-path-provisioner/*",
+    "/var/lib/rancher/k3s/storage/*",
+    "/var/snap/microk8s/common/default-storage/*",
+];
+/// Below a pod's directory, where the kubelet binds a part of any volume, a hostPath too.
+const SUB_PATHS: &str = "volume-subpaths";
+
+/// `[userns] host_paths`.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct HostPaths(Vec<Glob>);
+
+#[derive(Clone, Debug, PartialEq)]
+struct Glob {
+    /// The components before the first wildcard.
+    base: PathBuf,
+    rest: Pattern,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{glob:?} in host_paths {fault}; write a path such as \"/srv/volumes/*\"")]
+pub struct BadGlob {
+    glob: String,
+    fault: String,
+}
+
+/// What the path of a mount leads to.
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, Deserialize)]
+pub struct Source {
+    /// Without links and `..`.
+    pub real: PathBuf,
+    /// If that is within a subPath's bind mount: the other paths that lead to the same file.
+    pub bound_from: Option<Vec<PathBuf>>,
+}
+
+impl Source {
+    /// For a path that is on no machine.
+    pub fn as_written(path: &Path) -> Self {
+        let mut real = PathBuf::new();
+        for component in path.components() {
+            match component {
+                Component::ParentDir => drop(real.pop()),
+                other => real.push(other),
+            }
+        }
+        Self {
+            real,
+            bound_from: None,
+        }
+    }
+
+    /// Whether it is among the kubelet's files for this pod, as the path that was `sent` claims.
+    pub fn is_own(&self, sent: &Path, pod_uid: &str) -> bool {
+        let is_volume = |path: &PathBuf| below_pod(path, pod_uid) == Some("volumes");
+        below_pod(sent, pod_uid).is_some()
+            && below_pod(&self.real, pod_uid).is_some()
+            && (self.bound_from.as_ref()).is_none_or(|others| others.iter().any(is_volume))
+    }
+}
+
+/// Whether a mount at this path may be the kubelet's bind mount for a subPath.
+pub fn is_sub_path(mount_point: &Path) -> bool {
+    mount_point.iter().any(|name| name == SUB_PATHS)
+}
+
+/// The name that follows `pods/<uid>/` in `path`.
+fn below_pod<'a>(path: &'a Path, uid: &str) -> Option<&'a str> {
+    let names = Vec::from_iter(path.iter());
+    let mut windows = names.windows(3);
+    windows.find(|names| names[0] == "pods" && names[1] == uid)?[2].to_str()
+}
+
+impl HostPaths {
+    /// The directories in which the globs begin.
+    pub fn bases(&self) -> impl Iterator<Item = &Path> {
+        self.0.iter().map(|glob| glob.base.as_path())
+    }
+
+    /// The same globs, with each of [`Self::bases`] replaced by where it leads.
+    pub fn rebased(&self, real_bases: impl IntoIterator<Item = Option<PathBuf>>) -> Self {
+        let rebase = |(glob, base): (&Glob, Option<PathBuf>)| {
+            let rest = glob.rest.clone();
+            Some(Glob { base: base?, rest })
+        };
+        Self(self.0.iter().zip(real_bases).filter_map(rebase).collect())
+    }
+
+    /// A subPath may lie anywhere in such a volume, since the kubelet has pinned it. A hostPath may
+    /// not: a tenant could swap it for a link between this check and the container's start.
+    pub fn allow(&self, source: &Source) -> bool {
+        let mut volumes = source
+            .bound_from
+            .iter()
+            .flatten()
+            .flat_map(|path| path.ancestors());
+        self.matches(&source.real) || volumes.any(|path| self.matches(path))
+    }
+
+    fn matches(&self, path: &Path) -> bool {
+        let options = MatchOptions {
+            require_literal_separator: true,
+            ..MatchOptions::new()
+        };
+        self.0
+            .iter()
+            .any(|Glob { base, rest }| match path.strip_prefix(base) {
+                // `*` would match the nothing that follows the base itself.
+                Ok(below) if below == "" => rest.as_str().is_empty(),
+                Ok(below) => rest.matches_path_with(below, options),
+                Err(_) => false,
+            })
+    }
+}
+
+impl Default for HostPaths {
+    fn default() -> Self {
+        let globs = PROVISIONERS.map(String::from).to_vec();
+        globs.try_into().expect("the defaults are valid")
+    }
+}
+
+impl TryFrom<Vec<String>> for HostPaths {
+    type Error = BadGlob;
+
+    fn try_from(globs: Vec<String>) -> Result<Self, BadGlob> {
+        let parse = |glob: String| {
+            let path = Path::new(&glob);
+            let is_plain =
+                |name: &&std::ffi::OsStr| !name.to_string_lossy().contains(['*', '?', '[']);
+            let rest: PathBuf = path.iter().skip_while(is_plain).collect();
+            let fault = match Pattern::new(&rest.to_string_lossy()) {
+                _ if !path.is_absolute() => "is not an absolute path".to_owned(),
+                _ if path.iter().any(|name| name == "..") => "holds `..`".to_owned(),
+                Err(error) => format!("is not a glob ({})", error.msg),
+                Ok(rest) => {
+                    let base = path.iter().take_while(is_plain).collect();
+                    return Ok(Glob { base, rest });
+                }
+            };
+            Err(BadGlob { glob, fault })
+        };
+        globs
+            .into_iter()
+            .map(parse)
+            .collect::<Result<_, _>>()
+            .map(Self)
+    }
+}
+
+impl From<HostPaths> for Vec<String> {
+    fn from(paths: HostPaths) -> Self {
+        let text = |Glob { mut base, rest }| {
+            base.extend(Path::new(rest.as_str()));
+            base.display().to_string()
+        };
+        paths.0.into_iter().map(text).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn direct(path: &str) -> Source {
+        Source::as_written(Path::new(path))
+    }
+
+    fn sub_path_of(path: &str) -> Source {
+        Source {
+            bound_from: Some(vec![path.into()]),
+            ..direct("/k/pods/u/volume-subpaths/v/app/0")
+        }
+    }
+
+    #[test]
+    fn the_defaults_allow_each_volume_and_nothing_around_it() {
+        let defaults = HostPaths::default();
+        for (source, is_allowed) in [
+            (direct("/opt/local-path-provisioner/pvc-1"), true),
+            (direct("/var/lib/rancher/k3s/storage//pvc-1/"), true),
+            (direct("/opt/local-path-provisioner"), false),
+            (direct("/opt/local-path-provisioner/pvc-1/data"), false),
+            (direct("/opt/local-path-provisioner/.."), false),
+            (direct("/opt/local-path-provisioner-2/pvc-1"), false),
+            (sub_path_of("/opt/local-path-provisioner/pvc-1/data"), true),
+            (sub_path_of("/opt/local-path-provisioner"), false),
+            (sub_path_of("/etc/cron.d"), false),
+        ] {
+            assert_eq!(defaults.allow(&source), is_allowed, "{source:?}");
+        }
+    }
+
+    #[test]
+    fn a_glob_may_be_a_plain_path_or_reach_deep() {
+        let globs = ["/srv/db/", "/mnt/disk?/**"].map(String::from).to_vec();
+        let paths = HostPaths::try_from(globs).unwrap();
+        let allowed = ["/srv/db", "/srv/db/a", "/mnt/disk1/a/b", "/mnt/other/a"];
+        assert_eq!(
+            allowed.map(|path| paths.allow(&direct(path))),
+            [true, false, true, false]
+        );
+        assert_eq!(Vec::from(paths), ["/srv/db", "/mnt/disk?/**"]);
+    }
+
+    #[test]
+    fn own_means_below_the_pods_directory_by_name_and_in_fact() {
+        let own = "/data/kubelet/pods/u/volumes/kubernetes.io~empty-dir/v";
+        for (sent, source, is_own) in [
+            (
+                "/k/pods/u/volumes/kubernetes.io~empty-dir/v",
+                direct(own),
+                true,
+            ),
+            ("/k/pods/u/etc-hosts", direct("/k/pods/u/etc-hosts"), true),
+            ("/k/pods/u/volume-subpaths/v/app/0", sub_path_of(own), true),
+            (
+                "/k/pods/u/volume-subpaths/v/app/0",
+                sub_path_of("/etc"),
+                false,
+            ),
+            ("/k/pods/u/../w/volumes", direct("/k/pods/w/volumes"), false),
+            ("/k/pods/u/link", direct("/etc"), false),
+            ("/tmp/link", direct(own), false),
+        ] {
+            assert_eq!(
+                source.is_own(Path::new(sent), "u"),
+                is_own,
+                "{sent} {source:?}"
+            );
+        }
+    }
+}

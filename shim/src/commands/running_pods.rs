@@ -1,0 +1,168 @@
+//! Judges the pods that run today as the daemon would if they were made again, with all that is
+//! audited enforced.
+
+use std::sync::Arc;
+
+use cri_shim_proto::cri::{self, ContainerConfig, PodSandboxConfig, PodSandboxStatus};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tempfile::TempDir;
+use tonic::Status;
+
+use crate::config::{Config, CpuPolicy, Mode};
+use crate::features::{Features, Pod, Reservation, assigned_range, isolation_demand, sent_mapping};
+use crate::node::Node;
+use crate::plans::Plans;
+use crate::runtime::{Profile, Runtime};
+
+#[derive(Serialize)]
+pub(super) struct Stale {
+    pub(super) pod: String,
+    pub(super) reason: String,
+}
+
+/// `namespace/name`.
+pub(super) fn name(sandbox: &PodSandboxStatus) -> String {
+    let metadata = sandbox.metadata.clone().unwrap_or_default();
+    format!("{}/{}", metadata.namespace, metadata.name)
+}
+
+pub(super) fn must_be_isolated(config: &Config, sandbox: &PodSandboxStatus) -> bool {
+    let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
+    config.mode_of(config.userns.mode) != Mode::Off
+        && matches!(
+            isolation_demand(config, namespace, &sandbox.annotations),
+            Ok(Some(_))
+        )
+}
+
+pub(super) fn is_unisolated(config: &Config, sandbox: &PodSandboxStatus) -> bool {
+    must_be_isolated(config, sandbox)
+        && assigned_range(&sandbox.labels).is_none()
+        && sent_mapping(sandbox.namespace_options()).is_none()
+}
+
+/// It gives out ranges in a directory of its own, so a pool that is too small for all shows too.
+pub(super) struct Judge<'a> {
+    config: &'a Config,
+    policy: Config,
+    runtime: &'a Runtime,
+    profile: &'a Profile,
+    features: Features,
+    _scratch: TempDir,
+}
+
+impl<'a> Judge<'a> {
+    pub(super) fn new(
+        config: &'a Config,
+        runtime: &'a Arc<Runtime>,
+        profile: &'a Profile,
+    ) -> Result<Self, Status> {
+        let (scratch, mut policy) = (tempfile::tempdir()?, config.as_enforced());
+        (policy.state_dir, policy.run_dir) = (scratch.path().into(), scratch.path().into());
+        // Which exclusive CPUs will be free then, nobody knows.
+        policy.cpu.policy = CpuPolicy::None;
+        let (node, plans) = (Arc::new(Node::detect()), Arc::new(Plans::new(&policy)));
+        Ok(Self {
+            features: Features::new(&policy, runtime, &node, &plans),
+            config,
+            policy,
+            runtime,
+            profile,
+            _scratch: scratch,
+        })
+    }
+
+    /// Why the pod, or one of these containers of it, would be refused.
+    pub(super) async fn refusal(
+        &self,
+        sandbox: &PodSandboxStatus,
+        handler: &str,
+        containers: &[&cri::Container],
+    ) -> Result<Option<String>, Status> {
+        let config = sandbox_config(sandbox);
+        let agents_mapping = sent_mapping(config.namespace_options());
+        let mut pod = Pod {
+            policy: &self.policy,
+            id: &sandbox.id,
+            facts: None,
+            config: &config,
+            runtime: self.profile,
+            handler,
+            range: None,
+            agents_mapping: agents_mapping.as_ref(),
+            has_wrapper: self.profile.wrapper_run_dir(handler) == Some(&self.config.run_dir),
+            dry_run: false,
+            imagined_binds: None,
+        };
+        let mut reservation = Reservation::new();
+        match self.features.plan_sandbox(pod, &mut reservation).await {
+            Ok(plan) => pod.range = plan.range,
+            Err(refusal) => return Ok(Some(refusal.to_string())),
+        }
+        for listed in containers {
+            let Some((status, info)) = self.runtime.inspect(&listed.id).await? else {
+                continue;
+            };
+            let mut container = ContainerConfig::deserialize(&info["config"])
+                .unwrap_or_else(|_| from_spec(status, &info));
+            container.metadata.clone_from(&listed.metadata);
+            let context = container
+                .linux
+                .get_or_insert_default()
+                .security_context
+                .get_or_insert_default();
+            context.namespace_options = config.namespace_options().cloned();
+            if let Err(refusal) = self
+                .features
+                .plan_container(pod, &container, &mut reservation)
+                .await
+            {
+                return Ok(Some(refusal.to_string()));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// As the kubelet would send it, and so without a range of the shim's.
+fn sandbox_config(sandbox: &PodSandboxStatus) -> PodSandboxConfig {
+    let mut options = sandbox.namespace_options().cloned().unwrap_or_default();
+    options
+        .userns_options
+        .take_if(|_| assigned_range(&sandbox.labels).is_some());
+    let mut config = PodSandboxConfig {
+        metadata: sandbox.metadata.clone(),
+        annotations: sandbox.annotations.clone(),
+        ..PodSandboxConfig::default()
+    };
+    let context = config
+        .linux
+        .get_or_insert_default()
+        .security_context
+        .get_or_insert_default();
+    context.namespace_options = Some(options);
+    config
+}
+
+/// CRI-O does not keep a container's config.
+fn from_spec(status: cri::ContainerStatus, info: &Value) -> ContainerConfig {
+    let user = &info["runtimeSpec"]["process"]["user"];
+    let id = |key: &str| user[key].as_i64().map(|value| cri::Int64Value { value });
+    let context = cri::LinuxContainerSecurityContext {
+        privileged: info["privileged"] == true,
+        run_as_user: id("uid"),
+        run_as_group: id("gid"),
+        supplemental_groups: Vec::deserialize(&user["additionalGids"]).unwrap_or_default(),
+        namespace_options: None,
+    };
+    ContainerConfig {
+        annotations: status.annotations,
+        mounts: status.mounts,
+        linux: Some(cri::LinuxContainerConfig {
+            security_context: Some(context),
+            resources: None,
+        }),
+        ..ContainerConfig::default()
+    }
+}

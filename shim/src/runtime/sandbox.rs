@@ -1,0 +1,91 @@
+//! What runs a sandbox's containers: its handler, and whether that calls the wrapper.
+
+use cri_shim_oci::RunDir;
+use cri_shim_proto::cri::{PodSandboxStatus, PodSandboxStatusRequest};
+use serde_json::Value;
+use tonic::Status;
+
+use super::handler::Handler;
+use super::{Family, HandlerKind, Labels, Profile, Runtime, if_known, info_document};
+
+/// With this annotation a pod picks containerd's handler `untrusted` without naming it.
+const UNTRUSTED: &str = "io.kubernetes.cri.untrusted-workload";
+/// In the OCI spec of CRI-O's sandbox.
+const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
+
+impl Profile {
+    /// The handler of a pod that has these annotations and is run with the one `named`.
+    pub(crate) fn handler_for(&self, named: &str, annotations: &Labels) -> String {
+        let is_untrusted = annotations
+            .get(UNTRUSTED)
+            .is_some_and(|value| value == "true");
+        match self.family {
+            Family::Containerd if is_untrusted => "untrusted".into(),
+            _ => named.into(),
+        }
+    }
+}
+
+impl Runtime {
+    async fn sandbox_info(&self, id: &str) -> Result<Value, Status> {
+        let request = PodSandboxStatusRequest {
+            pod_sandbox_id: id.into(),
+            verbose: true,
+        };
+        let reply = if_known(self.client()?.pod_sandbox_status(request).await)?;
+        Ok(info_document(&reply.unwrap_or_default().info, "info"))
+    }
+
+    /// CRI-O leaves it out of the status.
+    pub(crate) async fn handler_of(
+        &self,
+        sandbox: &PodSandboxStatus,
+        profile: &Profile,
+    ) -> Result<String, Status> {
+        // A pod's annotation overwrites CRI-O's own, and must not get the pod out of its edits.
+        if profile.family != Family::CriO
+            || !sandbox.runtime_handler.is_empty()
+            || sandbox.annotations.contains_key(CRI_O_HANDLER)
+        {
+            return Ok(profile.handler_for(&sandbox.runtime_handler, &sandbox.annotations));
+        }
+        let info = self.sandbox_info(&sandbox.id).await?;
+        let is_plain = |name| profile.handler_kind(name) == HandlerKind::Plain;
+        match info["runtimeSpec"]["annotations"][CRI_O_HANDLER].as_str() {
+            Some(handler) => Ok(handler.into()),
+            None if profile.handler_names().all(is_plain) => Ok(String::new()),
+            None => Err(Status::failed_precondition(format!(
+                "cri-shim: CRI-O does not say which runtime handler sandbox {} has; re-create the pod",
+                sandbox.id
+            ))),
+        }
+    }
+
+    /// Whether the wrapper is proven to run this sandbox's containers, and to look in `run_dir`.
+    pub(crate) async fn has_wrapper(
+        &self,
+        sandbox_id: &str,
+        handler: &str,
+        profile: &Profile,
+        run_dir: &RunDir,
+    ) -> Result<bool, Status> {
+        let is_configured = profile.wrapper_run_dir(handler) == Some(run_dir.path());
+        // CRI-O looks the handler up anew for each container, and may run no pause container.
+        if profile.family == Family::CriO {
+            return Ok(is_configured);
+        }
+        // Under containerd a pod keeps for life the binary that made its sandbox.
+        let Ok(id) = sandbox_id.parse() else {
+            return Ok(false);
+        };
+        let has_receipt = matches!(run_dir.receipt(&id), Ok(Some(_)));
+        if has_receipt || !is_configured {
+            return Ok(has_receipt);
+        }
+        // The receipt may have been lost.
+        let info = self.sandbox_info(sandbox_id).await?;
+        let binary = info["runtimeOptions"]["binary_name"].as_str();
+        let wrapper = binary.and_then(|binary| Handler::of_binary(binary).wrapper);
+        Ok(wrapper.is_some_and(|wrapper| wrapper.run_dir == run_dir.path()))
+    }
+}
