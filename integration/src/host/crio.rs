@@ -40,6 +40,10 @@ pub(super) fn prepare(paths: &RuntimePaths) -> Result<Vec<PathBuf>> {
 
 fn config(paths: &RuntimePaths, pinns: &Path, other: &Path) -> String {
     let [pinns, other] = [pinns, other].map(quoted);
+    // NRI is on once a test has made this folder.
+    let has_nri = paths.home.join("nri").exists();
+    let [nri_socket, nri_plugins] =
+        ["nri/nri.sock", "nri/plugins"].map(|name| quoted(&paths.home.join(name)));
     let [root, state, logs, policy] =
         ["root", "state", "logs", "policy.json"].map(|name| quoted(&paths.home.join(name)));
     let [socket, handler, cdi_specs, cni_config, cni_plugins] = [
@@ -90,7 +94,11 @@ network_dir = {cni_config}
 plugin_dirs = [{cni_plugins}]
 
 [crio.nri]
-enable_nri = false
+enable_nri = {has_nri}
+nri_listen = {nri_socket}
+nri_plugin_dir = {nri_plugins}
+nri_plugin_config_dir = {nri_plugins}
+nri_plugin_request_timeout = "10s"
 "#
     )
 }

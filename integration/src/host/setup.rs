@@ -53,6 +53,11 @@ impl Setup {
     pub const CONTAINERD_2: Self = Self::new(Runtime::Containerd(Containerd::V2));
     pub const CRIO: Self = Self::new(Runtime::Crio);
 
+    /// CRI-O, if the machine has it.
+    pub fn crio_if_given() -> Option<Self> {
+        tools::crio().map(|_| Self::CRIO)
+    }
+
     const fn new(runtime: Runtime) -> Self {
         Self {
             runtime,

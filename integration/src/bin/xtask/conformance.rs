@@ -1,4 +1,4 @@
-//! `cargo xtask conformance`: critest on containerd 1.7 and 2.x, directly and through the shim.
+//! `cargo xtask conformance`: critest on containerd and CRI-O, directly and through the shim.
 
 mod verdicts;
 
@@ -7,7 +7,7 @@ use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
-use cri_shim_integration::host::{self, Node, REGISTRY, Setup, fixtures};
+use cri_shim_integration::host::{self, Node, REGISTRY, Runtime, Setup, fixtures};
 use cri_shim_integration::registry::stand_ins;
 use cri_shim_integration::tools::{Containerd, critest};
 use cri_shim_integration::workspace;
@@ -24,6 +24,9 @@ pub(crate) struct Options {
     /// Run only the specs whose name matches this regular expression
     #[arg(long)]
     focus: Option<String>,
+    /// Use only the runtimes with this in their name, such as 1.7 or CRI-O [default: all]
+    #[arg(long, default_value = "", hide_default_value = true)]
+    runtime: String,
 }
 
 pub(crate) fn run(options: &Options) -> Result<()> {
@@ -36,44 +39,56 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         critest::effective_uid()?;
         Ok(fs::create_dir_all(output_dir())?)
     };
-    root::after(prepare, || compare(options.focus.as_deref()))
+    root::after(prepare, || compare(options))
 }
 
 fn output_dir() -> PathBuf {
     workspace::target_dir().join("conformance")
 }
 
-fn compare(focus: Option<&str>) -> Result<()> {
-    let _cgroups = DefaultCgroups::note();
+fn compare(options: &Options) -> Result<()> {
+    let containerds = [Setup::CONTAINERD_1_7, Setup::CONTAINERD_2].into_iter();
+    let mut setups = Vec::from_iter(containerds.chain(Setup::crio_if_given()));
+    setups.retain(|setup| setup.to_string().contains(&options.runtime));
+    ensure!(
+        !setups.is_empty(),
+        "no runtime has that name; CRI-O needs crio on PATH"
+    );
+
+    let (focus, _cgroups) = (options.focus.as_deref(), DefaultCgroups::note());
     eprintln!("Running critest; its reports go to {:?}", output_dir());
-    let (old, current) = (Setup::CONTAINERD_1_7, Setup::CONTAINERD_2);
     // Side by side, since critest mostly waits.
     let runs = thread::scope(|scope| {
-        [old, old.with_wrapper(), current, current.with_wrapper()]
-            .map(|setup| scope.spawn(move || validate(setup, focus, "").context(setup)))
-            .map(|run| {
-                run.join()
-                    .unwrap_or_else(|_| Err(anyhow!("a run panicked")))
-            })
+        let begin = |setup| scope.spawn(move || validate(setup, focus, "").context(setup));
+        let pairs = Vec::from_iter(
+            setups
+                .iter()
+                .map(|&setup| [setup, setup.with_wrapper()].map(begin)),
+        );
+        let end = |run: thread::ScopedJoinHandle<_>| {
+            run.join()
+                .unwrap_or_else(|_| Err(anyhow!("a run panicked")))
+        };
+        Vec::from_iter(pairs.into_iter().map(|pair| pair.map(end)))
     });
-    let [old_direct, old_shim, direct, shim] = runs;
-    let old = settle(old, old_direct?, old_shim?)?;
-    let current = settle(current, direct?, shim?)?;
-    print!("{old}{current}");
-
-    let mut faults = [old.losses(), current.losses()].concat();
-    // Where nothing passes directly, nothing can be lost.
-    let passes = [&old, &current].map(|line| line.direct.passes());
-    if focus.is_some() {
-        ensure!(passes != [0, 0], "no spec in focus passes directly");
-    } else {
-        faults.extend(old.unmet_through_shim("UserNamespaces"));
-        if passes.iter().any(|&passes| passes < FEWEST_PASSES) {
+    let (mut faults, mut all_passes) = (Vec::new(), 0);
+    for (setup, [direct, shim]) in setups.into_iter().zip(runs) {
+        let comparison = settle(setup, direct?, shim?)?;
+        print!("{comparison}");
+        faults.extend(comparison.losses());
+        // Where nothing passes directly, nothing can be lost.
+        let passes = comparison.direct.passes();
+        if focus.is_none() && passes < FEWEST_PASSES {
             faults.push(format!(
-                "{passes:?} specs pass directly, not {FEWEST_PASSES} each"
+                "{passes} specs pass directly on {setup}, not {FEWEST_PASSES}"
             ));
         }
+        if focus.is_none() && setup == Setup::CONTAINERD_1_7 {
+            faults.extend(comparison.unmet_through_shim("UserNamespaces"));
+        }
+        all_passes += passes;
     }
+    ensure!(all_passes > 0, "no spec in focus passes directly");
     ensure!(faults.is_empty(), "{}", faults.join("\n"));
     Ok(())
 }
@@ -139,11 +154,30 @@ fn equip(node: &mut Node) -> Result<()> {
     // Whatever registry an image's name has, the node's own serves it.
     let registries = node.path("runtime/registries/_default");
     for dir in [&registries, &node.path("runtime/nri"), &node.path("tmp")] {
-        fs::create_dir(dir)?;
+        fs::create_dir_all(dir)?;
     }
     let url = format!("\"http://{REGISTRY}/v2/{}\"", stand_ins::PREFIX);
     let hosts = format!("server = {url}\noverride_path = true\n[host.{url}]\noverride_path = true");
     fs::write(registries.join("hosts.toml"), hosts)?;
+
+    if node.setup().runtime == Runtime::Crio {
+        let mirror = |prefix| {
+            let location = format!("{REGISTRY}/{}", stand_ins::PREFIX);
+            format!("[[registry]]\nprefix = '{prefix}'\nlocation = '{location}'\ninsecure = true\n")
+        };
+        let mirrors = [
+            "registry.k8s.io",
+            "gcr.io",
+            "docker.io",
+            "quay.io",
+            "public.ecr.aws",
+        ]
+        .map(mirror);
+        fs::write(
+            node.path("runtime/registries.conf.d/critest.conf"),
+            mirrors.concat(),
+        )?;
+    }
 
     // critest calls on pods' addresses.
     let file = node.path("cni/pods.conflist");
@@ -155,13 +189,14 @@ fn equip(node: &mut Node) -> Result<()> {
     node.set_policy(&fixtures::pool_and_reserved_cpu()?)
 }
 
-/// critest names no cgroup parent, so containerd makes its default one, outside the node's.
+/// critest names no cgroup parent, so a runtime makes its default one, outside the node's.
 /// Dropping this removes those that were not there before, if they are empty.
 struct DefaultCgroups(Vec<PathBuf>);
 
 impl DefaultCgroups {
     fn note() -> Self {
-        let cgroups = host::hierarchies().map(|hierarchy| hierarchy.join("k8s.io"));
+        let cgroups = host::hierarchies()
+            .flat_map(|hierarchy| ["k8s.io", "crio"].map(|name| hierarchy.join(name)));
         Self(cgroups.filter(|cgroup| !cgroup.exists()).collect())
     }
 }

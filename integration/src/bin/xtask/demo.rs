@@ -1,4 +1,4 @@
-//! `cargo xtask demo`: sends each request to a real containerd, then to the shim in front of
+//! `cargo xtask demo`: sends each request to a real runtime, then to the shim in front of
 //! it, and prints what the running containers and crictl show.
 
 use std::fs;
@@ -7,7 +7,7 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use cri_shim_integration::host::fixtures::{self, DEVICE, POOL_POLICY};
-use cri_shim_integration::host::{self, CLOSED_REGISTRY, Crictl, Node, Setup};
+use cri_shim_integration::host::{self, CLOSED_REGISTRY, Crictl, Node, Runtime, Setup};
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::tools::Containerd;
 use cri_shim_integration::{guest, workspace};
@@ -45,16 +45,27 @@ fn show(options: &Options) -> Result<()> {
     // With one CPU there is none to spare, and the row says that all are in use.
     let reserved = fixtures::reserve_first_cpu().ok();
     let cpu_policy = reserved.as_ref().map_or("", |(_, policy)| policy);
-    let mut old = Node::start(Setup::CONTAINERD_1_7.with_wrapper())?;
-    old.set_policy(&format!("{POOL_POLICY}\n{cpu_policy}"))?;
-    let mut current = Node::start(Setup::CONTAINERD_2)?;
-    current.set_policy(POOL_POLICY)?;
+    let start = |setup| -> Result<Node> {
+        let mut node = Node::start(setup)?;
+        node.set_policy(&format!("{POOL_POLICY}\n{cpu_policy}"))?;
+        Ok(node)
+    };
+    let (old, current) = (
+        start(Setup::CONTAINERD_1_7.with_wrapper())?,
+        start(Setup::CONTAINERD_2)?,
+    );
+    let crio = Setup::crio_if_given().map(start).transpose()?;
 
+    // Newer runtimes inject it by themselves.
     compare(&old, &format!("CDI device {DEVICE}"), device)?;
-    for node in [&old, &current] {
+    for node in [&current].into_iter().chain(&crio) {
         let volume = fixtures::volume(node)?;
         let title = "cri-shim/userns: auto, with a 0400 root file on a volume";
         compare(node, title, |crictl| user_namespace(crictl, &volume))?;
+        let reserved = (reserved.as_ref()).map_or("no CPU".into(), |(cpu, _)| format!("CPU {cpu}"));
+        let title = format!("Burstable, 256Mi requested, {reserved} reserved");
+        compare(node, &title, swap_and_cpus)?;
+        compare(node, "Pull from a registry that is down", pull)?;
     }
     if options.guest {
         let (without, with) = guest::demo::swap_and_cpus()?;
@@ -63,15 +74,10 @@ fn show(options: &Options) -> Result<()> {
             &without,
             &with,
         );
-    } else {
-        let reserved = reserved.map_or("no CPU".into(), |(cpu, _)| format!("CPU {cpu}"));
-        let title = format!("Burstable, 256Mi requested, {reserved} reserved");
-        compare(&old, &title, swap_and_cpus)?;
-        if let Some(lack) = lack_of_swap() {
-            println!("  This machine has {lack}; `cargo xtask demo --guest` shows the real limit.");
-        }
+    } else if let Some(lack) = lack_of_swap() {
+        println!("This machine has {lack}; `cargo xtask demo --guest` shows a real swap limit.");
     }
-    compare(&old, "Pull from a registry that is down", pull)
+    Ok(())
 }
 
 fn compare(node: &Node, title: &str, observe: impl Fn(&Crictl) -> Result<String>) -> Result<()> {
@@ -87,7 +93,12 @@ fn compare(node: &Node, title: &str, observe: impl Fn(&Crictl) -> Result<String>
     } else {
         ""
     };
-    let title = format!("{title} [containerd {}{wrapper}]", version.unwrap_or("?"));
+    let name = if node.setup().runtime == Runtime::Crio {
+        "CRI-O"
+    } else {
+        "containerd"
+    };
+    let title = format!("{title} [{name} {}{wrapper}]", version.unwrap_or("?"));
     print_row(&title, &without, &with);
     Ok(())
 }

@@ -23,11 +23,11 @@ use clap::Parser;
 enum Task {
     /// Run the lints and tests
     Test(tiers::Options),
-    /// Show the four edits on a real containerd, without and with the shim
+    /// Show the four edits on real runtimes, without and with the shim
     Demo(demo::Options),
-    /// Compare critest's verdicts on containerd, without and with the shim
+    /// Compare critest's verdicts on each runtime, without and with the shim
     Conformance(conformance::Options),
-    /// Run pods on containerd while the shim and the runtime are killed
+    /// Run pods while the shim and the runtime are killed
     Soak(soak::Options),
     /// Fuzz the parsers
     Fuzz(fuzz::Options),

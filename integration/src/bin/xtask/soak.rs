@@ -1,4 +1,4 @@
-//! `cargo xtask soak`: pods live and die on real containerd while the shim and the runtime are
+//! `cargo xtask soak`: pods live and die on real runtimes while the shim and the runtime are
 //! killed. The seed fixes what the pods ask for and the order of the faults, but not their timing.
 
 mod agent;
@@ -26,8 +26,6 @@ use self::progress::Progress;
 use self::wish::Wish;
 use crate::root;
 
-/// The wrapper does all that it can on the one, and is absent from the other.
-const SETUPS: [Setup; 2] = [Setup::CONTAINERD_1_7.with_wrapper(), Setup::CONTAINERD_2];
 /// Pods that start or stop at once. As many again are running meanwhile.
 const AGENTS: usize = 4;
 
@@ -50,9 +48,18 @@ pub(crate) struct Options {
     /// Fail if the pods have not all lived by then
     #[arg(long, default_value_t = 60)]
     minutes: u32,
-    /// Use this runtime alone [default: both, side by side]
-    #[arg(long, value_parser = ["1.7", "2.x"])]
-    containerd: Option<String>,
+    /// Use only the runtimes with this in their name, such as 1.7 or CRI-O [default: all, side by side]
+    #[arg(long)]
+    runtime: Option<String>,
+}
+
+/// The wrapper does all that it can on the first, and is absent from the others.
+fn setups() -> Vec<Setup> {
+    let containerds = [Setup::CONTAINERD_1_7.with_wrapper(), Setup::CONTAINERD_2];
+    containerds
+        .into_iter()
+        .chain(Setup::crio_if_given())
+        .collect()
 }
 
 pub(crate) fn provision() -> Result<()> {
@@ -90,7 +97,7 @@ impl ShortRun {
         let mut messages = BufReader::new(process.stderr.take().context("no stderr")?);
         let lines = (&mut messages).lines().map_while(Result::ok);
         let echoed = lines.inspect(|line| eprintln!("{line}"));
-        (echoed.filter(|line| line.ends_with(WAITING))).nth(SETUPS.len() - 1);
+        (echoed.filter(|line| line.ends_with(WAITING))).nth(setups().len() - 1);
         Ok(Self { process, messages })
     }
 
@@ -103,10 +110,14 @@ impl ShortRun {
 }
 
 fn soak_all(options: &Options) -> Result<()> {
-    let mut setups = SETUPS.to_vec();
-    if let Some(line) = &options.containerd {
+    let mut setups = setups();
+    if let Some(line) = &options.runtime {
         setups.retain(|setup| setup.to_string().contains(line));
     }
+    ensure!(
+        !setups.is_empty(),
+        "no runtime has that name; CRI-O needs crio on PATH"
+    );
     side_by_side(setups, |setup| {
         let node = Node::start(setup);
         let outcome = node

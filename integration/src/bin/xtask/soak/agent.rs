@@ -22,7 +22,8 @@ const PATIENCE: Duration = Duration::from_secs(240);
 const LOST_CONNECTION: [&str; 3] = ["server: EOF", "connection reset", "broken pipe"];
 /// The shim's only fair complaints: a daemon is down or has just come back, or another pod is in
 /// the way.
-const EXCUSES: [&str; 6] = [
+const EXCUSES: [&str; 7] = [
+    "as CRI-O does when it restarts",
     "another container has been starting on its CPUs",
     "cannot reach the runtime",
     "lost the connection to the runtime",
@@ -135,6 +136,15 @@ impl Agent<'_> {
 
     /// One try. Returns the id of a running container.
     fn run_container(&self, life: &mut Life, pod_config: &str) -> Result<String> {
+        if life.attempt > 0
+            && self
+                .crictl(&["pods", "-q", "--state=ready", "--id", &life.sandbox])?
+                .is_empty()
+        {
+            self.progress
+                .count("sandboxes that had stopped were made again");
+            life.sandbox = self.run_sandbox(&life.wish)?.0;
+        }
         let pod = life.sandbox.clone();
         let list = |state| self.crictl(&["ps", "-q", "--pod", &pod, state]);
         if life.attempt > 0 {
