@@ -14,6 +14,7 @@ const PROVISIONERS: [&str; 4] = [
 ];
 /// Below a pod's directory, where the kubelet binds a part of any volume, a hostPath too.
 const SUB_PATHS: &str = "volume-subpaths";
+const CSI: &str = "kubernetes.io~csi";
 
 /// `[userns] host_paths`.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -61,10 +62,24 @@ impl Source {
 
     /// Whether it is among the kubelet's files for this pod, as the path that was `sent` claims.
     pub fn is_own(&self, sent: &Path, pod_uid: &str) -> bool {
-        let is_volume = |path: &PathBuf| below_pod(path, pod_uid) == Some("volumes");
-        below_pod(sent, pod_uid).is_some()
-            && below_pod(&self.real, pod_uid).is_some()
-            && (self.bound_from.as_ref()).is_none_or(|others| others.iter().any(is_volume))
+        let Some(dir) = pod_dir(sent, pod_uid).and(pod_dir(&self.real, pod_uid)) else {
+            return false;
+        };
+        // With `subPathExpr` a pod can name its UID, below any hostPath. So only this very
+        // directory's volumes count, and nothing of the kubelet's around them.
+        let is_in_volume = |path: &PathBuf| {
+            let below = path
+                .strip_prefix(dir.join("volumes"))
+                .unwrap_or(Path::new(""));
+            match Vec::from_iter(below.iter())[..] {
+                [plugin, _name, ref rest @ ..] if plugin == CSI => {
+                    rest.first().is_some_and(|dir| *dir == "mount")
+                }
+                [_plugin, _name, ..] => true,
+                _ => false,
+            }
+        };
+        (self.bound_from.as_ref()).is_none_or(|others| others.iter().any(is_in_volume))
     }
 }
 
@@ -73,11 +88,13 @@ pub fn is_sub_path(mount_point: &Path) -> bool {
     mount_point.iter().any(|name| name == SUB_PATHS)
 }
 
-/// The name that follows `pods/<uid>/` in `path`.
-fn below_pod<'a>(path: &'a Path, uid: &str) -> Option<&'a str> {
-    let names = Vec::from_iter(path.iter());
-    let mut windows = names.windows(3);
-    windows.find(|names| names[0] == "pods" && names[1] == uid)?[2].to_str()
+/// The `…/pods/<uid>` below which `path` lies.
+fn pod_dir<'a>(path: &'a Path, uid: &str) -> Option<&'a Path> {
+    let is_pods = |dir: &&Path| {
+        dir.file_name().is_some_and(|name| name == uid)
+            && dir.ends_with(Path::new("pods").join(uid))
+    };
+    path.ancestors().skip(1).find(is_pods)
 }
 
 impl HostPaths {
@@ -213,6 +230,21 @@ mod tests {
     }
 
     #[test]
+    fn a_sub_path_is_own_only_within_one_of_the_pods_volumes() {
+        for (origin, is_own) in [
+            ("/k/pods/u/volumes/kubernetes.io~empty-dir/v/a", true),
+            ("/k/pods/u/volumes/kubernetes.io~csi/pv/mount/a", true),
+            ("/k/pods/u/volumes/kubernetes.io~csi/pv", false),
+            ("/k/pods/u/volumes/kubernetes.io~empty-dir", false),
+            ("/k/pods/u/volumes", false),
+            ("/etc/pods/u/volumes/kubernetes.io~empty-dir/v", false),
+        ] {
+            let source = sub_path_of(origin);
+            assert_eq!(source.is_own(&source.real, "u"), is_own, "{origin}");
+        }
+    }
+
+    #[test]
     fn own_means_below_the_pods_directory_by_name_and_in_fact() {
         let own = "/data/kubelet/pods/u/volumes/kubernetes.io~empty-dir/v";
         for (sent, source, is_own) in [
@@ -222,7 +254,6 @@ mod tests {
                 true,
             ),
             ("/k/pods/u/etc-hosts", direct("/k/pods/u/etc-hosts"), true),
-            ("/k/pods/u/volume-subpaths/v/app/0", sub_path_of(own), true),
             (
                 "/k/pods/u/volume-subpaths/v/app/0",
                 sub_path_of("/etc"),

@@ -47,7 +47,7 @@ use crate::plans::{Planned, Plans};
 use crate::proxy::{Reply, Request, Response, UnaryCall, Upstream};
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
-use crate::threads::{DISK, TEXT, Threads};
+use crate::threads::{DISK, SERVICES, TEXT, Threads};
 
 /// For the state files, so that `status` and a scrape get an answer while a disk hangs.
 const POOLS_TIMEOUT: Duration = Duration::from_secs(1);
@@ -97,7 +97,7 @@ impl Shim {
         let plans = Arc::new(Plans::new(config));
         let watch = |kubeconfig| {
             let (watch, following) = PodWatch::new(kubeconfig, config.pods.node_name());
-            DISK.spawn(following);
+            SERVICES.spawn(following);
             watch
         };
         Self {

@@ -143,21 +143,21 @@ impl Plans {
         Ok(self.bind(planned)?)
     }
 
-    /// Every file, and the ids of the containers whose plans are in memory.
+    /// Every file in `run_dir`, and the ids of the containers whose plans are in memory.
     pub(crate) fn contents(&self) -> Result<(Vec<PathBuf>, Vec<RuntimeId>), StateError> {
-        let mut files = self.run_dir.files()?;
-        // Running containers do not depend on `state_dir`.
-        files.extend(state_file::list(&self.copies.plans_dir()).unwrap_or_default());
-        Ok((files, lock(&self.in_memory).keys().cloned().collect()))
+        Ok((
+            self.run_dir.files()?,
+            lock(&self.in_memory).keys().cloned().collect(),
+        ))
+    }
+
+    pub(crate) fn copy_files(&self) -> Result<Vec<PathBuf>, StateError> {
+        state_file::list(&self.copies.plans_dir())
     }
 
     pub(crate) fn are_none(&self) -> bool {
-        let is_empty = |dir: &RunDir| {
-            state_file::list(&dir.plans_dir())
-                .unwrap_or_default()
-                .is_empty()
-        };
-        lock(&self.in_memory).is_empty() && is_empty(&self.run_dir) && is_empty(&self.copies)
+        let stored = state_file::list(&self.run_dir.plans_dir()).unwrap_or_default();
+        stored.is_empty() && lock(&self.in_memory).is_empty()
     }
 
     pub(crate) fn forget(&self, id: &RuntimeId) {

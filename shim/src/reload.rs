@@ -5,14 +5,18 @@ use std::time::Duration;
 
 use sd_notify::NotifyState;
 use tokio::signal::unix::Signal;
+use tokio::sync::Mutex;
 use tokio::time::timeout;
 use tracing::{error, info, warn};
 
 use crate::calls::Shim;
 use crate::config::{ConfigFile, IsolationPolicy, LiveConfig, Loaded, SocketFlags};
+use crate::threads::SERVICES;
 
 /// For a copy that could not be written.
 const RETRY: Duration = Duration::from_secs(10);
+/// A disk that hangs must not keep later reloads from working.
+const COPY_TIMEOUT: Duration = Duration::from_secs(5);
 
 pub(crate) struct Reloader {
     pub(crate) file: ConfigFile,
@@ -20,21 +24,23 @@ pub(crate) struct Reloader {
     pub(crate) live: LiveConfig,
     pub(crate) loaded: Loaded,
     pub(crate) shim: Arc<Shim>,
+    /// Held while a copy is written.
+    pub(crate) copying: Arc<Mutex<()>>,
 }
 
 impl Reloader {
     pub(crate) async fn run(mut self, mut hang_up: Signal) {
         loop {
             match timeout(RETRY, hang_up.recv()).await {
-                Ok(Some(())) => self.reload(),
+                Ok(Some(())) => self.reload().await,
                 Ok(None) => return,
-                Err(_) if self.live.copy_error().is_some() => self.keep_copy(),
+                Err(_) if self.live.copy_error().is_some() => self.keep_copy().await,
                 Err(_) => {}
             }
         }
     }
 
-    fn reload(&mut self) {
+    async fn reload(&mut self) {
         let now = NotifyState::monotonic_usec_now();
         notify_systemd(&Vec::from_iter(
             [NotifyState::Reloading].into_iter().chain(now),
@@ -44,7 +50,7 @@ impl Reloader {
                 let awaiting = self.live.replace(self.sockets.over(&loaded.config));
                 self.loaded = loaded;
                 self.shim.reloaded();
-                self.keep_copy();
+                self.keep_copy().await;
                 if !awaiting.is_empty() {
                     warn!(keys = awaiting.join(", "), "these changes need a restart");
                 }
@@ -59,12 +65,18 @@ impl Reloader {
         notify_systemd(&[NotifyState::Ready]);
     }
 
-    pub(crate) fn keep_copy(&self) {
-        let error = self
-            .file
-            .remember(&self.loaded)
-            .err()
-            .map(|error| error.to_string());
+    pub(crate) async fn keep_copy(&self) {
+        let (file, loaded) = (self.file.clone(), self.loaded.clone());
+        let write = async {
+            let alone = Arc::clone(&self.copying).lock_owned().await;
+            SERVICES
+                .run(async move { (file.remember(&loaded), alone).0 })
+                .await
+        };
+        let error = match timeout(COPY_TIMEOUT, write).await {
+            Ok(written) => written.err().map(|error| error.to_string()),
+            Err(_) => Some(format!("the disk has not answered for {COPY_TIMEOUT:?}")),
+        };
         if let (Some(reason), None) = (&error, self.live.copy_error()) {
             error!(reason, "cannot keep a copy of the configuration");
         }

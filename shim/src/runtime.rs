@@ -22,6 +22,7 @@ use tracing::info;
 
 pub(crate) use self::handler::{HandlerKind, kind_of};
 pub(crate) use self::profile::{Family, Profile, release};
+pub(crate) use self::sandbox::CRI_O_HANDLER;
 use crate::config::RuntimeOverrides;
 use crate::holds::lock;
 use crate::proxy::Upstream;

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use cri_shim_oci::RunDir;
+use futures_util::future::join;
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::oneshot;
@@ -16,7 +17,7 @@ use crate::calls::Shim;
 use crate::config::{ConfigFile, IsolationPolicy, LiveConfig, Loaded, SocketFlags};
 use crate::proxy::{self, Listeners, Upstream};
 use crate::reload::{Reloader, notify_systemd};
-use crate::threads::{self, DISK};
+use crate::threads::{self, DISK, SERVICES};
 use crate::{log, metrics, privileges};
 
 /// A directory that hangs must not keep the socket from being served.
@@ -72,20 +73,23 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
         live,
         loaded,
         shim: Arc::clone(&shim),
+        copying: Arc::default(),
     };
     if let Some(reason) = reloader.loaded.error.clone() {
         reloader.report_bad_file(reason);
     }
-    let (run_dir, (prepared, is_prepared)) = (RunDir::new(&config.run_dir), oneshot::channel());
-    DISK.spawn(async move {
+    let (run_dir, (copied, is_copied)) = (RunDir::new(&config.run_dir), oneshot::channel());
+    SERVICES.spawn(async move {
+        reloader.keep_copy().await;
+        let _ = copied.send(());
+        reloader.run(hang_up).await;
+    });
+    let prepare = DISK.run(async move {
         if let Err(error) = run_dir.prepare() {
             warn!(%error, "containers that need a plan will be refused");
         }
-        reloader.keep_copy();
-        let _ = prepared.send(());
-        reloader.run(hang_up).await;
     });
-    let _ = timeout(STARTUP_DISK_TIMEOUT, is_prepared).await;
+    let _ = timeout(STARTUP_DISK_TIMEOUT, join(prepare, is_copied)).await;
     tokio::spawn(Arc::clone(&shim).reconcile_forever());
     shim.survey_handlers();
     if let Some(address) = config.metrics_address {

@@ -19,6 +19,8 @@ pub(crate) struct Threads(Semaphore);
 
 /// For work that may wait on a filesystem.
 pub(crate) static DISK: Threads = Threads(Semaphore::const_new(64));
+/// For the few tasks of which there is one each, such as the pod watch, so that each has a thread.
+pub(crate) static SERVICES: Threads = Threads(Semaphore::const_new(8));
 /// For work on a registry's texts, which goes on while a disk hangs.
 pub(crate) static TEXT: Threads = Threads(Semaphore::const_new(4));
 

@@ -102,3 +102,18 @@ nri_plugin_request_timeout = "10s"
 "#
     )
 }
+
+/// Puts a script of the same name in front of `oci_runtime`. CRI-O gives a pause container an
+/// `oomScoreAdj` of -998, which takes CAP_SYS_RESOURCE, and it has no setting to leave that out.
+pub(super) fn without_oom_score(oci_runtime: &Path, dir: &Path) -> Result<PathBuf> {
+    let edit = r#"sed -i 's/"oomScoreAdj": *-998/"oomScoreAdj": 0/' "$word/config.json""#;
+    let script = format!(
+        "#!/bin/sh\nfor word; do [ \"$last\" = --bundle ] && {edit}; last=$word; done\nexec {} \"$@\"\n",
+        quoted(oci_runtime)
+    );
+    let path = dir.join(oci_runtime.file_name().context("it has no name")?);
+    fs::create_dir(dir)?;
+    fs::write(&path, script)?;
+    fs::set_permissions(&path, fs::Permissions::from_mode(0o755))?;
+    Ok(path)
+}

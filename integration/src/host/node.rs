@@ -46,6 +46,10 @@ impl Node {
         };
         let (crictl, busybox) = (tools::crictl()?, tools::busybox()?);
         let enclosure = Enclosure::create()?;
+        let oci_runtime = match setup.runtime {
+            Runtime::Crio => crio::without_oom_score(&oci_runtime, &enclosure.dir.join("oci"))?,
+            Runtime::Containerd(_) => oci_runtime,
+        };
         let (plain, untrusted) = enclosure.enter(|| {
             let loopback_up = ["ip", "link", "set", "lo", "up"];
             Command::new(busybox).args(loopback_up).read()?;

@@ -38,3 +38,19 @@ pub(crate) fn outlast_updates(guest: &Guest, handler: Handler) -> Result<()> {
     let other = "mknod /dev/accel1 c 60 1 && cat /dev/accel1";
     says(&workload, "a device that it did not ask for", other, DENIED)
 }
+
+/// crun makes the node for the container, where runc could only bind the host's.
+pub(crate) fn one_closed_to_others_opens_under_crun(guest: &Guest) -> Result<()> {
+    guest.run(&[
+        "sh",
+        "-c",
+        "rm -f /dev/accel0; mknod -m 660 /dev/accel0 c 60 0",
+    ])?;
+    let pod = Pod::new("device").annotation("cri-shim/userns", "auto");
+    let pod = pod.handler(Handler::WrappedCrun.name());
+    let app = limits::app().cdi_device("example.com/accel=0");
+    let workload = Workload::start(guest, Via::Shim, Qos::Burstable, &pod, &app)?;
+    let said = workload.exec("cat /dev/accel0 2>&1; true")?;
+    ensure!(said.contains(ALLOWED), "{said:?}, not {ALLOWED:?}");
+    Ok(())
+}

@@ -42,6 +42,7 @@ fn register(suite: &mut Suite) {
     for handler in [Wrapped, WrappedCrun] {
         suite.add_for(V1_7, handler, devices::outlast_updates);
     }
+    suite.add(V1_7, devices::one_closed_to_others_opens_under_crun);
     for (line, handler) in [(V1_7, Wrapped), (V1_7, WrappedCrun), (V2, Plain)] {
         suite.add_for(line, handler, limits::burstable_through_updates);
         suite.add_for(line, handler, limits::slice_without_cpuset);

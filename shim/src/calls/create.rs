@@ -171,7 +171,10 @@ impl Shim {
         match self.store(plan) {
             Err(error) if plan.only_verifies() => {
                 let (pod, container, reason) = (&plan.pod, &plan.container, error.to_string());
-                warn!(pod, container, reason, "keeping its plan in memory");
+                warn!(
+                    pod,
+                    container, reason, "cannot store a plan that only verifies"
+                );
                 Ok(None)
             }
             stored => stored.map(Some),

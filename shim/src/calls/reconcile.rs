@@ -1,7 +1,7 @@
 //! Brings the shim's files in line with the runtime, and the kernel with the plans, in the background.
 
 use std::collections::HashSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
@@ -41,6 +41,7 @@ impl Shim {
                 shim.features.cpu.reconcile(&shim.policy()).await
             })
             .await;
+            self.job("copies", Self::reconcile_copies).await;
             self.job("containers", Self::reconcile_containers).await;
             self.job("host ids", |shim| async move {
                 shim.features.userns.reconcile(&shim.policy()).await
@@ -106,6 +107,27 @@ impl Shim {
                 debug!(%error, "cannot keep a copy of a plan");
             }
         });
+    }
+
+    /// Removes the copies of plans whose containers are gone, and restores a wiped `run_dir`.
+    async fn reconcile_copies(self: Arc<Self>) -> Result<(), Refusal> {
+        // A plan is copied only once its container exists, so the later list has it or it is gone.
+        let copies = self.plans.copy_files()?;
+        if copies.is_empty() {
+            return Ok(());
+        }
+        let was_wiped = self.plans.are_none();
+        let mut tokens = HashSet::new();
+        for container in self.runtime.containers().await? {
+            if let Ok(Some(planned)) = self.plans.find(&container.id, &container.labels) {
+                tokens.insert(planned.token.to_string());
+                if was_wiped && container.state() == ContainerState::ContainerRunning {
+                    self.plans.restore(&planned).await?;
+                }
+            }
+        }
+        let mut unlisted = copies.iter().filter(|file| !tokens.contains(&key(file)));
+        Ok(unlisted.try_for_each(|file| state_file::remove(file))?)
     }
 
     async fn reconcile_containers(self: Arc<Self>) -> Result<(), Refusal> {
@@ -182,15 +204,9 @@ impl Shim {
         listed: &HashSet<String>,
         listed_at: Instant,
     ) -> Result<(), StateError> {
-        let key = |file: &PathBuf| {
-            file.file_stem()
-                .unwrap_or_default()
-                .to_string_lossy()
-                .into_owned()
-        };
         let keys = files
             .iter()
-            .map(key)
+            .map(|file| key(file))
             .chain(in_memory.iter().map(RuntimeId::to_string));
         let expired = self
             .holds
@@ -202,6 +218,14 @@ impl Shim {
         let mut unlisted = files.iter().filter(|file| expired.contains(&key(file)));
         unlisted.try_for_each(|file| state_file::remove(file))
     }
+}
+
+/// The token or id that a file belongs to.
+fn key(file: &Path) -> String {
+    file.file_stem()
+        .unwrap_or_default()
+        .to_string_lossy()
+        .into()
 }
 
 /// Only a killed predecessor leaves any. A draining one may still be writing, so the fresh ones

@@ -6,6 +6,7 @@ use super::sandbox::Sandbox;
 use super::{Shim, forward, rewrite};
 use crate::activity;
 use crate::features::{Hosting, Pod, Reservation};
+use crate::metrics::{self, Event};
 use crate::proxy::{Reply, UnaryCall};
 use crate::refusal::Refusal;
 
@@ -49,7 +50,11 @@ impl Shim {
             if !plan.only_verifies() {
                 return refuse(plan.to_string());
             }
-            stored.push((!plan.is_empty()).then(|| self.store(&plan)).transpose()?);
+            let kept = self.store_if_needed(&plan)?;
+            if kept.is_none() && !plan.is_empty() {
+                metrics::count(Event::Unverified("unreadable"));
+            }
+            stored.push(kept);
         }
         call.edit(|request| {
             request.nested(RestorePodRequest::CONFIG, |config| {

@@ -19,6 +19,7 @@ use cri_shim_proto::cri::{
 use cri_shim_proto::{DecodeError, Editor};
 
 use crate::features::{RANGE_LABEL, SandboxPlan};
+use crate::runtime::CRI_O_HANDLER;
 
 type Edited = Result<(), DecodeError>;
 
@@ -31,6 +32,9 @@ fn is_ours(key: &[u8]) -> bool {
 
 pub(super) fn sandbox(config: &mut Editor<PodSandboxConfig>, plan: &SandboxPlan) -> Edited {
     sandbox_labels(config, plan.range)?;
+    config.remove_keys(PodSandboxConfig::ANNOTATIONS, |key| {
+        key == CRI_O_HANDLER.as_bytes()
+    })?;
     if plan.drops_privileged {
         config.nested(PodSandboxConfig::LINUX, |linux| {
             linux.nested(LinuxPodSandboxConfig::SECURITY_CONTEXT, |context| {

@@ -40,7 +40,10 @@ impl Shim {
             }
             return Ok(reply);
         };
+        // Under the lock, so that a file which hangs takes one thread however often this is retried.
+        let lock = self.plans.lock(&planned.id).await;
         let mut plan = self.plans.read(&planned)?;
+        drop(lock);
         activity::is_about(&plan.pod, &plan.container);
         if plan.user_namespace.is_some() {
             // The last shim may have died between the create and this same check.

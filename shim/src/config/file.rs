@@ -23,6 +23,7 @@ pub(crate) struct ConfigFile {
 }
 
 /// A configuration that can be put in force.
+#[derive(Clone)]
 pub(crate) struct Loaded {
     pub(crate) config: Config,
     /// Why this is the last good configuration, and not the file's.
@@ -55,7 +56,7 @@ impl ConfigFile {
 
     fn load_in_place_of(
         &self,
-        previous: impl FnOnce() -> Result<Option<Config>, StateError>,
+        previous: impl FnOnce() -> anyhow::Result<Option<Config>>,
     ) -> anyhow::Result<Loaded> {
         let load = || {
             let text = self.text()?;
@@ -99,16 +100,16 @@ impl ConfigFile {
     }
 
     /// It is not checked again: a later release may be stricter, and must not end its policy.
-    fn last_good(&self, bad: &str) -> Result<Option<Loaded>, StateError> {
+    fn last_good(&self, bad: &str) -> anyhow::Result<Option<Loaded>> {
         let load = |text: String| {
-            let (config, error) = (toml::from_str(&text).ok()?, None);
-            Some(Loaded {
+            let (config, error) = (toml::from_str(&text)?, None);
+            Ok(Loaded {
                 config,
                 error,
                 text,
             })
         };
-        Ok(last_good::find(self.path(), bad)?.and_then(load))
+        last_good::find(self.path(), bad)?.map(load).transpose()
     }
 
     fn would_end(&self, policy: &str) -> String {

@@ -5,7 +5,7 @@
 //! third, which the file's path alone leads to.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -43,7 +43,7 @@ fn by_path(file: &Path) -> Vec<PathBuf> {
         .collect()
 }
 
-/// Fails if the copy in `state_dir` could not be written.
+/// Fails unless the copies that a reboot needs were written.
 pub(super) fn keep(file: &Path, text: &str, config: &Config) -> Result<(), StateError> {
     let (of, text) = (absolute(file), text.to_owned());
     let copy = Copy { of, text };
@@ -51,22 +51,33 @@ pub(super) fn keep(file: &Path, text: &str, config: &Config) -> Result<(), State
     let kept = write(&in_state_dir, &copy);
     if matches!(kept, Err(StateError::Io { .. })) {
         // Even a full disk takes an empty file, which keeps an older copy from coming back.
-        let _ = File::create(&in_state_dir);
+        let _ = match config.has_policy() {
+            true => File::create(&in_state_dir).map(drop),
+            false => fs::remove_file(&in_state_dir),
+        };
     }
     let mut others = Vec::from_iter(write(&in_run_dir, &copy).ok().map(|()| in_run_dir));
+    let mut findable = Ok(());
     if config.state_dir != Config::default().state_dir {
-        others.extend(
-            by_path(&copy.of)
-                .into_iter()
-                .find(|path| write(path, &copy).is_ok()),
-        );
+        for path in by_path(&copy.of) {
+            findable = write(&path, &copy).map(|()| others.push(path));
+            if findable.is_ok() {
+                break;
+            }
+        }
     }
     if kept.is_err() {
         for path in others {
             let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
         }
     }
-    kept
+    kept.and(findable.or_else(|error| {
+        if config.has_policy() {
+            Err(error)
+        } else {
+            Ok(())
+        }
+    }))
 }
 
 fn write(path: &Path, copy: &Copy) -> Result<(), StateError> {
@@ -89,7 +100,6 @@ pub(super) fn find(file: &Path, bad: &str) -> Result<Option<String>, StateError>
         let written = path.metadata().and_then(|file| file.modified()).ok()?;
         match state_file::read::<Copy>(path) {
             Ok(copy) => Some((written, Ok(copy.filter(|copy| copy.of == file)?.text))),
-            Err(StateError::Io { .. }) => None,
             Err(error) => Some((written, Err(error))),
         }
     };

@@ -147,9 +147,11 @@ pub(crate) struct Userns {
     seen: std::sync::Mutex<Seen>,
 }
 
-/// From the last listing, for the metrics.
+/// From the last listing.
 #[derive(Default)]
 struct Seen {
+    /// The [`setting`] at that time. Under others, the agent's ranges may have gone unrecorded.
+    under: Option<(bool, Option<IdRange>)>,
     unisolated_pods: usize,
     ended_pods: HashSet<String>,
 }
@@ -173,11 +175,13 @@ impl Userns {
     /// The runtime's sandboxes outrank our files, which may have been lost.
     async fn catch_up(&self, policy: &Config) -> Result<(), Refusal> {
         let listing = self.census.take(policy).await?;
-        *lock(&self.seen) = Seen {
+        let seen = Seen {
+            under: Some(setting(policy)),
             unisolated_pods: listing.unisolated.len(),
             ended_pods: &listing.pods - &listing.live_pods,
         };
         self.with_ledger(|ledger| ledger.agree_with(listing)).await;
+        *lock(&self.seen) = seen;
         Ok(())
     }
 
@@ -188,7 +192,7 @@ impl Userns {
         decision: impl Fn(&Ledger) -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         let first_listing = self.first_listing.lock().await;
-        if !self.ledger.has_seen_runtime() {
+        if lock(&self.seen).under != Some(setting(policy)) {
             self.catch_up(policy).await?;
         }
         drop(first_listing);
@@ -283,9 +287,8 @@ impl Userns {
         Ok(())
     }
 
-    /// Without a pool, or while off, the agent's ranges went unrecorded.
     pub(crate) fn reloaded(&self) {
-        self.ledger.forget_runtime();
+        lock(&self.seen).under = None;
     }
 
     pub(crate) async fn has_no_ranges(&self) -> bool {
@@ -299,6 +302,14 @@ impl Userns {
     pub(crate) fn ended_pods(&self) -> HashSet<String> {
         lock(&self.seen).ended_pods.clone()
     }
+}
+
+/// An audit plans as if it enforced, and from the same listing.
+fn setting(policy: &Config) -> (bool, Option<IdRange>) {
+    (
+        policy.mode_of(policy.userns.mode) != Mode::Off,
+        policy.userns.pool,
+    )
 }
 
 fn serve(pod: Pod<'_>, ledger: &Ledger, demand: Demand<'_>) -> Result<IdRange, Refusal> {

@@ -10,8 +10,8 @@ use super::{Family, HandlerKind, Labels, Profile, Runtime, if_known, info_docume
 
 /// With this annotation a pod picks containerd's handler `untrusted` without naming it.
 const UNTRUSTED: &str = "io.kubernetes.cri.untrusted-workload";
-/// In the OCI spec of CRI-O's sandbox.
-const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
+/// In the OCI spec of CRI-O's sandbox. A pod's annotation would overwrite it, so the shim removes that.
+pub(crate) const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
 
 impl Profile {
     /// The handler of a pod that has these annotations and is run with the one `named`.
@@ -42,7 +42,7 @@ impl Runtime {
         sandbox: &PodSandboxStatus,
         profile: &Profile,
     ) -> Result<String, Status> {
-        // A pod's annotation overwrites CRI-O's own, and must not get the pod out of its edits.
+        // In a pod that predates the shim, the annotation must not get it out of its edits.
         if profile.family != Family::CriO
             || !sandbox.runtime_handler.is_empty()
             || sandbox.annotations.contains_key(CRI_O_HANDLER)

@@ -103,6 +103,11 @@ fn the_real_source_decides(node: &mut Node) -> Result<()> {
             link(own.join("link"))?,
             link(node.path(&format!("provisioner/link-{name}")))?,
             sub_path(&nodes, 2)?,
+            // By `subPathExpr`.
+            sub_path(
+                &volume_at(node, nodes.join(own.strip_prefix(node.path("root dir"))?))?,
+                3,
+            )?,
             dir.join("..").join(name).join("volumes/v"),
             others,
         ] {

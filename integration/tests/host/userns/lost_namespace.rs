@@ -73,16 +73,19 @@ fn the_pod_gets_a_new_sandbox(node: &mut Node) -> Result<()> {
 fn a_pod_keeps_its_handler(node: &mut Node) -> Result<()> {
     node.set_policy(&fixtures::reserve_first_cpu()?.1)?;
     let shim = node.shim();
-    let planted =
-        Pod::new("planted").annotation("io.kubernetes.cri-o.RuntimeHandler", UNKNOWN_HANDLER);
-    let pods = [
+    let (key, vm) = (
+        "io.kubernetes.cri-o.RuntimeHandler",
         Pod::new("vm").handler(UNKNOWN_HANDLER),
+    );
+    let pods = [
+        vm.clone(),
+        vm.annotation(key, "runc"),
         Pod::new("plain"),
-        planted,
+        Pod::new("planted").annotation(key, UNKNOWN_HANDLER),
     ];
     let sandboxes = pods.map(|pod| shim.run_pod(&pod));
     node.start_shim()?;
-    for (sandbox, reserved) in sandboxes.into_iter().zip([0, 1, 1]) {
+    for (sandbox, reserved) in sandboxes.into_iter().zip([0, 0, 1, 1]) {
         let id = shim.launch_in(&sandbox?, &Container::new("app"))?;
         assert_eq!(parse_cpus(&shim.cpus(&id)?)?, online_cpus()?[reserved..]);
     }

@@ -9,7 +9,7 @@ use cri_shim_oci::state_file::{self, Lifetime};
 use tokio::sync::watch;
 use tracing::warn;
 
-use crate::threads::DISK;
+use crate::threads::SERVICES;
 
 pub(crate) fn history_file(run_dir: &Path) -> PathBuf {
     run_dir.join("pulls.json")
@@ -20,7 +20,7 @@ pub(super) struct Journal(watch::Sender<History>);
 impl Journal {
     pub(super) fn open(run_dir: &Path) -> Self {
         let sender = watch::Sender::default();
-        DISK.spawn(record(
+        SERVICES.spawn(record(
             run_dir.to_owned(),
             sender.clone(),
             sender.subscribe(),

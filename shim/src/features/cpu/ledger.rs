@@ -81,7 +81,7 @@ impl Record {
     }
 
     /// Those of its pod's CPUs that the container gets, so that the pod has no more than it
-    /// requests. The ones that the fewest live containers have come first.
+    /// requests. The ones that the fewest containers have, and then the fewest live ones, come first.
     fn reused(&self, wish: &Wish, live: &BTreeSet<User>) -> CpuSet {
         let pods = self.cpus(|user, _| user.sandbox() == wish.user.sandbox());
         let excess = wish
@@ -90,13 +90,18 @@ impl Record {
         let users = |cpu| {
             self.users
                 .iter()
-                .filter(move |(user, held)| held.cpus.contains(cpu) && live.contains(user))
+                .filter(move |(_, held)| held.cpus.contains(cpu))
         };
         let mut cpus = Vec::from_iter(
             pods.iter()
                 .filter(|&cpu| wish.within.is_empty() || wish.within.contains(cpu)),
         );
-        cpus.sort_by_key(|&cpu| users(cpu).count());
+        cpus.sort_by_key(|&cpu| {
+            (
+                users(cpu).count(),
+                users(cpu).filter(|(user, _)| live.contains(user)).count(),
+            )
+        });
         cpus.into_iter().take(excess.min(wish.count)).collect()
     }
 

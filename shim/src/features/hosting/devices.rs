@@ -8,6 +8,7 @@ use cri_shim_agent::plugins::{DevicePlugins, Grant, Plugin, Shortage};
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{self, Lifetime};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 use tracing::{debug, info, warn};
 
 use super::registration;
@@ -19,7 +20,7 @@ use crate::features::pools::Pool;
 use crate::holds::Holds;
 use crate::refusal::Refusal;
 use crate::runtime::Runtime;
-use crate::threads::DISK;
+use crate::threads::SERVICES;
 
 const FOLDER: &str = "devices";
 
@@ -30,6 +31,8 @@ pub(super) struct Devices {
     /// In `state_dir`, so that no device is given twice after `run_dir` is wiped.
     copies: PathBuf,
     holds: Holds,
+    /// So that a directory which hangs takes one thread.
+    reconciling: Mutex<()>,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -76,7 +79,7 @@ pub(in crate::features) fn pools(run_dir: &Path) -> Result<BTreeMap<String, Pool
 impl Devices {
     pub(super) fn start(plugin_dir: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Self {
         let plugins = Arc::new(DevicePlugins::new(plugin_dir.clone()));
-        DISK.spawn(registration::serve_forever(
+        SERVICES.spawn(registration::serve_forever(
             plugin_dir,
             Arc::clone(&plugins),
         ));
@@ -86,6 +89,7 @@ impl Devices {
             dir: config.run_dir.join(FOLDER),
             copies: config.state_dir.join(FOLDER),
             holds: Holds::default(),
+            reconciling: Mutex::default(),
         }
     }
 
@@ -220,6 +224,7 @@ impl Devices {
     }
 
     pub(super) async fn reconcile(&self) -> Result<(), Refusal> {
+        let _alone = self.reconciling.lock().await;
         let mut files = record_files(&self.dir)?;
         files.extend(record_files(&self.copies).unwrap_or_default());
         if files.is_empty() {

@@ -10,7 +10,6 @@ mod tests;
 use std::collections::{BTreeSet, HashSet};
 use std::path::PathBuf;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 use std::{fs, io};
 
@@ -23,12 +22,11 @@ use super::census::Listing;
 use crate::holds::{Hold, Holds, lock};
 use crate::refusal::Refusal;
 
-/// Its methods wait for the disk, but for [`Ledger::hold`] and the two about the runtime.
+/// Its methods wait for the disk, but for [`Ledger::hold`].
 pub(super) struct Ledger {
     state: Mutex<State>,
     subordinate_files: Vec<PathBuf>,
     holds: Holds,
-    seen_runtime: AtomicBool,
 }
 
 struct State {
@@ -56,20 +54,11 @@ impl Ledger {
             }),
             subordinate_files,
             holds: Holds::default(),
-            seen_runtime: AtomicBool::new(false),
         }
     }
 
     pub(super) fn hold(&self, pod: String) -> Hold {
         self.holds.hold(pod)
-    }
-
-    pub(super) fn has_seen_runtime(&self) -> bool {
-        self.seen_runtime.load(Ordering::Relaxed)
-    }
-
-    pub(super) fn forget_runtime(&self) {
-        self.seen_runtime.store(false, Ordering::Relaxed);
     }
 
     pub(super) fn claims(&self) -> Result<Vec<Claim>, Refusal> {
@@ -227,7 +216,6 @@ impl Ledger {
         });
         state.ended = &state.files.created - &listing.live_pods;
 
-        self.seen_runtime.store(true, Ordering::Relaxed);
         if let Some(locked) = locked {
             warn_if_unsaved(locked.and_then(|_lock| state.save()));
         }

@@ -161,10 +161,15 @@ fn source(path: &Path) -> io::Result<Source> {
         return Err(io::Error::other("it leads to a name that is not UTF-8"));
     }
     let mut bound_from = None;
-    if is_sub_path(&existing) {
+    if is_sub_path(&real) {
         let (file, table) = (open(&existing)?, MountTable::read()?);
         let mount = table.mount_of(&file)?;
-        bound_from = is_sub_path(&mount.point).then(|| table.other_paths(mount, &real));
+        if !is_sub_path(&mount.point) {
+            return Err(io::Error::other(
+                "cri-shim sees no bind mount there; run it in the kubelet's mount namespace",
+            ));
+        }
+        bound_from = Some(table.other_paths(mount, &real));
     }
     Ok(Source { real, bound_from })
 }
