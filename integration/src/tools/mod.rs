@@ -10,7 +10,6 @@ mod conda;
 pub mod critest;
 pub mod go;
 pub mod kubernetes;
-pub mod llvm;
 mod path;
 pub mod plugins;
 mod runtimes;

@@ -1,5 +1,5 @@
 // The measuring half of `cargo xtask bench`. It calls as the kubelet does, through grpc-go, and
-// prints its samples as one JSON object. The current folder is its scratch space.
+// prints its samples as one JSON object. The current directory is its scratch space.
 //
 //	bench [flags] PART [ARGUMENT...]
 package main
@@ -13,9 +13,10 @@ import (
 )
 
 var (
+	smoke       = flag.Bool("smoke", false, "run at a twentieth of the size")
 	shimProgram = flag.String("shim", "", "the cri-shim to measure")
 	serviceUnit = flag.String("unit", "", "its systemd service, for the environment that it sets")
-	tmpfs       = flag.String("tmpfs", "", "an empty folder on tmpfs, which stands for /run")
+	tmpfs       = flag.String("tmpfs", "", "an empty directory on tmpfs, which stands for /run")
 	sharedCPUs  = flag.String("shared-cpus", "", "the machine's CPUs but the reserved one")
 	reservedCPU = flag.String("reserved-cpu", "", "the CPU that the shim keeps containers off")
 )
@@ -33,13 +34,10 @@ func main() {
 	flag.Parse()
 	parts := map[string]func(samples, []string){
 		"proxies": compareProxies,
-		"create":  measureCreate,
-		"growth":  measureGrowth,
+		"burst":   compareBursts,
+		"idle":    measureIdle,
 		"memory":  measureMemory,
-		"restart": measureRestart,
-		"wrapper": measureWrapper,
-		"pods":    comparePodStarts,
-		"tour":    tour,
+		"growth":  measureGrowth,
 		"stub":    serveStub,
 	}
 	part, known := parts[flag.Arg(0)]
@@ -49,6 +47,14 @@ func main() {
 	found := samples{}
 	part(found, flag.Args()[1:])
 	check(json.NewEncoder(os.Stdout).Encode(found))
+}
+
+// sized is a count in a real run, and a twentieth of it in a smoke test.
+func sized(count int) int {
+	if *smoke {
+		return (count + 19) / 20
+	}
+	return count
 }
 
 // check ends the run: a figure that includes failed calls would mean nothing.

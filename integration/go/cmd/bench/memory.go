@@ -3,44 +3,19 @@ package main
 import (
 	"sync"
 	"sync/atomic"
-	"syscall"
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-// measureMemory reads the resident size of a shim on a full node: over a million calls without
-// the pod watch, then with it.
+// measureMemory reads the anonymous memory of a shim on a full node, after each tenth of a million
+// calls.
 func measureMemory(found samples, _ []string) {
-	plain := startNode("plain", "")
-	traffic := nodeTraffic(plain)
-	for range 10 {
-		traffic.turn(plain.shim)
-		found.add("memory/plain", plain.shim.proxy.memory("VmRSS"))
-	}
-	plain.stop()
-
-	api := startAPIServer(fullNode)
-	defer api.close()
-	watching := startNode("watching", api.shimConfig())
-	defer watching.stop()
-	traffic = nodeTraffic(watching)
-	traffic.calls /= 10
-	for range 10 {
-		api.changeEveryPod()
-		traffic.turn(watching.shim)
-		found.add("memory/watching", watching.shim.proxy.memory("VmRSS"))
-	}
-}
-
-// tour measures nothing. It gives a traced shim a full node's work, and a restart.
-func tour(samples, []string) {
-	n := startNode("tour", "")
+	n := startStubNode(".")
 	defer n.stop()
 	traffic := nodeTraffic(n)
-	traffic.calls /= 4
-	for range 2 {
+	for range 10 {
 		traffic.turn(n.shim)
-		n.restartShim(syscall.SIGTERM)
+		found.add("memory", n.shim.proxy.memory("RssAnon"))
 	}
 }
 
@@ -48,13 +23,14 @@ func tour(samples, []string) {
 // ContainerStatus. One in 2,000 lists all containers, and one in 10,000 replaces a container,
 // after which the shim compares its files with the runtime's lists.
 func nodeTraffic(n *node) load {
-	id := n.shim.fill(fullNode)
+	pods := sized(fullNode)
+	id, _ := n.shim.fill(0, pods)
 	n.shim.expectEdits(id)
 	var serial atomic.Int64
 	var replacing sync.RWMutex
 	request := n.shim.runPod(0)
 	last := containerID(request)
-	return load{callers: 32, calls: 100_000 / 32, call: func(r route) {
+	return load{callers: 32, calls: sized(100_000 / 32), call: func(r route) {
 		switch call := serial.Add(1); {
 		case call%10_000 == 1:
 			replacing.Lock()
@@ -65,7 +41,7 @@ func nodeTraffic(n *node) load {
 		case call%2000 == 0:
 			replacing.RLock()
 			defer replacing.RUnlock()
-			r.list(fullNode * len(containerNames))
+			r.list(pods * len(containerNames))
 		case call%2 == 0:
 			r.version()
 		default:

@@ -13,20 +13,29 @@ import (
 // The kubelet's limit is 110 by default, and 250 on the largest common nodes.
 const fullNode = 250
 
-// A node is a stub runtime and a shim that enforces every edit, in a folder of their own.
+// A node is a runtime and a shim that enforces every edit, with a directory of its own.
 // This program holds the shim's socket, as systemd would.
 type node struct {
-	dir     string
-	socket  *os.File
-	runtime *process
-	direct  route
-	shim    route
+	dir    string
+	socket *os.File
+	// Nil on containerd, which this program does not start.
+	stub   *process
+	direct route
+	shim   route
 }
 
-// startNode adds moreConfig to the shim's configuration.
-func startNode(dir, moreConfig string) *node {
-	makeVolumes()
+func startStubNode(dir string) *node {
+	runtime := scratch(dir, "runtime.sock")
 	installDevices(scratch(dir, "cdi"), "/dev/zero")
+	n := newNode(dir, runtime, scratch(dir, "cdi"))
+	n.stub, n.direct = startStub(runtime)
+	n.startShim()
+	return n
+}
+
+// newNode configures a shim, and starts nothing.
+func newNode(dir, runtimeSocket, cdiDir string) *node {
+	n := &node{dir: dir}
 	writeFile(scratch(dir, "shim.toml"), fmt.Appendf(nil, `
 runtime_endpoint = %q
 state_dir = %q
@@ -35,26 +44,30 @@ mode = "enforce"
 [cdi]
 spec_dirs = [%q]
 [userns]
-pool = "1048576:134217728"
+pool = "1048576:268435456"
 auto_namespaces = [%q]
 [cpu]
 reserved = %q
-%s`, "unix://"+scratch(dir, "runtime.sock"), scratch(dir, "state"), filepath.Join(*tmpfs, "run-"+dir),
-		scratch(dir, "cdi"), namespace, *reservedCPU, moreConfig))
-
-	n := &node{dir: dir}
-	n.runtime, n.direct = startStub(scratch(dir, "runtime.sock"))
-	socket := scratch(dir, "shim.sock")
-	n.socket = must(must(net.ListenUnix("unix", &net.UnixAddr{Name: socket})).File())
-	n.shim = dial("cri-shim", socket, n.startShim())
+`, "unix://"+runtimeSocket, scratch(dir, "state"), n.runDir(), cdiDir, namespace, *reservedCPU))
+	n.socket = must(must(net.ListenUnix("unix", &net.UnixAddr{Name: scratch(dir, "shim.sock")})).File())
 	return n
 }
 
-func (n *node) startShim() *process {
+func (n *node) runDir() string {
+	return filepath.Join(*tmpfs, "run-"+n.dir)
+}
+
+// startShim returns once a Version call has passed through it.
+func (n *node) startShim() {
 	command := exec.Command(*shimProgram, "serve", "--config", scratch(n.dir, "shim.toml"))
 	command.Env = append(unitEnvironment(), "LISTEN_FDS=1")
 	command.ExtraFiles = []*os.File{n.socket}
-	return start("cri-shim", command)
+	n.shim = dial("cri-shim", scratch(n.dir, "shim.sock"), start("cri-shim", command))
+}
+
+func (n *node) stopShim() {
+	check(n.shim.connection.Close())
+	n.shim.proxy.stop(syscall.SIGTERM)
 }
 
 func unitEnvironment() (variables []string) {
@@ -66,12 +79,9 @@ func unitEnvironment() (variables []string) {
 	return variables
 }
 
-func (n *node) restartShim(signal syscall.Signal) {
-	n.shim.proxy.stop(signal)
-	*n.shim.proxy = *n.startShim()
-}
-
 func (n *node) stop() {
-	n.shim.proxy.stop(syscall.SIGKILL)
-	n.runtime.stop(syscall.SIGKILL)
+	n.stopShim()
+	if n.stub != nil {
+		n.stub.stop(syscall.SIGKILL)
+	}
 }

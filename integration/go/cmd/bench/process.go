@@ -31,42 +31,65 @@ func (p *process) stop(signal syscall.Signal) {
 }
 
 // cpu is the user and system time of all its threads, and of its children, living or waited for.
-func (p *process) cpu() (total time.Duration) {
-	for _, pid := range append(p.children(), p.Process.Pid) {
-		// What clock_getcpuclockid(3) computes.
-		var own unix.Timespec
-		check(unix.ClockGettime(int32(^pid<<3|2), &own))
-		total += time.Duration(own.Nano())
-	}
-	_, afterName, _ := strings.Cut(proc(p.Process.Pid, "stat"), ") ")
+func (p *process) cpu() time.Duration {
+	total := must(ownCPU(p.Process.Pid))
+	_, afterName, _ := strings.Cut(must(proc(p.Process.Pid, "stat")), ") ")
 	fields := strings.Fields(afterName)
 	const childrenUser, childrenSystem, tick = 13, 14, 10 * time.Millisecond
 	ticks := must(strconv.Atoi(fields[childrenUser])) + must(strconv.Atoi(fields[childrenSystem]))
+	for _, child := range p.children() {
+		// A child may have ended since it was listed.
+		if used, err := ownCPU(child); err == nil {
+			total += used
+		}
+	}
 	return total + time.Duration(ticks)*tick
 }
 
-// memory reads a size such as VmRSS, and adds what its children do not share with it.
+// ownCPU reads the clock that clock_getcpuclockid(3) would name. It leaves out children.
+func ownCPU(pid int) (time.Duration, error) {
+	var used unix.Timespec
+	err := unix.ClockGettime(int32(^pid<<3|2), &used)
+	return time.Duration(used.Nano()), err
+}
+
+// memory adds up a size in /proc/PID/status, such as RssAnon, over the process and its children.
 func (p *process) memory(field string) float64 {
-	total := size(proc(p.Process.Pid, "status"), field)
+	total := must(size(p.Process.Pid, field))
 	for _, child := range p.children() {
-		pages := proc(child, "smaps_rollup")
-		total += size(pages, "Private_Clean") + size(pages, "Private_Dirty")
+		if bytes, err := size(child, field); err == nil {
+			total += bytes
+		}
 	}
 	return total
 }
 
+// children asks every thread, since a child is listed only under the one that started it.
 func (p *process) children() (pids []int) {
-	for _, pid := range strings.Fields(proc(p.Process.Pid, fmt.Sprintf("task/%d/children", p.Process.Pid))) {
-		pids = append(pids, must(strconv.Atoi(pid)))
+	for _, thread := range must(os.ReadDir(fmt.Sprintf("/proc/%d/task", p.Process.Pid))) {
+		// A thread that has just ended has handed its children to another.
+		listed, _ := proc(p.Process.Pid, "task/"+thread.Name()+"/children")
+		for pid := range strings.FieldsSeq(listed) {
+			pids = append(pids, must(strconv.Atoi(pid)))
+		}
 	}
 	return pids
 }
 
-func size(table, field string) float64 {
-	_, rest, _ := strings.Cut(table, field+":")
-	return 1024 * must(strconv.ParseFloat(strings.Fields(rest)[0], 64))
+func size(pid int, field string) (float64, error) {
+	table, err := proc(pid, "status")
+	if err != nil {
+		return 0, err
+	}
+	_, rest, found := strings.Cut(table, field+":")
+	if !found {
+		return 0, fmt.Errorf("process %d has no %s", pid, field)
+	}
+	kibibytes, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
+	return 1024 * kibibytes, err
 }
 
-func proc(pid int, file string) string {
-	return string(must(os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))))
+func proc(pid int, file string) (string, error) {
+	content, err := os.ReadFile(fmt.Sprintf("/proc/%d/%s", pid, file))
+	return string(content), err
 }

@@ -8,13 +8,14 @@ import (
 	"syscall"
 )
 
-// compareProxies puts every proxy in front of the same stub. Its arguments are the folder of the
+// compareProxies puts every proxy in front of the same stub. Its arguments are the directory of the
 // rivals' configurations, and the programs socat, haproxy, nginx and grpc-proxy.
 func compareProxies(found samples, args []string) {
 	configs, socat, haproxy, nginx, goProxy := args[0], args[1], args[2], args[3], args[4]
-	n := startNode(".", "")
+	n := startStubNode(".")
 	defer n.stop()
-	n.direct.fill(fullNode)
+	pods := sized(fullNode)
+	n.direct.fill(0, pods)
 
 	routes := []route{n.direct, n.shim}
 	for name, command := range map[string]*exec.Cmd{
@@ -30,18 +31,18 @@ func compareProxies(found samples, args []string) {
 	// A map's order differs from run to run; the rounds' must not.
 	slices.SortFunc(routes, func(a, b route) int { return strings.Compare(a.name, b.name) })
 
-	list := func(r route) { r.list(fullNode * len(containerNames)) }
+	list := func(r route) { r.list(pods * len(containerNames)) }
 	for _, l := range []load{
-		{name: "small-1", rounds: 60, callers: 1, calls: 300, call: route.version},
-		{name: "small-32", rounds: 60, callers: 32, calls: 50, call: route.version},
+		{name: "small-1", rounds: sized(60), callers: 1, calls: 300, call: route.version},
+		{name: "small-32", rounds: sized(60), callers: 32, calls: 50, call: route.version},
 		// Garbage collection makes one list twice as slow as the next, so a few percent take many.
-		{name: "list", rounds: 2500, callers: 1, calls: 1, call: list},
+		{name: "list", rounds: sized(1000), callers: 1, calls: 1, call: list},
 	} {
 		l.interleave(found, routes...)
 	}
 	for _, r := range routes {
 		if r.proxy != nil {
-			found.add("peak/"+r.name, r.proxy.memory("VmHWM"))
+			found.add("anonymous/"+r.name, r.proxy.memory("RssAnon"))
 		}
 	}
 }

@@ -45,7 +45,7 @@ var ctx = context.Background()
 // The kubelet gives each call a deadline, which makes one header differ from call to call.
 func withDeadline(ctx context.Context, method string, request, reply any, connection *grpc.ClientConn,
 	invoke grpc.UnaryInvoker, options ...grpc.CallOption) error {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
 	defer cancel()
 	return invoke(ctx, method, request, reply, connection, options...)
 }
@@ -107,6 +107,20 @@ func shuffled[T any](items []T, round int) []T {
 	random := rand.New(rand.NewPCG(1, uint64(round)))
 	random.Shuffle(len(order), func(i, j int) { order[i], order[j] = order[j], order[i] })
 	return order
+}
+
+// inParallel does the work for each item, at most width at a time, and waits for all.
+func inParallel[T any](items []T, width int, work func(T)) {
+	var workers sync.WaitGroup
+	slots := make(chan struct{}, width)
+	for _, item := range items {
+		slots <- struct{}{}
+		workers.Go(func() {
+			work(item)
+			<-slots
+		})
+	}
+	workers.Wait()
 }
 
 func timed(work func()) time.Duration {

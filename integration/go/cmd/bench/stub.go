@@ -4,11 +4,9 @@ import (
 	"context"
 	"crypto/sha256"
 	"fmt"
-	"maps"
 	"net"
 	"os"
 	"os/exec"
-	"slices"
 	"sync"
 	"time"
 
@@ -33,9 +31,6 @@ type created struct {
 	state   cri.ContainerState
 }
 
-// The stub also serves under this name, whose calls the shim passes on without reading them.
-const unreadService = "bench.RuntimeService"
-
 var bornAt = time.Now().UnixNano()
 
 // startStub gives the stub a process of its own, as a runtime has.
@@ -48,9 +43,6 @@ func serveStub(_ samples, args []string) {
 	server := grpc.NewServer(grpc.MaxRecvMsgSize(16 << 20))
 	runtime := &stub{sandboxes: map[string]*cri.PodSandboxConfig{}, containers: map[string]created{}}
 	cri.RegisterRuntimeServiceServer(server, runtime)
-	alias := cri.RuntimeService_ServiceDesc
-	alias.ServiceName = unreadService
-	server.RegisterService(&alias, runtime)
 	check(server.Serve(must(net.Listen("unix", args[0]))))
 }
 
@@ -61,6 +53,20 @@ func idOf(name string) string {
 func containerID(request *cri.CreateContainerRequest) string {
 	metadata := request.Config.Metadata
 	return idOf(fmt.Sprint(request.PodSandboxId, metadata.Name, metadata.Attempt))
+}
+
+// selects applies a filter's id, which may be empty.
+func selects(wanted, id string) bool {
+	return wanted == "" || wanted == id
+}
+
+func hasLabels(labels, wanted map[string]string) bool {
+	for key, value := range wanted {
+		if labels[key] != value {
+			return false
+		}
+	}
+	return true
 }
 
 func (*stub) Version(context.Context, *cri.VersionRequest) (*cri.VersionResponse, error) {
@@ -96,11 +102,16 @@ func (s *stub) PodSandboxStatus(_ context.Context, request *cri.PodSandboxStatus
 	}}, nil
 }
 
-func (s *stub) ListPodSandbox(context.Context, *cri.ListPodSandboxRequest) (*cri.ListPodSandboxResponse, error) {
+func (s *stub) ListPodSandbox(_ context.Context, request *cri.ListPodSandboxRequest) (*cri.ListPodSandboxResponse, error) {
 	s.Lock()
 	defer s.Unlock()
 	reply := &cri.ListPodSandboxResponse{}
+	filter := request.Filter
 	for id, config := range s.sandboxes {
+		if !selects(filter.GetId(), id) || !hasLabels(config.Labels, filter.GetLabelSelector()) ||
+			filter.GetState().GetState() != cri.PodSandboxState_SANDBOX_READY {
+			continue
+		}
 		reply.Items = append(reply.Items, &cri.PodSandbox{
 			Id: id, Metadata: config.Metadata, CreatedAt: bornAt,
 			Labels: config.Labels, Annotations: config.Annotations,
@@ -150,12 +161,17 @@ func (s *stub) ContainerStatus(_ context.Context, request *cri.ContainerStatusRe
 	}}, nil
 }
 
-func (s *stub) ListContainers(context.Context, *cri.ListContainersRequest) (*cri.ListContainersResponse, error) {
+func (s *stub) ListContainers(_ context.Context, request *cri.ListContainersRequest) (*cri.ListContainersResponse, error) {
 	s.Lock()
 	defer s.Unlock()
 	reply := &cri.ListContainersResponse{}
-	for _, id := range slices.Sorted(maps.Keys(s.containers)) {
-		c := s.containers[id]
+	filter := request.Filter
+	for id, c := range s.containers {
+		if !selects(filter.GetId(), id) || !selects(filter.GetPodSandboxId(), c.sandbox) ||
+			!hasLabels(c.config.Labels, filter.GetLabelSelector()) ||
+			filter.GetState() != nil && filter.State.State != c.state {
+			continue
+		}
 		reply.Containers = append(reply.Containers, &cri.Container{
 			Id: id, PodSandboxId: c.sandbox, Metadata: c.config.Metadata, State: c.state, CreatedAt: bornAt,
 			Image: c.config.Image, ImageRef: imageID, ImageId: imageID,

@@ -7,15 +7,16 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 	cdi "tags.cncf.io/container-device-interface/specs-go"
 )
 
 const (
-	namespace  = "shop"
-	deviceKind = "example.com/bench"
-	maxDevices = 100
+	namespace        = "shop"
+	deviceKind       = "example.com/bench"
+	installedDevices = 100
 )
 
 var (
@@ -80,8 +81,8 @@ func (p pod) container(name string) *cri.ContainerConfig {
 		Metadata:   &cri.ContainerMetadata{Name: name},
 		Image:      &cri.ImageSpec{Image: imageID, UserSpecifiedImage: "registry.example.com/shop/checkout:4.12.0"},
 		Envs:       variables(20),
-		Mounts:     volumes(),
-		CDIDevices: devices(1),
+		Mounts:     p.volumes(name),
+		CDIDevices: []*cri.CDIDevice{{Name: deviceKind + "=0"}},
 		Labels:     labels,
 		Annotations: map[string]string{
 			"cri-shim/memory-request":                          "256Mi",
@@ -114,41 +115,40 @@ func variables(count int) (all []*cri.KeyValue) {
 	return all
 }
 
-func volumes() []*cri.Mount {
+// volumes lie below pods/<uid>, as the kubelet's do. The shim refuses other writable paths.
+func (p pod) volumes(container string) []*cri.Mount {
+	disk, memory := scratch("pods", p.uid()), filepath.Join(*tmpfs, "pods", p.uid())
 	return []*cri.Mount{
-		{ContainerPath: "/data", HostPath: scratch("volumes", "data")},
-		{ContainerPath: "/var/run/secrets/kubernetes.io/serviceaccount", HostPath: filepath.Join(*tmpfs, "token"), Readonly: true},
-		{ContainerPath: "/etc/hosts", HostPath: scratch("volumes", "etc-hosts")},
-		{ContainerPath: "/dev/termination-log", HostPath: scratch("volumes", "termination-log")},
+		{ContainerPath: "/data", HostPath: filepath.Join(disk, "volumes/kubernetes.io~empty-dir/data")},
+		{ContainerPath: "/var/run/secrets/kubernetes.io/serviceaccount", Readonly: true,
+			HostPath: filepath.Join(memory, "volumes/kubernetes.io~projected/token")},
+		{ContainerPath: "/etc/hosts", HostPath: filepath.Join(disk, "etc-hosts")},
+		{ContainerPath: "/dev/termination-log", HostPath: filepath.Join(disk, "containers", container, "log")},
 	}
 }
 
-func makeVolumes() {
-	mounts := volumes()
-	for _, folder := range mounts[:2] {
-		check(os.MkdirAll(folder.HostPath, 0o755))
+func (p pod) makeVolumes() {
+	for _, name := range containerNames {
+		mounts := p.volumes(name)
+		for _, directory := range mounts[:2] {
+			check(os.MkdirAll(directory.HostPath, 0o755))
+		}
+		for _, file := range mounts[2:] {
+			writeFile(file.HostPath, nil)
+		}
 	}
-	for _, file := range mounts[2:] {
-		writeFile(file.HostPath, nil)
-	}
-}
-
-func devices(count int) (all []*cri.CDIDevice) {
-	for i := range count {
-		all = append(all, &cri.CDIDevice{Name: fmt.Sprintf("%s=%d", deviceKind, i)})
-	}
-	return all
 }
 
 // installDevices writes a spec whose devices each bring a node, a mount and a variable.
 func installDevices(specDir, node string) {
+	check(os.MkdirAll(scratch("driver"), 0o755))
 	spec := cdi.Spec{Version: "0.5.0", Kind: deviceKind}
-	for i := range maxDevices {
+	for i := range installedDevices {
 		spec.Devices = append(spec.Devices, cdi.Device{Name: fmt.Sprint(i), ContainerEdits: cdi.ContainerEdits{
 			Env:         []string{fmt.Sprintf("DEVICE_%d=present", i)},
 			DeviceNodes: []*cdi.DeviceNode{{Path: node}},
 			Mounts: []*cdi.Mount{{
-				HostPath: scratch("volumes", "data"), ContainerPath: fmt.Sprintf("/opt/device%d", i),
+				HostPath: scratch("driver"), ContainerPath: fmt.Sprintf("/opt/device%d", i),
 				Options: []string{"ro", "rbind"},
 			}},
 		}})
@@ -169,16 +169,24 @@ func (r route) launch(request *cri.CreateContainerRequest) string {
 	return id
 }
 
-// fill starts that many pods of two containers, and returns the last container's id.
-func (r route) fill(pods int) (id string) {
-	for p := range pod(pods) {
-		request := r.runPod(p)
-		for _, name := range containerNames {
-			request.Config = p.container(name)
-			id = r.launch(request)
-		}
+// startPod starts a pod of two containers on the stub, and returns the last one's id.
+func (r route) startPod(p pod) (id string) {
+	request := r.runPod(p)
+	for _, name := range containerNames {
+		request.Config = p.container(name)
+		id = r.launch(request)
 	}
 	return id
+}
+
+// fill starts count pods one after another. It returns the last container's id, and the time that
+// the calls took.
+func (r route) fill(first pod, count int) (id string, took time.Duration) {
+	for p := first; p < first+pod(count); p++ {
+		p.makeVolumes()
+		took += timed(func() { id = r.startPod(p) })
+	}
+	return id, took
 }
 
 func (r route) version() {

@@ -4,10 +4,8 @@ mod bench;
 mod conformance;
 mod demo;
 mod fuzz;
-mod layout;
 mod lint;
 mod package;
-mod profile;
 mod report;
 mod root;
 mod soak;
@@ -35,10 +33,6 @@ enum Task {
     Bench(bench::Options),
     /// Build a .deb and a tarball of static binaries into target/packages
     Package(package::Options),
-    /// Count what a serving shim does, for the compiler to make that fast in the packaged binary
-    Profile,
-    /// Record which functions a serving shim runs, for the packaged binary to keep together
-    Layout,
 }
 
 fn main() -> Result<()> {
@@ -51,7 +45,5 @@ fn main() -> Result<()> {
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),
-        Task::Profile => profile::run(),
-        Task::Layout => layout::run(),
     }
 }

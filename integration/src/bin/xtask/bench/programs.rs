@@ -12,7 +12,7 @@ pub(super) fn output_dir() -> PathBuf {
     workspace::target_dir().join("bench")
 }
 
-/// Puts `bench` and `grpc-proxy` into the output folder.
+/// Puts `bench` and `grpc-proxy` into the output directory.
 pub(super) fn build() -> Result<()> {
     fs::create_dir_all(output_dir())?;
     let mut go = go::command()?;
@@ -43,9 +43,9 @@ pub(super) fn rivals() -> Result<Rivals> {
         apt::unpack(apt::BASE_SUITE, &packages, dir)
     })
     .context("cannot get socat, HAProxy and nginx")?;
-    // One folder in each is named for the architecture.
+    // One directory in each is named for the architecture.
     let parents = ["lib", "usr/lib"].map(|dir| fs::read_dir(root.join(dir)));
-    let folders = parents.into_iter().flatten().flatten().flatten();
+    let directories = parents.into_iter().flatten().flatten().flatten();
     Ok(Rivals {
         programs: [
             root.join("usr/bin/socat"),
@@ -53,6 +53,6 @@ pub(super) fn rivals() -> Result<Rivals> {
             root.join("usr/sbin/nginx"),
             output_dir().join("grpc-proxy"),
         ],
-        libraries: folders.map(|entry| entry.path()).collect(),
+        libraries: directories.map(|entry| entry.path()).collect(),
     })
 }

@@ -52,7 +52,7 @@ impl Figure {
 
 impl Samples {
     /// Nothing, if the part that makes them did not run.
-    pub(super) fn rounds(&self, name: &str) -> impl DoubleEndedIterator<Item = f64> + use<'_> {
+    pub(super) fn rounds(&self, name: &str) -> impl Iterator<Item = f64> + use<'_> {
         self.0.get(name).into_iter().flatten().copied()
     }
 
@@ -69,8 +69,10 @@ impl Samples {
         Figure::of(self.rounds(name).zip(self.rounds(base)).map(|(a, b)| a - b))
     }
 
-    pub(super) fn ratio(&self, name: &str, base: &str) -> Option<Figure> {
-        Figure::of(self.rounds(name).zip(self.rounds(base)).map(|(a, b)| a / b))
+    /// Also round by round.
+    pub(super) fn ratios(&self, name: &str, base: &str) -> Vec<f64> {
+        let pairs = self.rounds(name).zip(self.rounds(base));
+        pairs.map(|(a, b)| a / b).collect()
     }
 
     /// What a route adds to the direct call's `measure`.
