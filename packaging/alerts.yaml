@@ -8,7 +8,7 @@ groups:
     for: 2m
     labels: {severity: critical}
     annotations:
-      summary: The node agent does not call cri-shim, so new pods get no edits
+      summary: The kubelet does not call cri-shim, so new pods get no edits
       description: Run `cri-shim doctor` on {{ $labels.instance }}.
   - alert: CriShimDown
     expr: up{job="cri-shim"} == 0

@@ -4,8 +4,8 @@ use std::error::Error;
 use std::hint::black_box;
 use std::time::Instant;
 
+use cri_shim_agent::cpu::CpuSet;
 use cri_shim_agent::cpu::{Place, Rules, Topology};
-use cri_shim_oci::CpuSet;
 
 const ROUNDS: usize = 2000;
 

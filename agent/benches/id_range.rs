@@ -4,14 +4,14 @@ use std::error::Error;
 use std::hint::black_box;
 use std::time::Instant;
 
-use cri_shim_agent::id_range::{Book, Claim, Demand, Source, subordinate_ids};
+use cri_shim_agent::userns::id_range::{Claim, Demand, RangeAllocator, Source, subordinate_ids};
 
 const PODS: usize = 1000;
 const ROUNDS: usize = 2000;
 
 fn main() -> Result<(), Box<dyn Error>> {
     let pool = "1048576:131072000".parse()?;
-    let mut book = Book::default();
+    let mut book = RangeAllocator::default();
     let mut times = Vec::new();
     for index in 0..PODS + ROUNDS {
         let pod = format!("tenant/web/00000000-0000-4000-8000-{index:012}");

@@ -1,9 +1,13 @@
 //! Exclusive CPUs, chosen as the kubelet's static policy chooses them.
 
+mod assignments;
+mod cpus;
+mod set;
 mod topology;
 
-use cri_shim_oci::CpuSet;
-
+pub use self::assignments::{Assignments, CpuRequest};
+pub use self::cpus::{CpuRole, Cpus, whole_cpus};
+pub use self::set::{CpuListError, CpuSet};
 pub use self::topology::{Place, Topology};
 
 #[derive(Clone, Debug, Default)]

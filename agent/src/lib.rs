@@ -1,13 +1,19 @@
-//! Node-agent decisions, as functions of facts and time. Only [`plugins`] and the watch in
-//! [`pods`] do I/O.
+//! The node agent's decisions: facts and time go in, and a part of a plan or a refusal comes out.
+//!
+//! Nothing here does I/O or is async. Enforcing, audit mode and `explain` all run this same code.
 
+pub mod annotations;
 pub mod cpu;
-pub mod host_paths;
-pub mod id_range;
-pub mod plugins;
+pub mod devices;
+pub mod drift;
+pub mod gc;
 pub mod pods;
 pub mod pull;
 pub mod qos;
 pub mod quantity;
-pub mod retention;
+mod refusal;
 pub mod swap;
+pub mod text;
+pub mod userns;
+
+pub use refusal::Refusal;

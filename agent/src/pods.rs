@@ -1,10 +1,7 @@
 //! What only a pod's manifest tells: requests, priority and the kinds of its containers.
 
-mod failure;
 pub mod manifest;
-mod watch;
 
-pub use self::watch::PodWatch;
 use crate::qos::Qos;
 
 #[derive(Clone, Debug, PartialEq, Eq)]

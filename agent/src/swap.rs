@@ -1,6 +1,13 @@
 //! How much swap a container gets.
 
-use cri_shim_oci::plan::{Swap, SwapControl, SwapFacts, SwapSource};
+mod limit;
+mod sent;
+
+pub use self::limit::{SWAP_MAX, Swap, SwapControl, SwapFacts, SwapSource};
+pub use self::sent::Sent;
+
+pub const MEMORY_REQUEST_ANNOTATION: &str = "cri-shim/memory-request";
+pub const SWAP_MAX_ANNOTATION: &str = "cri-shim/swap-max";
 
 /// The node's capacity, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

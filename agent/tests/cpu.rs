@@ -1,11 +1,11 @@
 //! The allocator against cases worked out from the kubelet's rules, and on random machines.
 #![cfg(test)]
 
+use cri_shim_agent::cpu::CpuSet;
 use cri_shim_agent::cpu::{Place, Rules, Shortage, Topology, pack};
 use cri_shim_agent::pods::{ContainerFacts, PodFacts, Role};
 use cri_shim_agent::qos::Qos;
 use cri_shim_agent::quantity::parse_millis;
-use cri_shim_oci::CpuSet;
 
 fn set(list: &str) -> CpuSet {
     list.parse().unwrap()

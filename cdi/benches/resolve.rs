@@ -1,6 +1,6 @@
 //! Times one request among 1,000 spec files.
 //!
-//! `cargo bench -p cri-shim-cdi -- [DIR DEVICE]` loads a further folder, and asks for that device.
+//! `cargo bench -p cri-shim-cdi -- [DIR DEVICE]` loads a further directory, and asks for that device.
 
 use std::error::Error;
 use std::time::{Duration, Instant};

@@ -21,7 +21,7 @@ pub struct Contents {
 }
 
 impl Contents {
-    /// Lays them out in a temporary folder under `scratch`.
+    /// Lays them out in a temporary directory under `scratch`.
     pub fn of(bin_dir: &Path, scratch: &Path) -> Result<Self> {
         let mut contents = Self {
             stage: tempfile::tempdir_in(scratch)?,
@@ -41,6 +41,7 @@ impl Contents {
         let docs = prefix.join("share/doc/cri-shim");
         for name in [
             "README.md",
+            "CHANGELOG.md",
             "LICENSE",
             "docs",
             "packaging/config.toml",
@@ -130,12 +131,12 @@ pub fn checksums(out: &Path, files: &[PathBuf]) -> Result<PathBuf> {
 
 /// Into `stage`, for programs that will be under `prefix`.
 fn write_units(stage: &Path, prefix: &str) -> Result<()> {
-    let folder = stage.join("lib/systemd/system");
-    fs::create_dir_all(&folder)?;
+    let directory = stage.join("lib/systemd/system");
+    fs::create_dir_all(&directory)?;
     for unit in ["cri-shim.socket", "cri-shim.service"] {
         let text = fs::read_to_string(workspace::root().join("packaging").join(unit))?;
         let text = text.replace("/usr/bin/cri-shim", &format!("{prefix}/bin/cri-shim"));
-        fs::write(folder.join(unit), text)?;
+        fs::write(directory.join(unit), text)?;
     }
     Ok(())
 }
@@ -149,9 +150,12 @@ fn epoch() -> String {
     epoch.unwrap_or("1".into())
 }
 
-fn copy(source: &Path, folder: &Path) -> Result<()> {
-    fs::create_dir_all(folder)?;
-    let copied = Command::new("cp").arg("-RL").args([source, folder]).read();
+fn copy(source: &Path, directory: &Path) -> Result<()> {
+    fs::create_dir_all(directory)?;
+    let copied = Command::new("cp")
+        .arg("-RL")
+        .args([source, directory])
+        .read();
     (copied.map(drop)).with_context(|| format!("cannot pack {}", source.display()))
 }
 

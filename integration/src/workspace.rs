@@ -8,8 +8,11 @@ use anyhow::{Result, ensure};
 
 use crate::process::Run;
 
-/// Names a folder with `cri-shim` and `cri-shim-oci` to test instead of the debug build.
+/// Names a directory with `cri-shim` and `cri-shim-oci` to test instead of the debug build.
 pub const BIN_DIR_VARIABLE: &str = "CRI_SHIM_BIN_DIR";
+
+/// Names a directory with the programs of the release that the `upgrade::` tests begin with.
+pub const OLD_RELEASE_VARIABLE: &str = "CRI_SHIM_OLD_RELEASE";
 
 /// The top of the source tree.
 pub fn root() -> &'static Path {
@@ -17,7 +20,7 @@ pub fn root() -> &'static Path {
     package.parent().unwrap_or(package)
 }
 
-/// Cargo's output folder.
+/// Cargo's output directory.
 pub fn target_dir() -> PathBuf {
     root().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }

@@ -11,8 +11,8 @@ use cgroups_rs::fs::hierarchies::{V1, V2, is_cgroup2_unified_mode};
 use cgroups_rs::fs::{Controllers, Hierarchy};
 use cgroups_rs::systemd::utils::expand_slice;
 
-use crate::CpuSet;
-use crate::plan::{SWAP_MAX, SwapControl};
+use cri_shim_agent::cpu::CpuSet;
+use cri_shim_agent::swap::{SWAP_MAX, SwapControl};
 
 const V1_USUAL_PARENT: &str = "/sys/fs/cgroup";
 const V1_CPUS: &str = "cpuset.effective_cpus";

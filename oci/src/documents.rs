@@ -1,212 +1,41 @@
 //! Applies a plan to the three documents that an OCI runtime is handed.
-//!
-//! Each function is idempotent, and leaves alone what the runtime or the request already provides.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use serde_json::Value;
 
-use oci_spec::runtime::{LinuxIdMapping, LinuxIdMappingBuilder};
-use serde_json::{Value, json};
+use crate::Plan;
+use crate::json::{Malformed, array_at};
+use crate::plan::{TRIPWIRE, Target};
 
-use crate::json::{Malformed, array_at, object_at};
-use crate::plan::{
-    CpuRole, Cpus, IdMapping, IdSpan, SWAP_MAX, SwapControl, TRIPWIRE, UserNamespace,
-};
-use crate::{CpuSet, OciRuntime, Plan, RuntimeId, cdi_edits};
-
-/// Files that containerd binds into every container. Its 2.x maps them; 1.7 does not.
-const SANDBOX_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
-
-/// Whether this `config.json` puts its container into a user namespace of these ids.
-pub fn has_user_namespace(config: &Value, mapping: &IdMapping) -> bool {
-    let linux = &config["linux"];
-    let mut namespaces = linux["namespaces"].as_array().into_iter().flatten();
-    let Some(user) = namespaces.find(|namespace| namespace["type"] == "user") else {
-        return false;
-    };
-    let agrees = |key: &str, spans| match &linux[key] {
-        // One that is joined has its ids already.
-        Value::Null => user["path"].is_string(),
-        stated => *stated == json!(oci_mappings(spans)),
-    };
-    agrees("uidMappings", &mapping.uids) && agrees("gidMappings", &mapping.gids)
-}
-
-/// Edits `config.json`.
 pub(crate) fn edit_config(
     config: &mut Value,
     plan: &Plan,
-    id: &RuntimeId,
-    oci_runtime: Option<OciRuntime>,
+    target: &Target<'_>,
 ) -> Result<(), Malformed> {
     if plan.needs_wrapper() {
         array_at(config, &["mounts"])?.retain(|mount| mount["destination"] != TRIPWIRE);
     }
-    if let Some(user_namespace) = plan.wrapper_mounts() {
-        map_mounts(config, user_namespace, id)?;
-    }
-    if let Some(user_namespace) = plan
-        .user_namespace
-        .as_ref()
-        .filter(|n| n.unmaps_image_volumes)
-    {
-        unmap_image_volumes(config, &user_namespace.mapping, id)?;
-    }
-    if let Some(edits) = plan.wrapper_devices() {
-        cdi_edits::apply(config, edits, oci_runtime)?;
-    }
-    limit_swap(config, &["linux", "resources"], plan)?;
-    if let Some(cpus) = plan.imposed_cpus() {
-        let cpu = object_at(config, &["linux", "resources", "cpu"])?;
-        let kept = unreserved(cpu.get("cpus"), cpus)?;
-        let kept = kept.as_ref().unwrap_or(&cpus.allowed);
-        cpu.insert("cpus".into(), kept.to_string().into());
-    }
-    Ok(())
+    plan.applied()
+        .rev()
+        .try_for_each(|part| part.edit_config(config, target))
 }
 
-/// Edits the resources of an `update`, in which containerd resends its own, older copy.
 pub(crate) fn edit_update(resources: &mut Value, plan: &Plan) -> Result<(), Malformed> {
-    if plan.wrapper_devices().is_some() {
-        // crun would replace the device rules with this list, which lacks ours.
-        object_at(resources, &[])?.remove("devices");
-    }
-    limit_swap(resources, &[], plan)?;
-    if let Some(cpus) = plan.imposed_cpus()
-        && let Some(sent) = resources.pointer_mut("/cpu/cpus")
-        && let Some(kept) = unreserved(Some(sent), cpus)?
-    {
-        *sent = kept.to_string().into();
-    }
-    Ok(())
+    plan.applied()
+        .rev()
+        .try_for_each(|part| part.edit_update(resources))
 }
 
-/// Edits the process of an `exec`, which the runtime derives from its copy of the spec.
 pub(crate) fn edit_process(process: &mut Value, plan: &Plan) -> Result<(), Malformed> {
-    match plan.wrapper_devices() {
-        Some(edits) => cdi_edits::apply_to_process(process, edits),
-        None => Ok(()),
-    }
-}
-
-fn limit_swap(document: &mut Value, resources: &[&str], plan: &Plan) -> Result<(), Malformed> {
-    let Some(swap) = plan.held_swap() else {
-        return Ok(());
-    };
-    let is_ours = plan.imposed_swap().is_some() || swap.is_at_ceiling();
-    let memory = object_at(document, resources)?.get_mut("memory");
-    let memory = memory.and_then(Value::as_object_mut);
-    if swap.control != SwapControl::V2 {
-        if let Some(memory) = memory.filter(|_| is_ours)
-            && let Some(limit) = memory.get("limit").and_then(Value::as_u64)
-            && limit > 0
-        {
-            memory.insert("swap".into(), limit.into());
-        }
-        return Ok(());
-    }
-    // `unified` alone: given `memory.swap` too, systemd would restore that one at a reload.
-    if let Some(memory) = memory {
-        memory.remove("swap");
-    }
-    let unified = object_at(document, &[resources, &["unified"]].concat())?;
-    if is_ours || !unified.contains_key(SWAP_MAX) {
-        unified.insert(SWAP_MAX.into(), swap.text().into());
-    }
-    Ok(())
-}
-
-/// What is left of the document's own set, which an NRI plugin may have chosen after the agent.
-fn unreserved(sent: Option<&Value>, cpus: &Cpus) -> Result<Option<CpuSet>, Malformed> {
-    if cpus.role != CpuRole::Agent {
-        return Ok(Some(cpus.allowed.clone()));
-    }
-    let Some(sent) = sent.filter(|sent| !sent.is_null()) else {
-        return Ok(None);
-    };
-    let sent: Option<CpuSet> = sent.as_str().and_then(|list| list.parse().ok());
-    let sent = sent.ok_or_else(|| Malformed::new(&["cpu", "cpus"], "a list of CPUs"))?;
-    Ok(Some(sent.without(&cpus.barred())).filter(|kept| !kept.is_empty()))
-}
-
-fn map_mounts(config: &mut Value, plan: &UserNamespace, id: &RuntimeId) -> Result<(), Malformed> {
-    for mount in array_at(config, &["mounts"])? {
-        let Value::Object(mount) = mount else {
-            return Err(Malformed::new(&["mounts"], "a list of objects"));
-        };
-        let text = |key| mount.get(key).and_then(Value::as_str).unwrap_or_default();
-        let destination = Path::new(text("destination"));
-        if plan
-            .unmapped
-            .iter()
-            .any(|path| destination == Path::new(path))
-        {
-            continue;
-        }
-        let planned = plan
-            .mounts
-            .iter()
-            .find(|m| destination == Path::new(&m.path));
-        let source = text("source");
-        let made_by_runtime = SANDBOX_FILES.iter().any(|f| destination == Path::new(f))
-            || (is_image_volume(source, id) && !is_shifted(source, &plan.mapping.uids));
-        let mapping = match planned {
-            Some(planned) => &planned.mapping,
-            None if made_by_runtime => &plan.mapping,
-            None => continue,
-        };
-        mount.insert("uidMappings".into(), json!(oci_mappings(&mapping.uids)));
-        mount.insert("gidMappings".into(), json!(oci_mappings(&mapping.gids)));
-    }
-    Ok(())
-}
-
-fn unmap_image_volumes(
-    config: &mut Value,
-    mapping: &IdMapping,
-    id: &RuntimeId,
-) -> Result<(), Malformed> {
-    for mount in array_at(config, &["mounts"])?
-        .iter_mut()
-        .filter_map(Value::as_object_mut)
-    {
-        let source = mount
-            .get("source")
-            .and_then(Value::as_str)
-            .unwrap_or_default();
-        if is_image_volume(source, id) && is_shifted(source, &mapping.uids) {
-            mount.retain(|key, _| key != "uidMappings" && key != "gidMappings");
-        }
-    }
-    Ok(())
-}
-
-fn is_image_volume(source: &str, id: &RuntimeId) -> bool {
-    source.contains(&format!("/containers/{id}/volumes/"))
-}
-
-/// Before 2.1.5, containerd fills an image's volume from a shifted view of the image, owners included.
-/// Mapped on top of that, the files would belong to nobody.
-fn is_shifted(source: &str, uids: &[IdSpan]) -> bool {
-    let holds = |span: &IdSpan, uid| span.host <= uid && u64::from(uid) < span.host_end();
-    let owner = Path::new(source).metadata().map(|file| file.uid());
-    owner.is_ok_and(|uid| uids.iter().any(|span| holds(span, uid)))
-}
-
-fn oci_mappings(spans: &[IdSpan]) -> Vec<LinuxIdMapping> {
-    let mapping = |span: &IdSpan| {
-        LinuxIdMappingBuilder::default()
-            .container_id(span.container)
-            .host_id(span.host)
-            .size(span.count)
-            .build()
-            .expect("every field is set")
-    };
-    spans.iter().map(mapping).collect()
+    plan.applied()
+        .rev()
+        .try_for_each(|part| part.edit_process(process))
 }
 
 #[cfg(test)]
 mod tests {
+    use cri_shim_agent::swap::SWAP_MAX;
+    use serde_json::json;
+
     use super::*;
 
     fn plan(parts: Value) -> Plan {
@@ -218,10 +47,13 @@ mod tests {
     }
 
     fn edited(mut config: Value, plan: &Plan) -> Value {
-        let id = "c1".parse().unwrap();
-        edit_config(&mut config, plan, &id, None).unwrap();
+        let target = Target {
+            id: &"c1".parse().unwrap(),
+            oci_runtime: None,
+        };
+        edit_config(&mut config, plan, &target).unwrap();
         let once = config.clone();
-        edit_config(&mut config, plan, &id, None).unwrap();
+        edit_config(&mut config, plan, &target).unwrap();
         assert_eq!(config, once, "a second pass changed it");
         config
     }

@@ -1,10 +1,10 @@
-//! The root-only folder through which the shim and the wrapper talk.
+//! The root-only directory through which the shim and the wrapper talk.
 //!
 //! | Path | Holds | Written by |
 //! |---|---|---|
 //! | `plans/<token>.json` | a [`Plan`] | the shim, before it forwards the create |
 //! | `bindings/<container id>` | a link to the plan | whoever first knows the id |
-//! | `receipts/<id>.json` | a [`Receipt`] | the wrapper; the shim after its own read-back |
+//! | `receipts/<id>.json` | a [`Receipt`] | the wrapper; the shim after its own verification |
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -13,7 +13,7 @@ use std::{fmt, fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::state_file::{self, Lifetime, StateError, if_present};
+use crate::state_file::{self, Lifetime, StateError, StateFile, if_present};
 use crate::{Plan, Report};
 
 pub const DEFAULT_RUN_DIR: &str = "/run/cri-shim";
@@ -33,7 +33,7 @@ pub struct BadName {
     expected: &'static str,
 }
 
-/// Proof that the wrapper created a sandbox or container, or that a container was read back.
+/// Proof that the wrapper created a sandbox or container, or that a container was verified.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Receipt {
     /// Where the OCI runtime writes the process id.
@@ -43,6 +43,11 @@ pub struct Receipt {
     pub cgroups_path: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub report: Option<Report>,
+}
+
+impl StateFile for Receipt {
+    const VERSION: u32 = 1;
+    const LIFETIME: Lifetime = Lifetime::UntilReboot;
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -65,20 +70,20 @@ impl RunDir {
         &self.0
     }
 
-    fn folders(&self) -> [PathBuf; 3] {
+    fn directories(&self) -> [PathBuf; 3] {
         ["plans", "bindings", "receipts"].map(|name| self.0.join(name))
     }
 
-    /// Makes the folders. Only the shim does, so a wrapper without a shim leaves nothing behind.
+    /// Makes the directories. Only the shim does, so a wrapper without a shim leaves nothing behind.
     pub fn prepare(&self) -> Result<(), StateError> {
-        self.folders()
+        self.directories()
             .iter()
             .try_for_each(|dir| state_file::create_dir(dir))
     }
 
     /// Every file. Each one's stem is the token or id that it belongs to.
     pub fn files(&self) -> Result<Vec<PathBuf>, StateError> {
-        let [plans, bindings, receipts] = self.folders().map(|dir| state_file::list(&dir));
+        let [plans, bindings, receipts] = self.directories().map(|dir| state_file::list(&dir));
         Ok([plans?, bindings?, receipts?].concat())
     }
 
@@ -106,7 +111,7 @@ impl RunDir {
     }
 
     pub fn write_plan(&self, token: PlanToken, plan: &Plan) -> Result<(), StateError> {
-        plan.write(&self.plan_path(token))
+        state_file::write(&self.plan_path(token), plan)
     }
 
     pub fn plan(&self, token: PlanToken) -> Result<Plan, PlanError> {
@@ -135,14 +140,14 @@ impl RunDir {
             stem.parse().map_err(io::Error::other)
         });
         match if_present(token) {
-            // A file in place of one of our folders: then nothing can have been bound.
+            // A file in place of one of our directories: then nothing can have been bound.
             Err(error) if error.kind() == io::ErrorKind::NotADirectory => Ok(None),
             other => other.map_err(StateError::io("read", &link)),
         }
     }
 
     pub fn write_receipt(&self, id: &RuntimeId, receipt: &Receipt) -> Result<(), StateError> {
-        state_file::write(&self.receipt_path(id), receipt, Lifetime::UntilReboot)
+        state_file::write(&self.receipt_path(id), receipt)
     }
 
     pub fn receipt(&self, id: &RuntimeId) -> Result<Option<Receipt>, StateError> {
@@ -213,7 +218,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn no_name_can_leave_its_folder() {
+    fn no_name_can_leave_its_directory() {
         for text in ["", ".", "..", "../x", "a/b", "a\0", "a\n"] {
             assert!(text.parse::<RuntimeId>().is_err(), "{text:?}");
             assert!(text.parse::<PlanToken>().is_err(), "{text:?}");

@@ -8,7 +8,6 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-const VERSION: u32 = 1;
 /// Begins the name of a file that is being written.
 const UNFINISHED: &str = ".unfinished-";
 
@@ -69,6 +68,18 @@ pub enum Lifetime {
     Permanent,
 }
 
+/// A kind of file. Each has a format version of its own.
+pub trait StateFile: Serialize + DeserializeOwned {
+    /// The newest that is read. Raise it when an older release would misread the file.
+    const VERSION: u32;
+    const LIFETIME: Lifetime;
+
+    /// The one that this content is written as.
+    fn version(&self) -> u32 {
+        Self::VERSION
+    }
+}
+
 /// Turns "no such file" into `None`.
 pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
@@ -78,8 +89,8 @@ pub(crate) fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 /// Reads a file; `None` if there is none.
-pub fn read<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, StateError> {
-    read_up_to(VERSION, path)
+pub fn read<T: StateFile>(path: &Path) -> Result<Option<T>, StateError> {
+    read_up_to(T::VERSION, path)
 }
 
 pub(crate) fn read_up_to<T: DeserializeOwned>(
@@ -95,7 +106,7 @@ pub(crate) fn read_up_to<T: DeserializeOwned>(
     };
     // The version alone first: another version's content may not parse.
     let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
-    if !(VERSION..=newest).contains(&header.version) {
+    if !(1..=newest).contains(&header.version) {
         return Err(StateError::OtherVersion {
             path: path.to_owned(),
             found: header.version,
@@ -107,16 +118,8 @@ pub(crate) fn read_up_to<T: DeserializeOwned>(
 }
 
 /// Writes a root-only file beside `path` and renames it into place.
-pub fn write<T: Serialize>(path: &Path, content: &T, lifetime: Lifetime) -> Result<(), StateError> {
-    write_as(VERSION, path, content, lifetime)
-}
-
-pub(crate) fn write_as<T: Serialize>(
-    version: u32,
-    path: &Path,
-    content: &T,
-    lifetime: Lifetime,
-) -> Result<(), StateError> {
+pub fn write<T: StateFile>(path: &Path, content: &T) -> Result<(), StateError> {
+    let (version, lifetime) = (content.version(), T::LIFETIME);
     let write = || -> io::Result<()> {
         let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
         let versioned = Versioned { version, content };
@@ -145,7 +148,7 @@ pub fn remove(path: &Path) -> Result<(), StateError> {
     Ok(())
 }
 
-/// The paths in a folder; none if there is no folder.
+/// The paths in a directory; none if there is no directory.
 pub fn list(dir: &Path) -> Result<Vec<PathBuf>, StateError> {
     entries(dir.into())?.collect()
 }
@@ -157,7 +160,7 @@ fn entries(dir: PathBuf) -> Result<impl Iterator<Item = Result<PathBuf, StateErr
     Ok(paths.map(move |path| path.map_err(StateError::io("list", &dir))))
 }
 
-/// Removes what writers that were killed over `age` ago left in `dir` and its subfolders.
+/// Removes what writers that were killed over `age` ago left in `dir` and its subdirectories.
 pub fn remove_unfinished(dir: &Path, age: Duration) -> Result<(), StateError> {
     let is_abandoned = |path: &PathBuf| {
         let name = path.file_name().unwrap_or_default().as_encoded_bytes();
@@ -170,7 +173,7 @@ pub fn remove_unfinished(dir: &Path, age: Duration) -> Result<(), StateError> {
     abandoned.try_for_each(|path| remove(&path))
 }
 
-/// Makes a root-only folder, with its parents.
+/// Makes a root-only directory, with its parents.
 pub fn create_dir(dir: &Path) -> Result<(), StateError> {
     use std::os::unix::fs::DirBuilderExt;
     let created = fs::DirBuilder::new()
@@ -189,6 +192,11 @@ mod tests {
 
     type Content = BTreeMap<String, u64>;
 
+    impl StateFile for Content {
+        const VERSION: u32 = 1;
+        const LIFETIME: Lifetime = Lifetime::Permanent;
+    }
+
     #[test]
     fn a_file_is_private_versioned_and_reads_back() {
         let dir = tempfile::tempdir().unwrap();
@@ -196,7 +204,7 @@ mod tests {
         assert_eq!(read::<Content>(&path).unwrap(), None);
 
         let content = Content::from([("n".into(), u64::MAX)]);
-        write(&path, &content, Lifetime::Permanent).unwrap();
+        write(&path, &content).unwrap();
         assert_eq!(read(&path).unwrap(), Some(content));
         assert!(
             fs::read_to_string(&path)

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
-use crate::holds::lock;
+use crate::sync::lock;
 
 const RUNTIME: &str = "the runtime";
 
@@ -19,8 +19,8 @@ static CALLS: Mutex<Calls> = Mutex::new(Calls {
 });
 
 tokio::task_local! {
-    /// The key of the call that this task works on.
-    static CURRENT: usize;
+    /// The call that this task works on.
+    static CURRENT: Call;
 }
 
 struct Calls {
@@ -77,15 +77,8 @@ impl Call {
     }
 
     /// Within `work`, the functions of this module are about this call.
-    pub(crate) async fn scope<F: Future>(self, work: F) -> F::Output {
-        let mut work = pin!(work);
-        let marked = poll_fn(|context| {
-            with_current(|entry| entry.is_on_a_thread = true);
-            let polled = work.as_mut().poll(context);
-            with_current(|entry| entry.is_on_a_thread = false);
-            polled
-        });
-        CURRENT.scope(self.0.0, marked).await
+    pub(crate) fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+        CURRENT.scope(self.clone(), work)
     }
 
     /// The time so far, and the runtime's part of it if the request was forwarded.
@@ -103,8 +96,22 @@ impl Drop for Key {
 
 /// `None` outside of a call, as in the background.
 fn with_current<T>(work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
-    let key = CURRENT.try_with(|key| *key).ok()?;
+    let key = CURRENT.try_with(|call| call.0.0).ok()?;
     lock(&CALLS).in_flight.get_mut(key).map(work)
+}
+
+/// Lets `work`, which is to run on another thread, be about the current call.
+pub(crate) fn on_a_thread<F: Future>(work: F) -> impl Future<Output = F::Output> {
+    CURRENT.get().scope(async move {
+        let mut work = pin!(work);
+        poll_fn(|context| {
+            with_current(|entry| entry.is_on_a_thread = true);
+            let polled = work.as_mut().poll(context);
+            with_current(|entry| entry.is_on_a_thread = false);
+            polled
+        })
+        .await
+    })
 }
 
 pub(crate) fn method() -> &'static str {

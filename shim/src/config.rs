@@ -11,7 +11,8 @@ mod userns;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use cri_shim_oci::{CpuSet, DEFAULT_RUN_DIR};
+use cri_shim_agent::cpu::CpuSet;
+use cri_shim_oci::DEFAULT_RUN_DIR;
 use serde::Deserialize;
 
 pub(crate) use self::endpoint::Endpoint;
@@ -42,6 +43,8 @@ pub(crate) struct Config {
     pub(crate) swap: Swap,
     pub(crate) cpu: Cpu,
     pub(crate) pulls: Pulls,
+    #[serde(skip)]
+    pub(crate) enforces_audited: bool,
 }
 
 impl Default for Config {
@@ -63,6 +66,7 @@ impl Default for Config {
             swap: Swap::default(),
             cpu: Cpu::default(),
             pulls: Pulls::default(),
+            enforces_audited: false,
         }
     }
 }
@@ -183,42 +187,22 @@ struct Fault {
 impl Config {
     /// A feature's mode, given what its own section sets.
     pub(crate) fn mode_of(&self, section: Option<Mode>) -> Mode {
-        section.unwrap_or(self.mode)
+        match section.unwrap_or(self.mode) {
+            Mode::Audit if self.enforces_audited => Mode::Enforce,
+            mode => mode,
+        }
     }
 
     pub(crate) fn assigns_cpus(&self) -> bool {
         self.cpu.policy == CpuPolicy::Static && self.mode_of(self.cpu.mode) == Mode::Enforce
     }
 
-    /// The modes of the edits that are made to pods and containers.
-    pub(crate) fn edit_modes(&self) -> [Mode; 4] {
-        [
-            self.cdi.mode,
-            self.userns.mode,
-            self.swap.mode,
-            self.cpu.mode,
-        ]
-        .map(|mode| self.mode_of(mode))
-    }
-
-    pub(crate) fn is_off(&self) -> bool {
-        self.edit_modes() == [Mode::Off; 4]
-    }
-
     /// The same configuration with all that is audited enforced.
     pub(crate) fn as_enforced(&self) -> Self {
-        let mut config = self.clone();
-        for mode in [
-            &mut config.cdi.mode,
-            &mut config.userns.mode,
-            &mut config.swap.mode,
-            &mut config.cpu.mode,
-        ] {
-            if self.mode_of(*mode) == Mode::Audit {
-                *mode = Some(Mode::Enforce);
-            }
+        Self {
+            enforces_audited: true,
+            ..self.clone()
         }
-        config
     }
 
     /// Whether it restricts pods in a way that the defaults do not.

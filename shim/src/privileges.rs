@@ -2,8 +2,8 @@
 
 use caps::{CapSet, Capability, CapsHashSet};
 
-/// The read-back opens `/proc/<pid>/root` of other users' processes, and walks their files.
-/// `DAC_OVERRIDE` reaches sockets and folders of another owner.
+/// Verification opens `/proc/<pid>/root` of other users' processes, and walks their files.
+/// `DAC_OVERRIDE` reaches sockets and directories of another owner.
 const FOR_PROXY: [Capability; 3] = [
     Capability::CAP_DAC_OVERRIDE,
     Capability::CAP_DAC_READ_SEARCH,

@@ -8,21 +8,21 @@ mod socket;
 mod unary;
 mod upstream;
 
-use std::sync::Arc;
-
 use http::HeaderName;
 use tonic::Status;
 use tonic::body::Body;
+use tower::util::BoxCloneSyncService;
 
 pub(crate) use self::authority::AuthorityFix;
 pub(crate) use self::listeners::Listeners;
 pub(crate) use self::server::serve;
 pub(crate) use self::unary::{Reply, UnaryCall};
 pub(crate) use self::upstream::{USUAL_SOCKETS, Upstream};
-use crate::calls::Shim;
 
 pub(crate) type Request = http::Request<Body>;
 pub(crate) type Response = http::Response<Body>;
+/// What answers calls.
+pub(crate) type Route = BoxCloneSyncService<Request, Response, Status>;
 
 /// A gRPC message is preceded by a compression flag and its length.
 pub(crate) const PREFIX: usize = 5;
@@ -35,20 +35,3 @@ const STREAM_WINDOW: u32 = 1 << 20;
 const CONNECTION_WINDOW: u32 = (1 << 31) - 1;
 /// grpc-go's limit. Error texts travel in headers, and percent-encoding can triple them.
 const HEADER_LIMIT: u32 = 16 << 20;
-
-/// What answers the calls.
-#[derive(Clone)]
-pub(crate) struct Stack {
-    shim: Arc<Shim>,
-    upstream: Upstream,
-}
-
-pub(crate) fn stack(shim: Arc<Shim>, upstream: Upstream) -> Stack {
-    Stack { shim, upstream }
-}
-
-impl Stack {
-    fn route(self, request: Request) -> impl Future<Output = Result<Response, Status>> {
-        self.shim.route(request, self.upstream)
-    }
-}

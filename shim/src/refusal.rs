@@ -10,18 +10,18 @@ use tonic::{Code, Status};
 pub(crate) enum Refusal {
     /// The request is wrong.
     #[error("{0}")]
-    Invalid(String),
+    InvalidArgument(String),
     /// The request is sound, and this node cannot give what it asks.
     #[error("{0}")]
-    Unmet(String),
+    FailedPrecondition(String),
     /// Something that there is a fixed amount of has run out.
     #[error("{0}")]
-    Exhausted(String),
+    ResourceExhausted(String),
     /// The shim's own files or the kernel's cannot be used.
     #[error("{0}")]
-    Broken(String),
+    Internal(String),
     #[error("{0}")]
-    RuntimeDown(String),
+    Unavailable(String),
     /// An error that is already a status, such as the runtime's answer to a look-up.
     #[error("{}", .0.message())]
     Status(#[from] Status),
@@ -30,10 +30,10 @@ pub(crate) enum Refusal {
 impl Refusal {
     /// Says whom the refusal is about: `subject` goes in front, as in "container app".
     pub(crate) fn about(mut self, subject: impl Display) -> Self {
-        if let Self::Invalid(text)
-        | Self::Unmet(text)
-        | Self::Exhausted(text)
-        | Self::Broken(text) = &mut self
+        if let Self::InvalidArgument(text)
+        | Self::FailedPrecondition(text)
+        | Self::ResourceExhausted(text)
+        | Self::Internal(text) = &mut self
         {
             *text = format!("{subject}: {text}");
         }
@@ -44,37 +44,47 @@ impl Refusal {
 impl From<Refusal> for Status {
     fn from(refusal: Refusal) -> Self {
         let code = match refusal {
-            Refusal::Invalid(_) => Code::InvalidArgument,
-            Refusal::Unmet(_) => Code::FailedPrecondition,
-            Refusal::Exhausted(_) => Code::ResourceExhausted,
-            Refusal::Broken(_) => Code::Internal,
-            Refusal::RuntimeDown(_) => Code::Unavailable,
+            Refusal::InvalidArgument(_) => Code::InvalidArgument,
+            Refusal::FailedPrecondition(_) => Code::FailedPrecondition,
+            Refusal::ResourceExhausted(_) => Code::ResourceExhausted,
+            Refusal::Internal(_) => Code::Internal,
+            Refusal::Unavailable(_) => Code::Unavailable,
             Refusal::Status(status) => return status,
         };
         Self::new(code, format!("cri-shim: {refusal}"))
     }
 }
 
+impl From<cri_shim_agent::Refusal> for Refusal {
+    fn from(refusal: cri_shim_agent::Refusal) -> Self {
+        match refusal {
+            cri_shim_agent::Refusal::InvalidArgument(text) => Self::InvalidArgument(text),
+            cri_shim_agent::Refusal::FailedPrecondition(text) => Self::FailedPrecondition(text),
+            cri_shim_agent::Refusal::ResourceExhausted(text) => Self::ResourceExhausted(text),
+        }
+    }
+}
+
 impl From<DecodeError> for Refusal {
     fn from(error: DecodeError) -> Self {
-        Self::Invalid(format!("the request is malformed: {error}"))
+        Self::InvalidArgument(format!("the request is malformed: {error}"))
     }
 }
 
 impl From<StateError> for Refusal {
     fn from(error: StateError) -> Self {
-        Self::Broken(error.to_string())
+        Self::Internal(error.to_string())
     }
 }
 
 impl From<PlanError> for Refusal {
     fn from(error: PlanError) -> Self {
-        Self::Broken(error.to_string())
+        Self::Internal(error.to_string())
     }
 }
 
 impl From<BadName> for Refusal {
     fn from(error: BadName) -> Self {
-        Self::Broken(error.to_string())
+        Self::Internal(error.to_string())
     }
 }

@@ -18,7 +18,7 @@ const PROCESS: &str = r#"{"env": ["A=1"], "user": {"uid": 0}}"#;
 const CONTAINERD_CREATE: &str =
     "--root /r --log DIR/log.json --log-format json create --bundle DIR --pid-file DIR/pid c1";
 
-/// A bundle, a run folder and a link to the wrapper, in one folder that `DIR` stands for.
+/// A bundle, a run directory and a link to the wrapper, in one directory that `DIR` stands for.
 struct Bench(TempDir);
 
 impl Bench {

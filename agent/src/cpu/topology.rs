@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use cri_shim_oci::CpuSet;
+use super::CpuSet;
 
 /// Where one CPU is.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -41,7 +41,7 @@ pub struct Pod {
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
     pub uid: String,
-    pub(super) resource_version: String,
+    pub resource_version: String,
     #[serde(deserialize_with = "or_default")]
     pub annotations: BTreeMap<String, String>,
 }

@@ -1,4 +1,4 @@
-//! Why a request cannot be met, told so that the reader can mend it.
+//! Why a request cannot be met, told so that the reader can repair it.
 //!
 //! The text travels in a gRPC status and ends in a pod's events, so it is one line of bounded size.
 

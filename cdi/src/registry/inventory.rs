@@ -11,7 +11,7 @@ use crate::spec::{Spec, SpecError};
 pub struct Inventory {
     /// Those that resolve, by name.
     pub devices: Vec<DeviceReport>,
-    /// By path, with the folders that cannot be read.
+    /// By path, with the directories that cannot be read.
     pub files: Vec<FileReport>,
 }
 

@@ -170,7 +170,7 @@ fn start_api_server(dir: &Path) -> Result<Daemon> {
     Daemon::spawn_quiet(server.current_dir(dir), dir.join("kube-apiserver.log"))
 }
 
-/// `authority` is relative to the kubeconfig's folder.
+/// `authority` is relative to the kubeconfig's directory.
 fn kubeconfig(host: &str, authority: &str) -> String {
     let server =
         json!({"server": format!("https://{host}:6443"), "certificate-authority": authority});

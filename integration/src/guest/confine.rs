@@ -15,7 +15,7 @@ use nix::unistd::geteuid;
 use crate::process::Run;
 use crate::workspace;
 
-/// Moves the calling thread into a mount namespace of its own, and returns an empty folder in
+/// Moves the calling thread into a mount namespace of its own, and returns an empty directory in
 /// memory that exists only there.
 pub(super) fn private_scratch() -> Result<PathBuf> {
     ensure!(

@@ -25,7 +25,7 @@ const HOOKS: [&str; 3] = [
     r#"--customize-hook=cd "$1" && rm -rf etc/resolv.conf etc/hostname usr/lib/systemd/system-generators"#,
 ];
 
-/// The folder with `root.img`, `vmlinuz` and `initrd.img`. A change of recipe builds a new one.
+/// The directory with `root.img`, `vmlinuz` and `initrd.img`. A change of recipe builds a new one.
 pub(super) fn root_image(scratch: &Path) -> Result<PathBuf> {
     let files = workspace::root().join("integration/guest/image");
     let mut recipe = Sha256::new_with_prefix(PACKAGES).chain_update(HOOKS.concat());
@@ -49,7 +49,7 @@ pub(super) fn root_image(scratch: &Path) -> Result<PathBuf> {
     built.context("cannot build the guest's root image")
 }
 
-/// A folder with QEMU and every library that it needs, laid out as a root file system.
+/// A directory with QEMU and every library that it needs, laid out as a root file system.
 pub(super) fn qemu_tree(scratch: &Path) -> Result<PathBuf> {
     let unpacked = cached(&format!("qemu-{SUITE}"), |dir| {
         let mut mmdebstrap = mmdebstrap(scratch)?;
@@ -105,7 +105,7 @@ fn bootstrap(mut mmdebstrap: Command, root: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Gives a cache folder that root has filled to the owner of the cache, for `cargo clean`.
+/// Gives a cache directory that root has filled to the owner of the cache, for `cargo clean`.
 fn hand_over(dir: &Path) -> Result<()> {
     Command::new("chown")
         .args(["--recursive", "--no-dereference", "--reference"])

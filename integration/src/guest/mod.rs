@@ -1,4 +1,4 @@
-//! The guest node: a virtual machine with systemd, cgroup v2, swap and SMT. See `docs/guest.md`.
+//! The guest node: a virtual machine with systemd, cgroup v2, swap and SMT. See `docs/dev/guest.md`.
 
 mod agent;
 mod cluster;

@@ -94,9 +94,9 @@ impl Guest {
             return Ok(());
         }
         *running = None;
-        let folder = payload::folder(line);
-        let path = format!("/usr/local/{folder}:/usr/local/bin:/usr/sbin:/usr/bin");
-        let settings = format!("LINE={folder}\nPATH={path}\n");
+        let directory = payload::directory(line);
+        let path = format!("/usr/local/{directory}:/usr/local/bin:/usr/sbin:/usr/bin");
+        let settings = format!("LINE={directory}\nPATH={path}\n");
         self.write("/etc/default/containerd", &settings)?;
         self.run(&["systemctl", "restart", "containerd"])?;
         wait::until("containerd to serve CRI", PATIENCE, || {
@@ -125,7 +125,7 @@ impl Guest {
         self.run(&["cat", path])
     }
 
-    /// Creates a file that only root can read, and the folders above it.
+    /// Creates a file that only root can read, and the directories above it.
     pub fn write(&self, path: &str, text: &str) -> Result<()> {
         let install = ["install", "-D", "--mode=0400", "/dev/stdin", path];
         let job = self.machine.agent().start(&install, text)?;
@@ -170,7 +170,7 @@ impl Guest {
         }
     }
 
-    /// A folder outside the guest that vanishes with it.
+    /// A directory outside the guest that vanishes with it.
     pub(super) fn scratch(&self) -> &Path {
         &self.scratch
     }

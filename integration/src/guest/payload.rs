@@ -1,7 +1,7 @@
 //! The disk that is made for each boot: programs, the binaries under test and their .deb, and
 //! configuration.
 //!
-//! The guest mounts it on `/usr/local` and copies its `overlay` folder over `/`.
+//! The guest mounts it on `/usr/local` and copies its `overlay` directory over `/`.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -19,12 +19,12 @@ use crate::workspace;
 /// The releases of containerd on the disk.
 const LINES: [Containerd; 2] = [Containerd::V1_7, Containerd::V2];
 
-/// The name of a release's folder on the disk.
-pub(super) fn folder(line: Containerd) -> String {
+/// The name of a release's directory on the disk.
+pub(super) fn directory(line: Containerd) -> String {
     line.to_string().replace(' ', "-")
 }
 
-/// Other projects' programs, each with its folder on the disk.
+/// Other projects' programs, each with its directory on the disk.
 pub(super) fn programs() -> Result<Vec<(PathBuf, String)>> {
     let mut files = vec![
         (tools::runc()?, "bin".to_owned()),
@@ -36,7 +36,7 @@ pub(super) fn programs() -> Result<Vec<(PathBuf, String)>> {
     }
     for line in LINES {
         for program in ["containerd", "containerd-shim-runc-v2"] {
-            files.push((line.bin_dir()?.join(program), folder(line)));
+            files.push((line.bin_dir()?.join(program), directory(line)));
         }
     }
     // For the container images, and for `ip` outside the guest.
@@ -57,11 +57,14 @@ pub(super) fn build(extra: &[PathBuf], scratch: &Path) -> Result<PathBuf> {
     }
 
     let tree = scratch.join("payload");
-    for (source, folder) in files {
-        let folder = tree.join(folder);
-        fs::create_dir_all(&folder)?;
-        fs::copy(&source, folder.join(source.file_name().unwrap_or_default()))
-            .with_context(|| format!("cannot copy {}", source.display()))?;
+    for (source, directory) in files {
+        let directory = tree.join(directory);
+        fs::create_dir_all(&directory)?;
+        fs::copy(
+            &source,
+            directory.join(source.file_name().unwrap_or_default()),
+        )
+        .with_context(|| format!("cannot copy {}", source.display()))?;
     }
     let overlay = tree.join("overlay");
     let packages = tree.join("packages");

@@ -13,7 +13,7 @@ use crate::wait;
 pub const DRIVER: &str = "gpu.example.com";
 const CLAIMS: &str = "/apis/resource.k8s.io/v1/namespaces/default/resourceclaims";
 
-/// Returns etcd and the API server once claims can be made. `kubeconfig` is in the node's folder.
+/// Returns etcd and the API server once claims can be made. `kubeconfig` is in the node's directory.
 pub fn start(node: &Node) -> Result<[Service; 2]> {
     let server = json!({"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": true});
     let kubeconfig = json!({

@@ -56,7 +56,7 @@ fn config(paths: &RuntimePaths) -> String {
     .map(|path| quoted(path));
     // A test may leave further settings of the CRI plugin here, and restart the runtime.
     let extra = fs::read_to_string(paths.home.join("cri.toml")).unwrap_or_default();
-    // NRI is on once a test has made this folder.
+    // NRI is on once a test has made this directory.
     let no_nri = !paths.home.join("nri").exists();
     let [nri_socket, nri_plugins] =
         ["nri/nri.sock", "nri/plugins"].map(|name| quoted(&paths.home.join(name)));

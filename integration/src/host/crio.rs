@@ -40,7 +40,7 @@ pub(super) fn prepare(paths: &RuntimePaths) -> Result<Vec<PathBuf>> {
 
 fn config(paths: &RuntimePaths, pinns: &Path, other: &Path) -> String {
     let [pinns, other] = [pinns, other].map(quoted);
-    // NRI is on once a test has made this folder.
+    // NRI is on once a test has made this directory.
     let has_nri = paths.home.join("nri").exists();
     let [nri_socket, nri_plugins] =
         ["nri/nri.sock", "nri/plugins"].map(|name| quoted(&paths.home.join(name)));

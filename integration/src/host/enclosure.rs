@@ -1,4 +1,4 @@
-//! A node's folder, cgroup parent and namespaces, and the way into them.
+//! A node's directory, cgroup parent and namespaces, and the way into them.
 
 use std::fs::{File, Permissions};
 use std::io::{BufRead, BufReader};
@@ -31,7 +31,7 @@ impl Enclosure {
         for hidden in keeper::PRIVATE_DIRS {
             ensure!(
                 !workspace::target_dir().starts_with(hidden),
-                "a test node cannot see {hidden}: set CARGO_TARGET_DIR to a folder elsewhere"
+                "a test node cannot see {hidden}: set CARGO_TARGET_DIR to a directory elsewhere"
             );
         }
         // On disk, since tmpfs has id-mapped mounts only from Linux 6.3. Short, for socket paths.

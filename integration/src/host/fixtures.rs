@@ -70,7 +70,7 @@ pub fn hook_log(node: &Node) -> PathBuf {
     node.path("accel/hook.log")
 }
 
-/// A new folder of root's that holds `secret`, with mode 0400.
+/// A new directory of root's that holds `secret`, with mode 0400.
 pub fn volume(node: &Node) -> Result<PathBuf> {
     let dir = node.path(&format!("volume-{}", node.serial()));
     fs::create_dir(&dir)?;

@@ -3,7 +3,7 @@
 //! The test starts the *keeper*, which starts the *init* of a new PID namespace. Init exits when
 //! its standard input closes, which happens however the test ends, and the kernel then kills
 //! every process of the node and drops its mounts and network. The keeper, outside, removes what
-//! remains: the folder and the cgroups. Both are the calling program, started again.
+//! remains: the directory and the cgroups. Both are the calling program, started again.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ use crate::wait;
 const KEEPER: &str = "--node-keeper";
 const INIT: &str = "--node-init";
 
-/// Folders where runtimes write whatever their configuration says. Each node gets empty ones.
+/// Directorys where runtimes write whatever their configuration says. Each node gets empty ones.
 pub(super) const PRIVATE_DIRS: [&str; 2] = ["/run", "/var/lib"];
 
 /// Must be the first call in `main` of a program that starts nodes.
@@ -44,14 +44,14 @@ pub(super) fn command(dir: &Path) -> Command {
     command
 }
 
-/// Each folder that may be the top of a cgroup hierarchy.
+/// Each directory that may be the top of a cgroup hierarchy.
 pub fn hierarchies() -> impl Iterator<Item = PathBuf> {
     let root = Path::new("/sys/fs/cgroup");
     let v1 = fs::read_dir(root).into_iter().flatten().flatten();
     v1.map(|entry| entry.path()).chain([root.to_owned()])
 }
 
-/// The cgroups of the node in `dir`, one for each hierarchy. They share the folder's name.
+/// The cgroups of the node in `dir`, one for each hierarchy. They share the directory's name.
 pub(super) fn cgroups(dir: &Path) -> Vec<PathBuf> {
     let cgroups = hierarchies().filter_map(|hierarchy| Some(hierarchy.join(dir.file_name()?)));
     cgroups.filter(|cgroup| cgroup.is_dir()).collect()

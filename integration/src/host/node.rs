@@ -27,6 +27,8 @@ const STARTUP: Duration = Duration::from_secs(60);
 pub struct Node {
     setup: Setup,
     policy: String,
+    /// Where another release than the one under test is.
+    release: Option<PathBuf>,
     oci_runtime: PathBuf,
     pub(super) crictl: PathBuf,
     serial: AtomicU32,
@@ -61,6 +63,7 @@ impl Node {
         let node = Self {
             setup,
             policy: String::new(),
+            release: None,
             oci_runtime,
             crictl,
             serial: AtomicU32::new(1),
@@ -113,7 +116,7 @@ impl Node {
         self.setup
     }
 
-    /// A path in the node's folder, valid inside and outside the node.
+    /// A path in the node's directory, valid inside and outside the node.
     pub fn path(&self, name: &str) -> PathBuf {
         self.enclosure.dir.join(name)
     }
@@ -147,7 +150,7 @@ impl Node {
         self.enclosure.cgroup_parent()
     }
 
-    /// The folders of that cgroup that exist now.
+    /// The directories of that cgroup that exist now.
     pub fn cgroup_dirs(&self) -> Vec<PathBuf> {
         keeper::cgroups(&self.enclosure.dir)
     }
@@ -234,7 +237,7 @@ impl Node {
         );
         let file = self.path("shim.toml");
         fs::write(&file, config)?;
-        let mut command = self.command(workspace::product("cri-shim")?);
+        let mut command = self.command(self.product("cri-shim")?);
         command.args(["serve", "--config"]).arg(file);
         let log = self.path("shim.log");
         self.shim
@@ -248,6 +251,21 @@ impl Node {
     /// `kill -9`.
     pub fn kill_shim(&self) {
         drop(self.shim.take());
+    }
+
+    fn product(&self, name: &str) -> Result<PathBuf> {
+        self.release
+            .as_ref()
+            .map_or_else(|| workspace::product(name), |dir| Ok(dir.join(name)))
+    }
+
+    /// Puts the shim and the wrapper in `dir` in place, or with `None` those under test.
+    pub fn install_release(&mut self, dir: Option<&Path>) -> Result<()> {
+        self.release = dir.map(Into::into);
+        let link = self.path("handlers/new");
+        symlink(self.product("cri-shim-oci")?, &link)?;
+        fs::rename(link, self.wrapper_link())?;
+        self.set_policy(&self.policy.clone())
     }
 
     /// Restarts the shim with `policy` in its config file: any TOML but the paths and `[cdi]`.

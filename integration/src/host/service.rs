@@ -28,7 +28,7 @@ impl Service {
 }
 
 impl Node {
-    /// Leaves `program` running, in the node's folder.
+    /// Leaves `program` running, in the node's directory.
     pub(super) fn spawn(&self, program: &Path, args: &[&str]) -> Result<Service> {
         let mut command = self.command(program);
         command.args(args).current_dir(self.path(""));
@@ -41,14 +41,14 @@ impl Node {
         Ok(Service { _daemon, log })
     }
 
-    /// Runs `program` to its end, in the node's folder, and returns its output.
+    /// Runs `program` to its end, in the node's directory, and returns its output.
     pub fn run(&self, program: &Path, args: &[&str]) -> Result<String> {
         let mut command = self.command(program);
         command.args(args).current_dir(self.path(""));
         self.enclosure.enter(|| command.read())
     }
 
-    /// Starts the test plugin on the folders `plugins` and `gpu`, and waits until it is hosted.
+    /// Starts the test plugin on the directories `plugins` and `gpu`, and waits until it is hosted.
     pub fn start_device_plugin(&self) -> Result<Service> {
         let [dir, control] = ["plugins", "gpu"].map(|dir| self.path(dir).display().to_string());
         let args = ["-dir", &dir, "-control", &control, "-cdi-dir=cdi"];

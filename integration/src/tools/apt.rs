@@ -53,7 +53,7 @@ fn choose_mirror(targets: &str) -> Option<&str> {
         .map(|(uri, _)| *uri)
 }
 
-/// Unpacks exactly `packages`, without their dependencies, as if `into` were the root folder.
+/// Unpacks exactly `packages`, without their dependencies, as if `into` were the root directory.
 pub fn unpack(suite: &str, packages: &[&str], into: &Path) -> Result<()> {
     let tools = workspace::target_dir().join("tools");
     let name = format!("apt-{suite}");

@@ -1,4 +1,4 @@
-//! The folders under `target/tools`, each filled once.
+//! The directories under `target/tools`, each filled once.
 
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};

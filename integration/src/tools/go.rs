@@ -8,7 +8,7 @@ use anyhow::{Context, Result};
 use super::on_path;
 use crate::workspace;
 
-/// The folder of the Go module.
+/// The directory of the Go module.
 pub fn module_dir() -> PathBuf {
     workspace::root().join("integration/go")
 }

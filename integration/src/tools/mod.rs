@@ -18,4 +18,4 @@ mod utilities;
 pub use cache::cached;
 pub use path::{Version, fitting, on_path};
 pub use runtimes::{Containerd, crio, crun, oci_runtime, runc};
-pub use utilities::{busybox, cni_plugins, crictl, shellcheck};
+pub use utilities::{busybox, cargo_deny, cni_plugins, crictl, shellcheck};

@@ -39,7 +39,7 @@ impl fmt::Display for Version {
     }
 }
 
-/// The first executable called `name` on PATH, or in the `sbin` folders that a user's PATH omits.
+/// The first executable called `name` on PATH, or in the `sbin` directories that a user's PATH omits.
 pub fn on_path(name: &str) -> Option<PathBuf> {
     candidates(name).next()
 }

@@ -29,7 +29,7 @@ pub enum Containerd {
 impl Containerd {
     pub const ALL: [Self; 4] = [Self::V1_6, Self::V1_7, Self::V2_1, Self::V2];
 
-    /// The folder that holds `containerd`, `containerd-shim-runc-v2` and `ctr` of this line.
+    /// The directory that holds `containerd`, `containerd-shim-runc-v2` and `ctr` of this line.
     pub fn bin_dir(self) -> Result<PathBuf> {
         if let Some(dir) = self.installed() {
             return Ok(dir);

@@ -1,11 +1,11 @@
-//! crictl, the CNI plugins, busybox and ShellCheck.
+//! crictl, the CNI plugins, busybox, ShellCheck and cargo-deny.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Version, apt, cached, fitting, go, on_path};
+use super::{Version, apt, cached, conda, fitting, go, on_path};
 use crate::process::Run;
 
 /// The release of cri-tools in `integration/go/go.mod`.
@@ -30,7 +30,7 @@ pub fn crictl() -> Result<PathBuf> {
     Ok(built.with_context(hint)?.join("crictl"))
 }
 
-/// A folder with the `bridge`, `host-local` and `loopback` plugins.
+/// A directory with the `bridge`, `host-local` and `loopback` plugins.
 pub fn cni_plugins() -> Result<PathBuf> {
     let plugins = ["bridge", "host-local", "loopback"];
     for dir in ["/opt/cni/bin", "/usr/lib/cni"].map(Path::new) {
@@ -72,6 +72,16 @@ pub fn shellcheck() -> Result<PathBuf> {
     });
     let hint = "cannot get shellcheck: put it on PATH";
     Ok(unpacked.context(hint)?.join("usr/bin/shellcheck"))
+}
+
+pub fn cargo_deny() -> Result<PathBuf> {
+    if let Some(deny) = on_path("cargo-deny") {
+        return Ok(deny);
+    }
+    let installed = cached("cargo-deny", |dir| conda::install(&["cargo-deny"], dir));
+    Ok(installed
+        .context("cannot get cargo-deny: put it on PATH")?
+        .join("env/bin/cargo-deny"))
 }
 
 #[cfg(test)]

@@ -32,7 +32,11 @@ pub(crate) fn come_and_go(guest: &Guest, handler: Handler) -> Result<()> {
             .whole_cpus(1)
             .watching_cpus_of(shared.pid);
         let owner = start(Qos::Guaranteed, &owner)?;
-        let seen = guest.read(&format!("/proc/{}/root/neighbour", owner.pid))?;
+        let seen = wait::until("the owner's first look", PATIENCE, || {
+            let seen = guest.read(&format!("/proc/{}/root/neighbour", owner.pid))?;
+            ensure!(!seen.is_empty(), "it has written nothing yet");
+            Ok(seen)
+        })?;
         ensure!(seen == "3", "as the owner began, the other had CPUs {seen}");
 
         kill_shim()?;

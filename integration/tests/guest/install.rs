@@ -12,7 +12,7 @@ use crate::{doctor, kubelet, units};
 const INSTALL_PACKAGE: &str = "dpkg --install /usr/local/packages/cri-shim_*.deb";
 const EDITED_FILES: &str = "cd /etc && set -- containerd/config.toml kubernetes/kubelet.yaml \
     crictl.yaml && stat -c '%n %a %U' \"$@\" && cat \"$@\" && find systemd -name 'cri-shim*'";
-const CONFIG: &str = "metrics_address = '127.0.0.1:9746'\n[userns]\npool = '2097152:1048576'\n[cpu]\nreserved = '0-1'\n";
+const CONFIG: &str = "metrics_address = '127.0.0.1:9746'\n[userns]\npool = '2097152:7208960'\n[cpu]\nreserved = '0-1'\n";
 
 struct Scenario<'a> {
     guest: &'a Guest,

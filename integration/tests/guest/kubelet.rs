@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 use crate::limits::{self, MIB, UNRESERVED_CPUS};
 
 /// `[userns] pool` in the guest's `config.toml`.
-pub(crate) const POOL: std::ops::Range<u64> = 1 << 20..2 << 20;
+pub(crate) const POOL: std::ops::Range<u64> = 1 << 20..8 << 20;
 
 /// A cluster starts only with a Ready node. This adds what that node's kubelet talks to.
 pub(crate) fn is_ready_on_the_shim(guest: &Guest, cluster: &Cluster) -> Result<()> {

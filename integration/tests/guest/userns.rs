@@ -154,8 +154,8 @@ impl<'a> Stateful<'a> {
 
     /// The uids that the host sees on files of the local volume.
     fn expect_owners(&self, files: &[&str], uids: &str) -> Result<()> {
-        let folder = format!("--chdir=/srv/{}", self.name);
-        let stat = ["env", &folder, "stat", "--format=%u"];
+        let directory = format!("--chdir=/srv/{}", self.name);
+        let stat = ["env", &directory, "stat", "--format=%u"];
         let found = self.guest.run(&[&stat, files].concat())?;
         ensure!(found == uids, "on the host, {files:?} belong to {found:?}");
         Ok(())

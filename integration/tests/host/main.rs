@@ -19,6 +19,7 @@ mod plugins;
 mod proxy;
 mod pulls;
 mod recovery;
+mod upgrade;
 mod userns;
 
 use std::process::ExitCode;
@@ -56,6 +57,7 @@ fn main() -> ExitCode {
         modes::register,
         doctor::register,
         install::register,
+        upgrade::register,
     ] {
         register(&mut suite);
     }
@@ -79,7 +81,9 @@ impl Suite {
             });
             let no_crio = setup.runtime == Runtime::Crio && tools::crio().is_none();
             let no_crun = setup.crun && !host::crun_can_run();
-            self.0.push(trial.with_ignored_flag(no_crio || no_crun));
+            let no_release = name.starts_with("upgrade::") && upgrade::old_release().is_err();
+            self.0
+                .push(trial.with_ignored_flag(no_crio || no_crun || no_release));
         }
     }
 }

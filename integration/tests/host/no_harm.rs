@@ -52,7 +52,7 @@ fn an_unknown_handler(node: &mut Node) -> Result<()> {
     Ok(())
 }
 
-/// The read-back races with the exit, so one run proves little.
+/// Verification races with the exit, so one run proves little.
 fn a_job_that_exits_at_once(node: &mut Node) -> Result<()> {
     node.set_policy(&fixtures::reserve_first_cpu()?.1)?;
     let shim = node.shim();

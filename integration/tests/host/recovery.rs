@@ -22,7 +22,7 @@ pub(crate) fn register(suite: &mut Suite) {
     suite.add(the_runtime_dies_and_returns, &[v1_7, V2, CRIO]);
     suite.add(the_shim_starts_before_the_runtime, &[v1_7]);
     suite.add(teardown_works_with_garbage_in_every_file, &[v1_7, V2]);
-    suite.add(teardown_works_with_unusable_folders, &[v1_7, V2]);
+    suite.add(teardown_works_with_unusable_directories, &[v1_7, V2]);
 }
 
 fn kill_9_between_create_and_start(node: &mut Node) -> Result<()> {
@@ -81,10 +81,10 @@ fn teardown_works_with_garbage_in_every_file(node: &mut Node) -> Result<()> {
     teardown_works_after(node, scribble)
 }
 
-fn teardown_works_with_unusable_folders(node: &mut Node) -> Result<()> {
+fn teardown_works_with_unusable_directories(node: &mut Node) -> Result<()> {
     teardown_works_after(node, |dir| {
         fs::remove_dir_all(dir)?;
-        Ok(fs::write(dir, "not a folder")?)
+        Ok(fs::write(dir, "not a directory")?)
     })
 }
 

@@ -6,25 +6,24 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Plan;
-use crate::state_file::{self, Lifetime, StateError};
+use super::{Part, Plan};
+use crate::state_file::{self, Lifetime, StateError, StateFile};
 
-impl Plan {
-    pub(crate) fn write(&self, path: &Path) -> Result<(), StateError> {
-        state_file::write_as(self.version(), path, self, Lifetime::UntilReboot)
-    }
+impl StateFile for Plan {
+    const VERSION: u32 = 2;
+    const LIFETIME: Lifetime = Lifetime::UntilReboot;
 
-    /// The first wrapper reads version 1 and skips what it does not know. So a plan is of version
-    /// 2 where that wrapper would get it wrong.
     fn version(&self) -> u32 {
-        match &self.user_namespace {
-            Some(n) if n.unmaps_image_volumes || n.mounts_by_wrapper && !n.unmapped.is_empty() => 2,
-            _ => 1,
+        match self.parts().all(Part::fits_format_1) {
+            true => 1,
+            false => Self::VERSION,
         }
     }
+}
 
+impl Plan {
     pub(crate) fn read(path: &Path) -> Result<Option<Self>, StateError> {
-        let Some(stored) = state_file::read_up_to::<Value>(2, path)? else {
+        let Some(stored) = state_file::read_up_to::<Value>(Self::VERSION, path)? else {
             return Ok(None);
         };
         let damaged = |cause| StateError::Damaged {

@@ -3,24 +3,20 @@
 use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::{self, Seek};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::fchown;
 use std::path::{Path, PathBuf};
 
-use nix::sched::{sched_getaffinity, sched_setaffinity};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::stat::{SFlag, fstat};
-use nix::unistd::Pid;
 use serde::Deserialize;
 use serde_json::Value;
 
 use super::Error;
 use super::command_line::{CommandLine, Verb};
 use crate::json::Malformed;
-use crate::plan::{IdMapping, IdSpan, PLAN_LABEL};
+use crate::plan::{PLAN_LABEL, Target};
+use crate::state_file;
 use crate::{
-    Cgroups, OciRuntime, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId, StateError,
-    Whereabouts, documents,
+    Cgroups, ContainerLocation, OciRuntime, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId,
+    StateError, documents,
 };
 
 /// CRI-O's copy of the container's labels. It creates before the shim learns the id.
@@ -107,14 +103,15 @@ impl Steps<'_> {
         let plan = self.run_dir.plan(token)?;
         unless_optional(self.run_dir.bind(self.id, token), &plan)?;
 
+        let target = Target {
+            id: self.id,
+            oci_runtime: OciRuntime::of(self.runtime),
+        };
         let config = edit_file(&self.config_path(), |config| {
-            documents::edit_config(config, &plan, self.id, OciRuntime::of(self.runtime))
+            documents::edit_config(config, &plan, &target)
         })?;
         require_user_namespace(&config, &plan)?;
-        reset_affinity(&plan);
-        if let Some(user_namespace) = plan.wrapper_mounts() {
-            give_pipes_to_root(&user_namespace.mapping).map_err(Error::Stdio)?;
-        }
+        (plan.applied().try_for_each(|part| part.prepare_to_exec())).map_err(Error::Stdio)?;
         let cgroups_path = config["linux"]["cgroupsPath"].as_str().unwrap_or_default();
         let receipt = Receipt {
             pid_file: self
@@ -141,7 +138,7 @@ impl Steps<'_> {
                 cpus: None,
                 ..plan.clone()
             };
-            let _ = lasting.write(&path);
+            let _ = state_file::write(&path, &lasting);
         }
         let Some(mut receipt) = self.run_dir.receipt(self.id)? else {
             // Created before the wrapper was installed; the shim checks it just after the start.
@@ -151,7 +148,7 @@ impl Steps<'_> {
             .pid_file
             .as_ref()
             .and_then(|file| fs::read_to_string(file).ok());
-        let container = Whereabouts {
+        let container = ContainerLocation {
             id: self.id,
             pid: pid.and_then(|pid| pid.trim().parse().ok()),
             cgroups_path: &receipt.cgroups_path,
@@ -171,14 +168,13 @@ impl Steps<'_> {
             let _ = self.run_dir.write_receipt(self.id, &receipt);
         } else if plan.verifiable && plan.user_namespace.is_some() {
             let isolation = Plan {
-                swap: None,
-                cpus: None,
-                devices: None,
-                ..plan
+                user_namespace: plan.user_namespace,
+                verifiable: true,
+                ..Plan::default()
             };
             let reasons = Report::read(&isolation, &container, &cgroups).unverified;
             if !reasons.is_empty() {
-                let container = isolation.container;
+                let container = plan.container;
                 return Err(Error::Unverified { container, reasons });
             }
         }
@@ -200,10 +196,9 @@ impl Steps<'_> {
     fn exec(&self) -> Result<(), Error> {
         if let (Some(path), Some(plan)) = (&self.line.process, self.plan_if_readable()) {
             edit_file(path, |process| documents::edit_process(process, &plan))?;
-            reset_affinity(&plan);
-            if let Some(user_namespace) = plan.wrapper_mounts() {
+            for part in plan.applied() {
                 // A probe that cannot reopen its output is better than one that cannot run.
-                let _ = give_pipes_to_root(&user_namespace.mapping);
+                let _ = part.prepare_to_exec();
             }
         }
         Ok(())
@@ -234,21 +229,10 @@ impl Steps<'_> {
 /// A CRI-O that has restarted leaves it out of the containers of pods that ran before.
 fn require_user_namespace(config: &Value, plan: &Plan) -> Result<(), Error> {
     match &plan.user_namespace {
-        Some(planned) if !documents::has_user_namespace(config, &planned.mapping) => {
+        Some(planned) if !planned.is_in(config) => {
             Err(Error::LostUserNamespace(plan.container.clone()))
         }
         _ => Ok(()),
-    }
-}
-
-/// Or the container would inherit the daemon's, and use only those of its CPUs that are in it.
-/// The read-back tells if this has failed.
-fn reset_affinity(plan: &Plan) {
-    let own = Pid::from_raw(0);
-    // The first call fails on a machine with more CPUs than the mask holds.
-    if let (Some(_), Ok(mut mask)) = (&plan.cpus, sched_getaffinity(own)) {
-        let filled = (0..nix::sched::CpuSet::count()).try_for_each(|cpu| mask.set(cpu));
-        let _ = filled.and_then(|()| sched_setaffinity(own, &mask));
     }
 }
 
@@ -278,20 +262,4 @@ fn edit_file(
         name: path.display().to_string(),
         cause,
     })
-}
-
-fn give_pipes_to_root(mapping: &IdMapping) -> io::Result<()> {
-    give_pipe_to_root(io::stdin().as_fd(), mapping)?;
-    give_pipe_to_root(io::stdout().as_fd(), mapping)?;
-    give_pipe_to_root(io::stderr().as_fd(), mapping)
-}
-
-/// Our standard streams are the container's. It can reopen `/dev/stdout` only if it owns the pipe.
-fn give_pipe_to_root(stream: BorrowedFd<'_>, mapping: &IdMapping) -> io::Result<()> {
-    let root = |spans: &[IdSpan]| spans.iter().find(|s| s.container == 0).map(|s| s.host);
-    // Anything but a pipe is shared with the host, as /dev/null is.
-    if SFlag::from_bits_truncate(fstat(stream)?.st_mode) & SFlag::S_IFMT == SFlag::S_IFIFO {
-        fchown(stream, root(&mapping.uids), root(&mapping.gids))?;
-    }
-    Ok(())
 }

@@ -8,7 +8,7 @@ use anyhow::{Context, anyhow, bail, ensure};
 use cri_shim_oci::StateError;
 
 use super::{Config, DEFAULT_FILE, Fault, last_good};
-use crate::node::Node;
+use crate::machine::Machine;
 
 /// Hundreds of times a real file; it stops a path such as `/dev/zero` from filling memory.
 const SIZE_LIMIT: u64 = 1 << 20;
@@ -70,7 +70,7 @@ impl ConfigFile {
                     Ok(_) => {}
                 }
             }
-            Node::detect()
+            Machine::detect()
                 .check_cpus(&config.cpu.reserved)
                 .map_err(|refusal| {
                     let (key, message) = ("reserved", refusal.to_string());

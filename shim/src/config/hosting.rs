@@ -1,4 +1,4 @@
-//! The `[hosting]` section, and the folders that it must leave to a kubelet.
+//! The `[hosting]` section, and the directories that it must leave to a kubelet.
 
 use std::path::{Path, PathBuf};
 
@@ -7,7 +7,7 @@ use serde::Deserialize;
 use super::Fault;
 
 const KUBELET_ROOT: &str = "/var/lib/kubelet";
-/// What gives away a kubelet with another root: a file in the folder, or beside it.
+/// What gives away a kubelet with another root: a file in the directory, or beside it.
 const KUBELET_FILES: [&str; 3] = [
     "kubelet_internal_checkpoint",
     "device-plugins/kubelet_internal_checkpoint",
@@ -30,8 +30,8 @@ impl Hosting {
             let fault = match dir {
                 Some(dir) if !dir.is_absolute() => "must be an absolute path",
                 Some(dir) if is_kubelets(dir) => {
-                    "is a kubelet's folder; a kubelet hosts plugins itself, so remove the key \
-                     or name another folder"
+                    "is a kubelet's directory; a kubelet hosts plugins itself, so remove the key \
+                     or name another directory"
                 }
                 Some(_) if self.dra_registry_dir == self.device_plugin_dir => {
                     "must differ from dra_registry_dir"
@@ -59,7 +59,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_kubelets_folder_is_refused_wherever_it_is() {
+    fn a_kubelets_directory_is_refused_wherever_it_is() {
         let verdict = |dir: &Path| {
             let hosting = Hosting {
                 device_plugin_dir: Some(dir.to_owned()),
@@ -71,7 +71,7 @@ mod tests {
         assert_eq!(verdict(dir.path()), Ok(()));
         std::fs::write(dir.path().join(KUBELET_FILES[0]), "").unwrap();
         for dir in [dir.path(), &Path::new(KUBELET_ROOT).join("device-plugins")] {
-            assert!(verdict(dir).unwrap_err().contains("a kubelet's folder"));
+            assert!(verdict(dir).unwrap_err().contains("a kubelet's directory"));
         }
         assert!(
             verdict("plugins".as_ref())

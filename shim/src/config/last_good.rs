@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use cri_shim_oci::StateError;
-use cri_shim_oci::state_file::{self, Lifetime};
+use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use serde::{Deserialize, Serialize};
 
 use super::{Config, DEFAULT_FILE};
@@ -22,6 +22,11 @@ struct Copy {
     /// It never stands in for another file.
     of: PathBuf,
     text: String,
+}
+
+impl StateFile for Copy {
+    const VERSION: u32 = 1;
+    const LIFETIME: Lifetime = Lifetime::Permanent;
 }
 
 fn absolute(file: &Path) -> PathBuf {
@@ -86,7 +91,7 @@ fn write(path: &Path, copy: &Copy) -> Result<(), StateError> {
         Err(error @ StateError::OtherVersion { .. }) => Err(error),
         _ => {
             path.parent().map(state_file::create_dir).transpose()?;
-            state_file::write(path, copy, Lifetime::Permanent)
+            state_file::write(path, copy)
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex};
 
 use super::Config;
-use crate::holds::lock;
+use crate::sync::lock;
 
 #[derive(Clone)]
 pub(crate) struct LiveConfig(Arc<Mutex<State>>);

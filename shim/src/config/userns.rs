@@ -2,15 +2,13 @@
 
 use std::fmt;
 
-use cri_shim_agent::host_paths::HostPaths;
-use cri_shim_agent::id_range::IdRange;
+use cri_shim_agent::userns::host_paths::HostPaths;
+use cri_shim_agent::userns::id_range::IdRange;
+use cri_shim_agent::userns::namespaces::{check_glob, matches_any};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
-use wildmatch::WildMatch;
 
 use super::{Config, Fault, Mode};
-
-const LONGEST_NAMESPACE: usize = 63;
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -42,8 +40,8 @@ fn pool_unless_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<IdRan
 impl Userns {
     /// Whether the pods of this Kubernetes namespace are under the policy.
     pub(crate) fn covers(&self, namespace: &str) -> bool {
-        let any = |globs: &[String]| globs.iter().any(|g| WildMatch::new(g).matches(namespace));
-        any(&self.auto_namespaces) && !any(&self.exempt_namespaces)
+        matches_any(&self.auto_namespaces, namespace)
+            && !matches_any(&self.exempt_namespaces, namespace)
     }
 
     pub(crate) fn is_set(&self) -> bool {
@@ -55,43 +53,11 @@ impl Userns {
             ("auto_namespaces", &self.auto_namespaces),
             ("exempt_namespaces", &self.exempt_namespaces),
         ] {
-            if let Some(glob) = globs.iter().find(|glob| !can_match(glob)) {
-                let meant = likely_meaning(glob).map(|meant| format!("; did you mean {meant}?"));
-                let message = format!(
-                    "no namespace can match {glob:?}: a name has up to {LONGEST_NAMESPACE} of a-z, \
-                     0-9 and inner dashes, and the wildcards are * and ?{}",
-                    meant.unwrap_or_default()
-                );
-                return Err(Fault { key, message });
-            }
+            let checked = globs.iter().try_for_each(|glob| check_glob(glob));
+            checked.map_err(|message| Fault { key, message })?;
         }
         Ok(())
     }
-}
-
-fn can_match(glob: &str) -> bool {
-    let is_allowed = |c| matches!(c, 'a'..='z' | '0'..='9' | '-' | '*' | '?');
-    !glob.is_empty()
-        && glob.chars().all(is_allowed)
-        && glob.trim_matches('-') == glob
-        && glob.replace('*', "").len() <= LONGEST_NAMESPACE
-}
-
-/// Reads it as a regular expression, a list, or a name in another style.
-fn likely_meaning(glob: &str) -> Option<String> {
-    let plain = glob.to_lowercase().replace(".*", "*").replace(".+", "?*");
-    let plain = plain.replace(['_', '.'], "-").replace('%', "*");
-    let plain = plain.replace(['^', '$', '(', ')', '"', '\''], "");
-    let parts = plain
-        .split([',', ';', '|', ' ', '\t', '\n'])
-        .filter(|part| !part.is_empty());
-    let complete = |part: &str| match part.ends_with('-') {
-        true => format!("{part}*"),
-        false => part.to_owned(),
-    };
-    let globs = Vec::from_iter(parts.map(complete));
-    let quoted = Vec::from_iter(globs.iter().map(|glob| format!("{glob:?}")));
-    (!globs.is_empty() && globs.iter().all(|glob| can_match(glob))).then(|| quoted.join(", "))
 }
 
 impl IsolationPolicy {

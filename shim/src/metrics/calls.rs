@@ -12,7 +12,8 @@ use tonic::body::Body;
 use tonic::{Code, Status};
 
 use crate::activity::Call;
-use crate::proxy::Response;
+
+type Response = http::Response<Body>;
 
 /// The most frequent first. Any other is labelled `other`, since callers choose the text.
 const METHODS: &[&str] = &[

@@ -13,11 +13,12 @@ use http_body::Body as _;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tonic::body::Body;
+use tower::ServiceExt;
 use tracing::{debug, info, warn};
 
 use super::authority::AuthorityFix;
 use super::body::{Received, Transfer, peer_reset};
-use super::{CONNECTION_WINDOW, HEADER_LIMIT, Listeners, Response, STREAM_WINDOW, Stack, socket};
+use super::{CONNECTION_WINDOW, HEADER_LIMIT, Listeners, Response, Route, STREAM_WINDOW, socket};
 
 /// Accepting fails when descriptors run out; trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -25,7 +26,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 /// Serves until `stop`, then gives calls in flight `drain` to finish.
 pub(crate) async fn serve(
     listeners: Listeners,
-    stack: Stack,
+    stack: Route,
     stop: impl Future<Output = ()>,
     drain: Duration,
 ) {
@@ -66,7 +67,7 @@ pub(crate) async fn serve(
 
 async fn serve_connection(
     stream: UnixStream,
-    stack: Stack,
+    stack: Route,
     mut draining: watch::Receiver<()>,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
     let (socket, outbox) = socket::split(stream)?;
@@ -106,12 +107,12 @@ async fn serve_connection(
 
 /// Dropping the work when the caller cancels also cancels the call to the runtime.
 async fn answer(
-    stack: Stack,
+    stack: Route,
     request: http::Request<RecvStream>,
     mut respond: SendResponse<Bytes>,
 ) {
     let routed = {
-        let mut work = pin!(stack.route(request.map(|body| Body::new(Received(body)))));
+        let mut work = pin!(stack.oneshot(request.map(|body| Body::new(Received(body)))));
         poll_fn(|context| match work.as_mut().poll(context) {
             Poll::Ready(result) => Poll::Ready(Some(result)),
             Poll::Pending => respond.poll_reset(context).map(|_| None),

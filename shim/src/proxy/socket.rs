@@ -6,26 +6,19 @@ use std::io;
 use std::pin::{Pin, pin};
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::task::{Context, Poll, ready};
-use std::time::Duration;
 
 use rustix::net::sockopt::set_socket_send_buffer_size;
 use tokio::io::{AsyncRead, AsyncWrite, BufReader, ReadBuf};
 use tokio::net::UnixStream;
-use tokio::time::{Sleep, sleep};
 
 use self::stream::Stream;
 use super::STREAM_WINDOW;
-use crate::holds::lock;
+use crate::sync::lock;
 
 /// Output is sent once there is this much of it, or when the connection has no more to say.
 const BATCH: usize = 64 << 10;
 /// h2 would read one frame at a time.
 const READ_AHEAD: usize = BATCH;
-/// The header of the frame that answers a PING. Eight bytes of payload follow.
-const PING_ACK: [u8; 9] = [0, 0, 8, 6, 1, 0, 0, 0, 0];
-/// To size its windows, grpc-go pings after each message unless its last ping is unanswered. That
-/// doubles the wake-ups of a call, so in a burst of calls a late answer spares most of them.
-const ACK_DELAY: Duration = Duration::from_millis(100);
 
 /// The end that h2 holds. What it writes is only gathered; the [`Outbox`] sends it.
 pub(super) struct Socket(BufReader<Input>);
@@ -43,14 +36,6 @@ struct Shared {
     unsent: Vec<u8>,
     /// The connection learns of it once it has read what had arrived.
     failure: Option<io::Error>,
-    /// Whether h2 has flushed since its last write. Only then is it known where a frame begins.
-    is_between_frames: bool,
-    late_ack: Option<LateAck>,
-}
-
-struct LateAck {
-    frame: [u8; PING_ACK.len() + 8],
-    due: Pin<Box<Sleep>>,
 }
 
 pub(super) fn split(stream: UnixStream) -> io::Result<(Socket, Outbox)> {
@@ -61,8 +46,6 @@ pub(super) fn split(stream: UnixStream) -> io::Result<(Socket, Outbox)> {
         stream: Stream::new(stream)?,
         unsent: Vec::new(),
         failure: None,
-        is_between_frames: false,
-        late_ack: None,
     }));
     let input = Input {
         shared: Arc::clone(&shared),
@@ -87,12 +70,6 @@ impl Outbox {
 
 impl Shared {
     fn end_turn(&mut self, context: &mut Context<'_>) {
-        let is_due = |ack: &mut LateAck| ack.due.as_mut().poll(context).is_ready();
-        if self.is_between_frames
-            && let Some(ack) = self.late_ack.take_if(is_due)
-        {
-            self.unsent.extend_from_slice(&ack.frame);
-        }
         let was_full = self.unsent.len() >= BATCH;
         if let Poll::Ready(Err(error)) = self.poll_send(context) {
             self.unsent.clear();
@@ -103,14 +80,6 @@ impl Shared {
             // The connection may have been waiting for this room.
             context.waker().wake_by_ref();
         }
-    }
-
-    /// Holds back the answer to a PING, if `bytes` begin with one, and returns its length.
-    fn take_ack(&mut self, bytes: &[u8]) -> Option<usize> {
-        let may_wait = self.is_between_frames && self.late_ack.is_none();
-        let frame = *(bytes.first_chunk()).filter(|_| may_wait && bytes.starts_with(&PING_ACK))?;
-        let due = Box::pin(sleep(ACK_DELAY));
-        Some(self.late_ack.insert(LateAck { frame, due }).frame.len())
     }
 
     fn poll_send(&mut self, context: &mut Context<'_>) -> Poll<io::Result<()>> {
@@ -165,10 +134,6 @@ impl AsyncWrite for Socket {
         bytes: &[u8],
     ) -> Poll<io::Result<usize>> {
         let mut shared = self.shared();
-        if let Some(taken) = shared.take_ack(bytes) {
-            return Poll::Ready(Ok(taken));
-        }
-        shared.is_between_frames = false;
         if shared.unsent.len() >= BATCH {
             ready!(shared.poll_send(context))?;
         }
@@ -179,7 +144,6 @@ impl AsyncWrite for Socket {
 
     /// Sends nothing: h2 flushes in the middle of a reply, which would wake the caller twice.
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.shared().is_between_frames = true;
         Poll::Ready(Ok(()))
     }
 
@@ -193,27 +157,7 @@ impl AsyncWrite for Socket {
 mod tests {
     use std::os::fd::{AsFd, OwnedFd};
 
-    use tokio::io::{AsyncReadExt, AsyncWriteExt};
-
     use super::*;
-
-    /// What the peer gets of these writes, each followed by a flush or not.
-    async fn delivered(writes: &[(&[u8], bool)]) -> Vec<u8> {
-        let (ours, mut theirs) = UnixStream::pair().unwrap();
-        let (mut socket, outbox) = split(ours).unwrap();
-        let mut arrived = vec![0; writes.iter().map(|(bytes, _)| bytes.len()).sum()];
-        let exchange = async {
-            for (bytes, is_flushed) in writes {
-                socket.write_all(bytes).await.unwrap();
-                if *is_flushed {
-                    socket.flush().await.unwrap();
-                }
-            }
-            theirs.read_exact(&mut arrived).await.unwrap();
-        };
-        outbox.carry(exchange).await;
-        arrived
-    }
 
     #[tokio::test]
     async fn more_leaves_unread_than_through_a_plain_socket() {
@@ -225,18 +169,5 @@ mod tests {
         let [widened, plain] = [&ours, &theirs].map(|end| end.as_fd().try_clone_to_owned());
         let _socket = split(ours).unwrap();
         assert!(fill(&widened.unwrap()) > fill(&plain.unwrap()));
-    }
-
-    #[tokio::test]
-    async fn only_a_whole_frame_is_moved_and_only_to_between_frames() {
-        let ack: &[u8] = &[&PING_ACK[..], b"12345678"].concat();
-        let (start, end): (&[u8], &[u8]) = (b"start", b"end");
-        let overtaken = delivered(&[(start, true), (ack, false), (end, true)]).await;
-        assert_eq!(overtaken, [start, end, ack].concat());
-        // A message may hold any bytes.
-        let payload = delivered(&[(start, false), (ack, false), (end, true)]).await;
-        assert_eq!(payload, [start, ack, end].concat());
-        let two = delivered(&[(start, true), (ack, true), (ack, false), (end, true)]).await;
-        assert_eq!(two, [start, ack, end, ack].concat());
     }
 }

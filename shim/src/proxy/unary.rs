@@ -8,8 +8,9 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use cri_shim_agent::retention::Outcome;
-use cri_shim_proto::{DecodeError, Editor, Message};
+use cri_shim_agent::gc::Outcome;
+use cri_shim_proto::shape::One;
+use cri_shim_proto::{DecodeError, Editor, Field, Message};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, request, response};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -18,6 +19,7 @@ use tonic::body::Body;
 use tonic::{Code, Status};
 
 use super::{PREFIX, Request, Response, TIMEOUT, Upstream};
+use crate::activity;
 use crate::refusal::Refusal;
 
 /// Twice what containerd accepts. Calls that the shim does not read have no limit.
@@ -43,10 +45,12 @@ impl UnaryCall {
         let (head, body) = request.into_parts();
         let body = Limited::new(body, PREFIX + MESSAGE_LIMIT).collect().await;
         let body = body.map_err(|error| match error.is::<LengthLimitError>() {
-            true => Refusal::Exhausted(format!("the request is larger than {MESSAGE_LIMIT} bytes")),
+            true => Refusal::ResourceExhausted(format!(
+                "the request is larger than {MESSAGE_LIMIT} bytes"
+            )),
             false => Status::from_error(error).into(),
         })?;
-        let message = unframe(body.to_bytes()).map_err(Refusal::Invalid)?;
+        let message = unframe(body.to_bytes()).map_err(Refusal::InvalidArgument)?;
         Ok(Self {
             head,
             message,
@@ -89,9 +93,18 @@ impl UnaryCall {
         Ok(())
     }
 
+    /// The same for one of the request's messages.
+    pub(crate) fn edit_field<M, N>(
+        &mut self,
+        field: Field<M, One<N>>,
+        edit: impl FnOnce(&mut Editor<N>) -> Result<(), DecodeError>,
+    ) -> Result<(), DecodeError> {
+        self.edit(|request| request.nested(field, edit))
+    }
+
     pub(crate) async fn forward(self) -> Result<Reply, Status> {
         let request = Request::from_parts(self.head, body_of(frame(&self.message), None));
-        Reply::read(self.upstream.send(request).await?).await
+        activity::forwarded(async { Reply::read(self.upstream.send(request).await?).await }).await
     }
 }
 

@@ -19,8 +19,8 @@ use tracing::{info, warn};
 use super::body::{Received, Transfer, peer_reset};
 use super::{CONNECTION_WINDOW, HEADER_LIMIT, Request, Response, STREAM_WINDOW, TIMEOUT, socket};
 use crate::config::Endpoint;
-use crate::holds::lock;
 use crate::refusal::Refusal;
+use crate::sync::lock;
 
 pub(crate) const USUAL_SOCKETS: [&str; 3] = [
     "/run/containerd/containerd.sock",
@@ -122,7 +122,7 @@ impl Upstream {
             .get()
             .map(Endpoint::to_string)
             .unwrap_or_default();
-        Refusal::RuntimeDown(format!(
+        Refusal::Unavailable(format!(
             "lost the connection to the runtime at {socket}: {error}"
         ))
         .into()
@@ -174,7 +174,7 @@ impl Shared {
                     [] => return Ok(None),
                     [only] => self.endpoint.get_or_init(|| Endpoint::at(only)),
                     ref several => {
-                        return Err(Refusal::RuntimeDown(format!(
+                        return Err(Refusal::Unavailable(format!(
                             "found several runtimes ({}); set runtime_endpoint to the one to use",
                             several.join(", ")
                         )));
@@ -183,7 +183,7 @@ impl Shared {
             }
         };
         if self.is_own(endpoint.path()) {
-            return Err(Refusal::RuntimeDown(own_socket(endpoint)));
+            return Err(Refusal::Unavailable(own_socket(endpoint)));
         }
         Ok(Some(endpoint))
     }
@@ -198,12 +198,12 @@ impl Shared {
     async fn dial(&self) -> Result<SendRequest<Bytes>, Refusal> {
         let endpoint = self.endpoint()?.ok_or_else(|| {
             let usual = USUAL_SOCKETS.join(", ");
-            Refusal::RuntimeDown(format!(
+            Refusal::Unavailable(format!(
                 "found no runtime at {usual}; start one, or set runtime_endpoint"
             ))
         })?;
         let down = |cause: &dyn Error| {
-            Refusal::RuntimeDown(format!("cannot reach the runtime at {endpoint}: {cause}"))
+            Refusal::Unavailable(format!("cannot reach the runtime at {endpoint}: {cause}"))
         };
         let stream = UnixStream::connect(endpoint.path())
             .await

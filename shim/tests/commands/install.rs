@@ -343,7 +343,10 @@ fn the_wrapper_can_be_left_out_and_added_later() {
 fn a_failure_halfway_rolls_back() {
     let root = Root::kubeadm();
     // The units and the first handler are written by the time this is met.
-    root.write("etc/cri-shim/handlers/runc", "a file in the folder's place");
+    root.write(
+        "etc/cri-shim/handlers/runc",
+        "a file in the directory's place",
+    );
     let output = root.attempt(&["install"]).stdout;
     assert!(output.contains("crun-fast/crun ->"), "{output}");
     root.refuses(1, "Everything was rolled back");

@@ -113,8 +113,8 @@ pub(crate) async fn planned_container(rig: &mut Rig) -> String {
     token
 }
 
-fn files(rig: &Rig, folder: &str) -> usize {
-    fs::read_dir(rig.path(folder)).map_or(0, Iterator::count)
+fn files(rig: &Rig, directory: &str) -> usize {
+    fs::read_dir(rig.path(directory)).map_or(0, Iterator::count)
 }
 
 #[tokio::test]
@@ -314,8 +314,8 @@ async fn without_its_plan_a_container_does_not_start_but_all_else_works() {
     );
 
     fs::remove_dir_all(rig.path("state")).unwrap();
-    for folder in ["run", "state"] {
-        fs::write(rig.path(folder), "a file in the folder's place").unwrap();
+    for directory in ["run", "state"] {
+        fs::write(rig.path(directory), "a file in the directory's place").unwrap();
     }
     rig.kill_and_restart_shim().await;
     for (path, request) in [

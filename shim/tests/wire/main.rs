@@ -5,6 +5,7 @@
 
 mod authority;
 mod edits;
+mod format_1;
 mod forwarding;
 mod hangs;
 mod id_pool;

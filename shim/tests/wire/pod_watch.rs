@@ -2,8 +2,8 @@
 
 use std::fs;
 
+use cri_shim_agent::swap::SwapFacts;
 use cri_shim_oci::RunDir;
-use cri_shim_oci::plan::SwapFacts;
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
 use serde_json::{Value, json};

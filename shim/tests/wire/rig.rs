@@ -184,7 +184,7 @@ pub(crate) struct Rig {
 }
 
 impl Rig {
-    /// `config` is added to a file that already names the sockets and folders.
+    /// `config` is added to a file that already names the sockets and directories.
     pub(crate) async fn start(config: &str) -> Self {
         let mut rig = Self::without_runtime(config).await;
         rig.start_runtime();

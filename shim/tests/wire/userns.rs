@@ -55,7 +55,7 @@ async fn the_agents_pod_arrives_unchanged_even_with_unusable_state() {
     assert!(rig.path("state/id-ranges/2000000000+65536.json").exists());
 
     fs::remove_dir_all(rig.path("state")).unwrap();
-    fs::write(rig.path("state"), "a file in the folder's place").unwrap();
+    fs::write(rig.path("state"), "a file in the directory's place").unwrap();
     rig.kill_and_restart_shim().await;
     assert_eq!(rig.relay(RUN, &agents_pod(), b"").await, agents_pod());
 }
@@ -89,7 +89,7 @@ async fn a_sandbox_that_never_ran_anything_is_not_asked_about() {
 #[tokio::test]
 async fn status_does_not_wait_for_an_oci_runtime_that_hangs() {
     let mut rig = Rig::without_runtime("").await;
-    // The OCI runtime behind the wrapper waits until the rig's folder is gone.
+    // The OCI runtime behind the wrapper waits until the rig's directory is gone.
     let (link, asked) = (rig.path("runc"), rig.path("asked"));
     symlink(env!("CARGO_BIN_EXE_cri-shim-oci"), &link).unwrap();
     let hang = rig.path("crun");

@@ -1,6 +1,6 @@
 //! A CPU list means the CPUs that it names, and is written back in its one shortest form.
 
-use cri_shim_oci::CpuSet;
+use cri_shim_agent::cpu::CpuSet;
 
 const CPUS: usize = 8192;
 

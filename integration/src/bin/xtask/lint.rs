@@ -23,6 +23,23 @@ pub(crate) fn run(report: &mut Report) {
         }
         Ok(())
     });
+    if let Some(deny) = report.require("cargo deny", tools::cargo_deny()) {
+        // The advisories would need their database from the internet.
+        let check = [
+            "--locked",
+            "check",
+            "--hide-inclusion-graph",
+            "licenses",
+            "bans",
+            "sources",
+        ];
+        report.step("cargo deny", || {
+            Command::new(deny)
+                .current_dir(workspace::root())
+                .args(check)
+                .run()
+        });
+    }
     if report.require("gofmt, go vet", go::command()).is_some() {
         report.step("gofmt, go vet", || {
             let goroot = go::command()?.args(["env", "GOROOT"]).read()?;

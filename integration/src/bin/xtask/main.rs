@@ -10,6 +10,7 @@ mod report;
 mod root;
 mod soak;
 mod tiers;
+mod upgrade;
 
 use anyhow::Result;
 use clap::Parser;
@@ -27,6 +28,8 @@ enum Task {
     Conformance(conformance::Options),
     /// Run pods while the shim and the runtime are killed
     Soak(soak::Options),
+    /// Upgrade from the first release under running pods
+    Upgrade,
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
     /// Measure speed and memory, beside socat, HAProxy, nginx and a Go proxy
@@ -42,6 +45,7 @@ fn main() -> Result<()> {
         Task::Demo(options) => demo::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Soak(options) => soak::run(&options),
+        Task::Upgrade => upgrade::run(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Package(options) => package::run(&options),

@@ -1,4 +1,4 @@
-//! The shim's folders are full or read-only, or its files are cut short or of a newer release.
+//! The shim's directories are full or read-only, or its files are cut short or of a newer release.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
@@ -22,8 +22,8 @@ use crate::{Suite, V1_7, V2, assert_mentions, failure};
 
 pub(super) fn register(suite: &mut Suite) {
     let v1_7 = V1_7.with_wrapper();
-    suite.add(the_folders_are_full, &[v1_7]);
-    suite.add(the_folders_are_read_only, &[v1_7]);
+    suite.add(the_directories_are_full, &[v1_7]);
+    suite.add(the_directories_are_read_only, &[v1_7]);
     suite.add(every_file_is_cut_short, &[V2]);
     suite.add(every_file_is_of_a_newer_release, &[v1_7]);
     suite.add(unreadable_files_give_nothing_twice, &[V2]);
@@ -42,7 +42,7 @@ fn mount_tmpfs(dir: &Path, flags: MsFlags) -> Result<()> {
     )?)
 }
 
-fn the_folders_are_full(node: &mut Node) -> Result<()> {
+fn the_directories_are_full(node: &mut Node) -> Result<()> {
     let fill = |dir: &Path| {
         let mut ballast = fs::File::create(dir.join("ballast"))?;
         let end = io::copy(&mut io::repeat(0), &mut ballast).map_err(|error| error.kind());
@@ -53,7 +53,7 @@ fn the_folders_are_full(node: &mut Node) -> Result<()> {
     only_new_plans_are_refused(node, fill, "No space left", empty)
 }
 
-fn the_folders_are_read_only(node: &mut Node) -> Result<()> {
+fn the_directories_are_read_only(node: &mut Node) -> Result<()> {
     let protect = |dir: &Path| mount_tmpfs(dir, MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY);
     let release = |dir: &Path| mount_tmpfs(dir, MsFlags::MS_REMOUNT);
     only_new_plans_are_refused(node, protect, "Read-only file system", release)

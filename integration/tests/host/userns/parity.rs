@@ -50,7 +50,7 @@ fn the_agents_mapped_volume_works(node: &mut Node) -> Result<()> {
 }
 
 fn the_runtimes_own_files_belong_to_the_pod(node: &mut Node) -> Result<()> {
-    // The image has the folder of one of its volumes, and lacks the other's.
+    // The image has the directory of one of its volumes, and lacks the other's.
     node.replace_busybox(&Image::busybox()?.with_volumes(&["/root", "/cache"])?)?;
     node.set_policy(POOL_POLICY)?;
 

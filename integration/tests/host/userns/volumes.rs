@@ -74,7 +74,7 @@ fn files_keep_their_owners_under_a_new_range(node: &mut Node) -> Result<()> {
     Ok(())
 }
 
-/// The folders are laid out as a kubelet lays them out.
+/// The directories are laid out as a kubelet lays them out.
 fn each_kind_shows_the_owners_on_disk(node: &mut Node) -> Result<()> {
     node.set_policy(POOL_POLICY)?;
     let [data, inner, empty] = [(); 3].map(|()| fixtures::volume(node));
@@ -129,7 +129,7 @@ fn each_kind_shows_the_owners_on_disk(node: &mut Node) -> Result<()> {
     // Runtimes map the top mount only.
     assert_eq!(shim.exec(&id, "stat -c %u /data/submount")?, "65534");
 
-    // Last, since this one could not even have made the nested mount's folder.
+    // Last, since this one could not even have made the nested mount's directory.
     let pod = Pod::new("web").user_namespace(AGENTS);
     let id = direct.launch(&pod, &app.user_namespace(AGENTS))?;
     assert_eq!(direct.exec(&id, look)?, ["65534:65534"; 7].join(" "));
@@ -224,7 +224,7 @@ fn a_hung_mount_stalls_nothing_else(node: &mut Node) -> Result<()> {
     node.shim().run(&["rmp", "--force", &sandbox.id]).map(drop)
 }
 
-/// Started behind the shim's back, so that the read-back surely comes after the chroot.
+/// Started behind the shim's back, so that verification surely comes after the chroot.
 fn a_container_under_chroot_is_left_running(node: &mut Node) -> Result<()> {
     node.set_policy(POOL_POLICY)?;
     let app = Container::new("app")

@@ -4,7 +4,8 @@ use std::fs;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use cri_shim_oci::plan::{Devices, Injector};
+use cri_shim_agent::devices::Injector;
+use cri_shim_oci::plan::Devices;
 use cri_shim_oci::{Plan, RunDir};
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
@@ -67,7 +68,7 @@ async fn run_out_of_descriptors(limit: &str) {
 }
 
 #[tokio::test]
-async fn a_read_back_without_descriptors_is_repeated() {
+async fn a_verification_without_descriptors_is_repeated() {
     let mut rig = capped_shim(POLICY).await;
     let token = planned_container(&mut rig).await;
     let run_dir = RunDir::new(rig.path("run"));

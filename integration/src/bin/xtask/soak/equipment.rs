@@ -22,9 +22,11 @@ pub(super) struct Equipment {
 
 impl Equipment {
     pub(super) fn install(node: &mut Node) -> Result<Self> {
-        let [plugin_dir, registry] = ["plugins", "registry"].map(|dir| node.path(dir));
+        let [plugin_dir, registry, volumes] =
+            ["plugins", "registry", "volume-*"].map(|dir| node.path(dir));
         node.set_policy(&format!(
             "[userns]\npool = '{POOL_START}:{}'\nauto_namespaces = ['tenant-*']\n\
+             host_paths = [{volumes:?}]\n\
              [hosting]\ndevice_plugin_dir = {plugin_dir:?}\ndra_registry_dir = {registry:?}\n\
              [cpu]\npolicy = 'static'\n",
             POOL_RANGES * RANGE,

@@ -91,9 +91,9 @@ fn inflict(node: &Node, fault: Target, rng: &mut Rng, progress: &Progress) -> Re
 }
 
 /// The shim writes a plan just before it forwards a create, and a binding just before a start.
-fn await_write(node: &Node, folder: &str) {
-    let folder = node.run_dir().join(folder);
-    let changed_at = || folder.metadata().and_then(|dir| dir.modified()).ok();
+fn await_write(node: &Node, directory: &str) {
+    let directory = node.run_dir().join(directory);
+    let changed_at = || directory.metadata().and_then(|dir| dir.modified()).ok();
     let (before, start) = (changed_at(), Instant::now());
     while changed_at() == before && start.elapsed() < Duration::from_secs(30) {
         sleep(Duration::from_millis(1));

@@ -128,8 +128,8 @@ pub(super) fn await_all_freed(
 fn records(node: &Node) -> Result<Vec<String>> {
     let (mut records, mut paths) = (Vec::new(), vec![node.run_dir(), node.state_dir()]);
     while let Some(path) = paths.pop() {
-        if let Ok(folder) = fs::read_dir(&path) {
-            paths.extend(folder.flatten().map(|entry| entry.path()));
+        if let Ok(directory) = fs::read_dir(&path) {
+            paths.extend(directory.flatten().map(|entry| entry.path()));
         } else if path.ends_with("cpus.json") {
             let ledger: Value = fs::read_to_string(path)?.parse()?;
             let users = ledger["users"]

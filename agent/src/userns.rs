@@ -1,0 +1,43 @@
+//! User namespaces: who must have one, who cannot, with which ids, and on which paths it is root.
+
+pub mod admission;
+pub mod host_paths;
+pub mod id_range;
+pub mod namespaces;
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub const ANNOTATION: &str = "cri-shim/userns";
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdMapping {
+    pub uids: Vec<IdSpan>,
+    pub gids: Vec<IdSpan>,
+}
+
+/// One line of a `uid_map` or `gid_map`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct IdSpan {
+    pub container: u32,
+    pub host: u32,
+    pub count: u32,
+}
+
+impl IdSpan {
+    /// The host id after the last one; wide, so that it cannot wrap.
+    pub fn host_end(self) -> u64 {
+        u64::from(self.host) + u64::from(self.count)
+    }
+
+    pub fn has_host_id(self, id: u32) -> bool {
+        self.host <= id && u64::from(id) < self.host_end()
+    }
+}
+
+impl fmt::Display for IdSpan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.host, self.count)
+    }
+}

@@ -1,0 +1,199 @@
+//! What keeps a pod or a container from running in a user namespace.
+
+use super::namespaces::Reason;
+use super::{IdMapping, IdSpan};
+use crate::Refusal;
+use crate::text::joined;
+
+/// What a runtime and a pod's handler can do.
+#[derive(Clone, Copy)]
+pub struct Abilities<'a> {
+    /// For messages: "containerd 1.7.24".
+    pub runtime: &'a str,
+    pub user_namespaces: bool,
+    pub host_network: bool,
+    /// The handler's name, unless it is runc, crun or NVIDIA's.
+    pub unknown_handler: Option<&'a str>,
+    /// Under runc, that is: a privileged container's root cannot open the node's devices.
+    pub binds_device_nodes: bool,
+}
+
+/// What a pod or a container asks for.
+#[derive(Clone, Default)]
+pub struct Security<'a> {
+    /// The node's namespaces that it shares: `network`, `PID` or `IPC`.
+    pub shared: Vec<&'static str>,
+    pub is_privileged: bool,
+    pub bidirectional_mount: Option<&'a str>,
+    pub user: Option<i64>,
+    pub group: Option<i64>,
+    pub more_groups: &'a [i64],
+}
+
+impl Abilities<'_> {
+    pub fn require_user_namespaces(self) -> Result<(), Refusal> {
+        if self.user_namespaces {
+            return Ok(());
+        }
+        Err(Refusal::FailedPrecondition(format!(
+            "it needs a user namespace, and {} would run it as host root; \
+             that takes containerd 1.7 or CRI-O 1.25",
+            self.runtime
+        )))
+    }
+
+    /// For a pod that must be isolated. What may go with the kubelet's range is the runtime's to
+    /// say. Privileged containers are refused one by one, so that the pod's others still run.
+    pub fn admit_pod(
+        self,
+        pod: &Security<'_>,
+        has_kubelets_range: bool,
+        reason: Reason,
+    ) -> Result<(), Refusal> {
+        self.require_user_namespaces()?;
+        let handler = || {
+            (self.unknown_handler)
+                .map(|name| format!("its runtime handler {name:?} is not runc or crun"))
+        };
+        let shared = self.shared_namespace(pod).filter(|_| !has_kubelets_range);
+        refuse(shared.or_else(handler), reason.way_out())
+    }
+
+    /// For a container to which the shim gives its pod's mapping.
+    pub fn admit_container(self, container: &Security<'_>) -> Result<(), Refusal> {
+        let conflict = (container.bidirectional_mount)
+            .map(|path| format!("its mount {path} is bidirectional"))
+            .or_else(|| self.shared_namespace(container))
+            .or_else(|| container.is_privileged.then(|| "it is privileged".into()));
+        refuse(conflict, "run it in a pod that is not isolated")
+    }
+
+    /// For any container under the policy. Some OCI runtimes make device nodes that are its own.
+    pub fn admit_to_devices(self, container: &Security<'_>) -> Result<(), Refusal> {
+        if container.is_privileged && !self.binds_device_nodes {
+            return Err(Refusal::FailedPrecondition(format!(
+                "it is privileged, and so could write to the node's disks; change that, or {}",
+                Reason::Policy.way_out()
+            )));
+        }
+        Ok(())
+    }
+
+    fn shared_namespace(self, asked: &Security<'_>) -> Option<String> {
+        let is_impossible = |shared: &&&str| **shared != "network" || !self.host_network;
+        let shared = asked.shared.iter().find(is_impossible)?;
+        Some(format!("it shares the node's {shared} namespace"))
+    }
+}
+
+fn refuse(conflict: Option<String>, way_out: &str) -> Result<(), Refusal> {
+    conflict.map_or(Ok(()), |conflict| {
+        Err(Refusal::FailedPrecondition(format!(
+            "it cannot have a user namespace, because {conflict}; change that, or {way_out}"
+        )))
+    })
+}
+
+impl Security<'_> {
+    /// Refuses a user or a group that `mapping` lacks.
+    pub fn check_ids(&self, mapping: &IdMapping) -> Result<(), Refusal> {
+        let check = |name: &str, id: i64, spans: &[IdSpan]| {
+            let inside = spans.iter().map(|span| {
+                let first = i64::from(span.container);
+                first..first + i64::from(span.count)
+            });
+            // A mapping without ids is the runtime's to refuse.
+            if spans.is_empty() || inside.clone().any(|ids| ids.contains(&id)) {
+                return Ok(());
+            }
+            let inside = inside
+                .take(5)
+                .map(|ids| format!("{}-{}", ids.start, ids.end - 1));
+            Err(Refusal::InvalidArgument(format!(
+                "its {name} {id} is outside its user namespace, which has the ids {}; use one of those",
+                joined(inside, ", ")
+            )))
+        };
+        self.user
+            .map_or(Ok(()), |id| check("runAsUser", id, &mapping.uids))?;
+        self.group
+            .map_or(Ok(()), |id| check("runAsGroup", id, &mapping.gids))?;
+        (self.more_groups.iter())
+            .try_for_each(|id| check("fsGroup or supplemental group", *id, &mapping.gids))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::userns::id_range::IdRange;
+
+    const CURRENT: Abilities<'_> = Abilities {
+        runtime: "containerd",
+        user_namespaces: true,
+        host_network: true,
+        unknown_handler: None,
+        binds_device_nodes: true,
+    };
+
+    #[test]
+    fn the_nodes_namespaces_are_refused_unless_the_runtime_can_or_the_kubelet_chose() {
+        let older = Abilities {
+            host_network: false,
+            ..CURRENT
+        };
+        for (runtime, shared, has_kubelets_range, is_admitted) in [
+            (CURRENT, vec!["network"], false, true),
+            (CURRENT, vec!["network", "PID"], false, false),
+            (older, vec!["network"], false, false),
+            (older, vec!["network"], true, true),
+        ] {
+            let pod = Security {
+                shared,
+                ..Security::default()
+            };
+            assert_eq!(
+                runtime
+                    .admit_pod(&pod, has_kubelets_range, Reason::Policy)
+                    .is_ok(),
+                is_admitted
+            );
+        }
+    }
+
+    #[test]
+    fn privilege_is_refused_by_the_container() {
+        let privileged = Security {
+            is_privileged: true,
+            ..Security::default()
+        };
+        CURRENT
+            .admit_pod(&privileged, false, Reason::Policy)
+            .unwrap();
+        CURRENT.admit_container(&privileged).unwrap_err();
+        CURRENT.admit_to_devices(&privileged).unwrap();
+        let crun = Abilities {
+            binds_device_nodes: false,
+            ..CURRENT
+        };
+        crun.admit_to_devices(&privileged).unwrap_err();
+    }
+
+    #[test]
+    fn every_id_must_be_inside() {
+        let mapping = IdRange::new(65_536, 65_536).unwrap().mapping();
+        let with = |user, more_groups| {
+            Security {
+                user: Some(user),
+                more_groups,
+                ..Security::default()
+            }
+            .check_ids(&mapping)
+            .is_ok()
+        };
+        assert_eq!(
+            [with(65_535, &[5]), with(65_536, &[]), with(0, &[-1])],
+            [true, false, false]
+        );
+    }
+}

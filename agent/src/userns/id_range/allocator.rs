@@ -1,0 +1,203 @@
+//! Which pod holds which host ids, and which ids the next pod gets.
+
+use std::collections::BTreeSet;
+
+use serde::{Deserialize, Serialize};
+
+use super::{HostIds, IDS_PER_POD, IdRange};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Source {
+    Shim,
+    Agent,
+    /// The ids are known to be taken, and no more than that.
+    Unknown,
+}
+
+/// Ordered by first id.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Claim {
+    pub ids: HostIds,
+    pub pod: String,
+    pub source: Source,
+}
+
+/// What one pod needs of a pool.
+#[derive(Clone, Copy)]
+pub struct Demand<'a> {
+    pub pod: &'a str,
+    pub pool: IdRange,
+    pub count: u32,
+    /// How many pods have no claim and are to be served first, as under audit.
+    pub pods_ahead: usize,
+}
+
+impl<'a> Demand<'a> {
+    pub fn new(pod: &'a str, pool: IdRange) -> Self {
+        Self {
+            pod,
+            pool,
+            count: IDS_PER_POD,
+            pods_ahead: 0,
+        }
+    }
+}
+
+/// Claims may overlap: the kubelet may give one range to several pods.
+#[derive(Default)]
+pub struct RangeAllocator(BTreeSet<Claim>);
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "it needs {count} ids; {capacity} of {capacity} ranges are in use{}; remove a pod, or \
+     enlarge [userns] pool",
+    foreign_share(*.foreign)
+)]
+pub struct Exhausted {
+    count: u32,
+    capacity: u32,
+    /// How many of the ranges the shim did not assign.
+    foreign: usize,
+}
+
+fn foreign_share(ranges: usize) -> String {
+    match ranges {
+        0 => String::new(),
+        _ => format!(", {ranges} of them by /etc/subuid, /etc/subgid or the kubelet's pods"),
+    }
+}
+
+impl RangeAllocator {
+    pub fn claims(&self) -> impl Iterator<Item = &Claim> {
+        self.0.iter()
+    }
+
+    /// Returns whether the claim is new.
+    pub fn insert(&mut self, claim: Claim) -> bool {
+        self.0.insert(claim)
+    }
+
+    /// Takes out the claims that `unwanted` picks.
+    pub fn remove(&mut self, unwanted: impl Fn(&Claim) -> bool) -> Vec<Claim> {
+        self.0.extract_if(.., |claim| unwanted(claim)).collect()
+    }
+
+    /// The claims that pods other than `pod` have on any of `ids`.
+    pub fn rivals(&self, pod: &str, ids: HostIds) -> impl Iterator<Item = &Claim> {
+        self.claims()
+            .filter(move |claim| claim.ids.overlaps(ids) && claim.pod != pod)
+    }
+
+    /// The range that the shim gave to `pod`, if no other has come to share it.
+    pub fn range_of(&self, pod: &str) -> Option<IdRange> {
+        self.claims()
+            .filter(|claim| claim.source == Source::Shim && claim.pod == pod)
+            .filter(|claim| self.rivals(pod, claim.ids).next().is_none())
+            .find_map(|Claim { ids, .. }| IdRange::new(ids.first(), ids.end() - ids.first()).ok())
+    }
+
+    /// The pod's own range, else the pool's lowest that is neither claimed nor `reserved`. The
+    /// lowest, because containerd 1.7 keeps a copy of each image for each range.
+    pub fn choose(&self, demand: Demand<'_>, reserved: &[HostIds]) -> Result<IdRange, Exhausted> {
+        let Demand {
+            pod,
+            pool,
+            count,
+            pods_ahead,
+        } = demand;
+        let free = || self.free(pool, reserved, count).nth(pods_ahead);
+        self.range_of(pod).or_else(free).ok_or_else(|| {
+            let is_ours =
+                |claim: &&Claim| claim.source != Source::Agent && claim.ids.overlaps(pool.into());
+            let ours = self.claims().filter(is_ours).count() + pods_ahead;
+            Exhausted {
+                count,
+                capacity: pool.capacity(),
+                foreign: (pool.capacity() as usize).saturating_sub(ours),
+            }
+        })
+    }
+
+    fn free(
+        &self,
+        pool: IdRange,
+        reserved: &[HostIds],
+        count: u32,
+    ) -> impl Iterator<Item = IdRange> {
+        let (pool, size) = (HostIds::from(pool), u64::from(count));
+        let claimed = self.claims().map(|claim| claim.ids);
+        let mut taken: Vec<HostIds> = claimed.chain(reserved.iter().copied()).collect();
+        // The stable sort merges runs that are in order already.
+        taken.sort();
+        let (mut taken, mut first) = (taken.into_iter().peekable(), pool.first());
+        std::iter::from_fn(move || {
+            while let Some(ids) = taken.next_if(|ids| ids.first() < first + size) {
+                if ids.first().max(first) < ids.end() {
+                    first += (ids.end() - first).next_multiple_of(IDS_PER_POD.into());
+                }
+            }
+            let range = IdRange::new(first, size).ok();
+            first += size;
+            range.filter(|_| first <= pool.end())
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn claim(ids: impl Into<HostIds>, pod: &str, source: Source) -> Claim {
+        let (ids, pod) = (ids.into(), pod.into());
+        Claim { ids, pod, source }
+    }
+
+    #[test]
+    fn every_free_range_of_a_pool_is_handed_out_once() {
+        let mut rng = fastrand::Rng::with_seed(3);
+        for round in 0..300 {
+            // Every other pool ends at the highest id.
+            let count = rng.u64(65_536..2_000_000);
+            let first = [rng.u64(65_536..900_000), u64::from(u32::MAX) - count][round % 2];
+            let pool = IdRange::new(first, count).unwrap();
+            let foreign = [(); 4].map(|()| -> HostIds {
+                let start = rng.u64(first - 65_536..first + count);
+                format!("{start}:{}", rng.u32(..200_000)).parse().unwrap()
+            });
+            let mut allocator = RangeAllocator::default();
+            allocator.insert(claim(foreign[0], "agent's", Source::Agent));
+            allocator.insert(claim(foreign[1], "", Source::Unknown));
+
+            let mut given = Vec::new();
+            while let Ok(range) =
+                allocator.choose(Demand::new(&given.len().to_string(), pool), &foreign[2..])
+            {
+                allocator.insert(claim(range, &given.len().to_string(), Source::Shim));
+                given.push(range);
+            }
+            let free: Vec<IdRange> = (0..count / 65_536)
+                .map(|slot| IdRange::new(first + slot * 65_536, 65_536).unwrap())
+                .filter(|range| !foreign.iter().any(|ids| ids.overlaps((*range).into())))
+                .collect();
+            assert_eq!(given, free, "{pool} without {foreign:?}");
+        }
+    }
+
+    #[test]
+    fn a_pod_keeps_its_range_unless_another_has_come_to_share_it() {
+        let pool = "65536:131072".parse().unwrap();
+        let [low, high] = ["65536:65536", "131072:65536"].map(|r| r.parse::<IdRange>().unwrap());
+        let mut allocator = RangeAllocator::default();
+        allocator.insert(claim(high, "a", Source::Shim));
+        assert_eq!(allocator.choose(Demand::new("a", pool), &[]), Ok(high));
+        allocator.insert(claim(high, "b", Source::Agent));
+        assert_eq!(allocator.choose(Demand::new("a", pool), &[]), Ok(low));
+
+        let full = allocator
+            .choose(Demand::new("c", pool), &[low.into()])
+            .unwrap_err();
+        let text = "needs 65536 ids; 2 of 2 ranges are in use, 1 of them by /etc/subuid";
+        assert!(full.to_string().contains(text), "{full}");
+    }
+}

@@ -1,0 +1,129 @@
+//! The part of a plan that gives a container its CDI devices.
+
+use std::collections::BTreeMap;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::{fmt, io};
+
+use cri_shim_agent::devices::Injector;
+use cri_shim_agent::text::joined;
+use cri_shim_cdi::{ContainerEdits, DeviceName, NodeKind};
+use nix::sys::stat::{major, minor};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Applied, Part, Target};
+use crate::json::{Malformed, object_at};
+use crate::verify::{Cgroup, Process};
+use crate::{Report, cdi_edits};
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Devices {
+    pub names: Vec<DeviceName>,
+    pub injected_by: Injector,
+    pub edits: ContainerEdits,
+    /// Why the runtime may fail to inject them; added to its error if it does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub doubt: Option<String>,
+}
+
+impl fmt::Display for Devices {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let injector = match self.injected_by {
+            Injector::Runtime => "the runtime",
+            Injector::Wrapper => "the wrapper",
+            Injector::CriFields => "CRI fields",
+        };
+        write!(f, "devices {} (by {injector})", joined(&self.names, ", "))
+    }
+}
+
+impl Part for Devices {
+    fn name(&self) -> &'static str {
+        "cdi"
+    }
+
+    fn fits_format_1(&self) -> bool {
+        true
+    }
+
+    fn is_edit(&self) -> bool {
+        self.injected_by != Injector::Runtime
+    }
+
+    fn is_counted(&self) -> bool {
+        true
+    }
+
+    fn needs_wrapper(&self) -> bool {
+        self.injected_by == Injector::Wrapper
+    }
+}
+
+impl Applied for Devices {
+    fn edit_config(&self, config: &mut Value, target: &Target<'_>) -> Result<(), Malformed> {
+        match self.needs_wrapper() {
+            true => cdi_edits::apply(config, &self.edits, target.oci_runtime),
+            false => Ok(()),
+        }
+    }
+
+    fn edit_update(&self, resources: &mut Value) -> Result<(), Malformed> {
+        if self.needs_wrapper() {
+            // crun would replace the device rules with this list, which lacks ours.
+            object_at(resources, &[])?.remove("devices");
+        }
+        Ok(())
+    }
+
+    fn edit_process(&self, process: &mut Value) -> Result<(), Malformed> {
+        match self.needs_wrapper() {
+            true => cdi_edits::apply_to_process(process, &self.edits),
+            false => Ok(()),
+        }
+    }
+
+    fn shows_in_process(&self) -> bool {
+        true
+    }
+
+    fn verify_process(
+        &self,
+        process: &Process,
+        _: &Cgroup<'_>,
+        report: &mut Report,
+    ) -> io::Result<()> {
+        let edits = &self.edits;
+        // Of several nodes at one path, the last is the one that is made.
+        let nodes: BTreeMap<_, _> = edits
+            .device_nodes
+            .iter()
+            .map(|node| (&node.path, node))
+            .collect();
+        for (path, node) in nodes {
+            let Some(file) = process.find(path)? else {
+                report.lacking.push(format!("it has no device {path}"));
+                continue;
+            };
+            let found = file.metadata()?;
+            let numbers = [major(found.rdev()), minor(found.rdev())].map(i128::from);
+            let planned = [node.major, node.minor].map(|n| i128::from(n.unwrap_or_default()));
+            let same = match node.kind {
+                Some(NodeKind::Fifo) => found.file_type().is_fifo(),
+                Some(NodeKind::Block) => found.file_type().is_block_device() && numbers == planned,
+                _ => found.file_type().is_char_device() && numbers == planned,
+            };
+            if !same {
+                let [major, minor] = planned;
+                report
+                    .lacking
+                    .push(format!("its {path} is not device {major}:{minor}"));
+            }
+        }
+        for path in edits.mounts.iter().map(|mount| &mount.container_path) {
+            if process.find(path)?.is_none() {
+                report.lacking.push(format!("it has no mount {path}"));
+            }
+        }
+        Ok(())
+    }
+}

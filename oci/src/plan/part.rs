@@ -1,0 +1,86 @@
+//! What each part of a plan can do. The wrapper, verification, the metrics and `explain` know a
+//! part by this alone.
+
+use std::{fmt, io};
+
+use serde_json::Value;
+
+use crate::json::Malformed;
+use crate::verify::{Cgroup, Process};
+use crate::{OciRuntime, Report, RuntimeId};
+
+/// Its text is one line for the log, `status` and `explain`.
+pub trait Part: fmt::Display {
+    /// The label `feature` of the metrics.
+    fn name(&self) -> &'static str;
+
+    /// Whether the container would be another without it. If not, it only verifies.
+    fn is_edit(&self) -> bool;
+
+    /// Whether `cri_shim_edits_total` counts it.
+    fn is_counted(&self) -> bool {
+        self.is_edit()
+    }
+
+    fn needs_wrapper(&self) -> bool {
+        false
+    }
+
+    /// Whether it is a value in the container's cgroup, which is kept as planned while it runs.
+    fn is_limit(&self) -> bool {
+        false
+    }
+
+    /// The wrapper of format version 1 skips what it does not know. It must refuse the plan instead.
+    fn fits_format_1(&self) -> bool {
+        false
+    }
+}
+
+/// The container whose `config.json` is edited.
+pub(crate) struct Target<'a> {
+    pub(crate) id: &'a RuntimeId,
+    pub(crate) oci_runtime: Option<OciRuntime>,
+}
+
+/// Each edit is idempotent, and leaves alone what the runtime or the request already provides.
+pub(crate) trait Applied: Part {
+    fn edit_config(&self, _config: &mut Value, _target: &Target<'_>) -> Result<(), Malformed> {
+        Ok(())
+    }
+
+    /// Edits the resources of an `update`, in which containerd resends its own, older copy.
+    fn edit_update(&self, _resources: &mut Value) -> Result<(), Malformed> {
+        Ok(())
+    }
+
+    /// Edits the process of an `exec`, which the runtime derives from its copy of the spec.
+    fn edit_process(&self, _process: &mut Value) -> Result<(), Malformed> {
+        Ok(())
+    }
+
+    /// Changes what the container's process inherits from the wrapper's own.
+    fn prepare_to_exec(&self) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// At the start, after each update, and every minute.
+    fn verify_cgroup(&self, _cgroup: &Cgroup<'_>, _report: &mut Report) -> io::Result<()> {
+        Ok(())
+    }
+
+    /// Whether [`Self::verify_process`] has anything to look at.
+    fn shows_in_process(&self) -> bool {
+        false
+    }
+
+    /// Only at the start: later, the container's files and settings are its own.
+    fn verify_process(
+        &self,
+        _process: &Process,
+        _cgroup: &Cgroup<'_>,
+        _report: &mut Report,
+    ) -> io::Result<()> {
+        Ok(())
+    }
+}

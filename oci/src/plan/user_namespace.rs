@@ -1,0 +1,264 @@
+//! The part of a plan that puts a container into its pod's user namespace, volumes included.
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::fs::{MetadataExt, fchown};
+use std::path::Path;
+use std::{fmt, io};
+
+use cri_shim_agent::text::joined;
+use cri_shim_agent::userns::{IdMapping, IdSpan};
+use nix::sys::stat::{SFlag, fstat};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use super::{Applied, Part, Target};
+use crate::json::{Malformed, array_at};
+use crate::verify::{Cgroup, Process};
+use crate::{Report, RuntimeId};
+
+/// In the error for a container that the runtime would put outside its pod's user namespace.
+pub const LOST_USER_NAMESPACE: &str = "the runtime has lost its pod's user namespace";
+
+/// Files that containerd binds into every container. Its 2.x maps them; 1.7 does not.
+const SANDBOX_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct UserNamespace {
+    #[serde(flatten)]
+    pub mapping: IdMapping,
+    /// The shim supplies the range, so the request must be rewritten to carry it.
+    pub assigned: bool,
+    /// The id-mapped mounts, by their path in the container.
+    pub mounts: Vec<MappedMount>,
+    /// The runtime cannot map mounts, so the wrapper does.
+    pub mounts_by_wrapper: bool,
+    /// The mounts of the node's own files, which the pod may read and must not be root on.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub unmapped: Vec<String>,
+    /// The runtime would shift the owners of the image's volumes twice, so the wrapper steps in.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub unmaps_image_volumes: bool,
+    /// Where the request's host paths lead, for those that are links. Only the request needs it.
+    #[serde(skip)]
+    pub real_paths: BTreeMap<String, String>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MappedMount {
+    pub path: String,
+    #[serde(flatten)]
+    pub mapping: IdMapping,
+}
+
+impl UserNamespace {
+    /// Whether this `config.json` puts its container into a user namespace of these ids.
+    pub fn is_in(&self, config: &Value) -> bool {
+        let linux = &config["linux"];
+        let mut namespaces = linux["namespaces"].as_array().into_iter().flatten();
+        let Some(user) = namespaces.find(|namespace| namespace["type"] == "user") else {
+            return false;
+        };
+        let agrees = |key: &str, spans| match &linux[key] {
+            // One that is joined has its ids already.
+            Value::Null => user["path"].is_string(),
+            stated => *stated == oci_mappings(spans),
+        };
+        agrees("uidMappings", &self.mapping.uids) && agrees("gidMappings", &self.mapping.gids)
+    }
+
+    pub fn changes_request(&self) -> bool {
+        self.assigned
+            || self.mounts_by_wrapper
+            || !self.unmapped.is_empty()
+            || !self.real_paths.is_empty()
+    }
+}
+
+impl fmt::Display for UserNamespace {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let chooser = if self.assigned { "shim" } else { "agent" };
+        let ids = joined(&self.mapping.uids, ", ");
+        write!(f, "host ids {ids} (from the {chooser})")?;
+        if !self.unmapped.is_empty() {
+            write!(f, ", unmapped {}", joined(&self.unmapped, ", "))?;
+        }
+        if self.mounts.is_empty() {
+            return Ok(());
+        }
+        let mapper = if self.mounts_by_wrapper {
+            "wrapper"
+        } else {
+            "runtime"
+        };
+        let paths = joined(self.mounts.iter().map(|mount| &mount.path), ", ");
+        write!(f, ", id-mapped {paths} (by the {mapper})")
+    }
+}
+
+impl Part for UserNamespace {
+    fn name(&self) -> &'static str {
+        "userns"
+    }
+
+    fn fits_format_1(&self) -> bool {
+        !self.unmaps_image_volumes && (!self.mounts_by_wrapper || self.unmapped.is_empty())
+    }
+
+    fn is_edit(&self) -> bool {
+        self.changes_request() || self.needs_wrapper()
+    }
+
+    fn is_counted(&self) -> bool {
+        true
+    }
+
+    fn needs_wrapper(&self) -> bool {
+        self.mounts_by_wrapper || self.unmaps_image_volumes
+    }
+}
+
+impl Applied for UserNamespace {
+    fn edit_config(&self, config: &mut Value, target: &Target<'_>) -> Result<(), Malformed> {
+        if self.mounts_by_wrapper {
+            map_mounts(config, self, target.id)?;
+        }
+        if self.unmaps_image_volumes {
+            unmap_image_volumes(config, &self.mapping, target.id)?;
+        }
+        Ok(())
+    }
+
+    fn prepare_to_exec(&self) -> io::Result<()> {
+        if self.mounts_by_wrapper {
+            give_pipe_to_root(io::stdin().as_fd(), &self.mapping)?;
+            give_pipe_to_root(io::stdout().as_fd(), &self.mapping)?;
+            give_pipe_to_root(io::stderr().as_fd(), &self.mapping)?;
+        }
+        Ok(())
+    }
+
+    fn shows_in_process(&self) -> bool {
+        true
+    }
+
+    fn verify_process(
+        &self,
+        process: &Process,
+        _: &Cgroup<'_>,
+        report: &mut Report,
+    ) -> io::Result<()> {
+        let mapping = &self.mapping;
+        for (name, own, allowed) in [
+            ("uid_map", "Uid", &mapping.uids),
+            ("gid_map", "Gid", &mapping.gids),
+        ] {
+            // Within, not equal: the container may since have entered a namespace of its own.
+            let within = |span: &IdSpan| {
+                allowed
+                    .iter()
+                    .any(|a| a.host <= span.host && span.host_end() <= a.host_end())
+            };
+            let mut held = process.id_map(name)?;
+            if held.is_empty() {
+                // A namespace that is not mapped yet shows nothing, so the process's own ids decide.
+                held = process.ids(own)?;
+            }
+            if !held.iter().all(within) {
+                report.unisolated.push(format!(
+                    "its {name} has host ids {} in place of {}",
+                    joined(held, ", "),
+                    joined(allowed, ", "),
+                ));
+            }
+        }
+        let mounts = process.mounts()?;
+        for path in self.mounts.iter().map(|mount| &mount.path) {
+            let mapped = process.find(path)?.map(|file| mounts.is_id_mapped(&file));
+            if mapped.transpose()? != Some(true) {
+                report.lacking.push(format!(
+                    "its volume {path} is not id-mapped, which takes runc 1.2 or crun 1.9"
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn map_mounts(config: &mut Value, plan: &UserNamespace, id: &RuntimeId) -> Result<(), Malformed> {
+    for mount in array_at(config, &["mounts"])? {
+        let Value::Object(mount) = mount else {
+            return Err(Malformed::new(&["mounts"], "a list of objects"));
+        };
+        let text = |key| mount.get(key).and_then(Value::as_str).unwrap_or_default();
+        let destination = Path::new(text("destination"));
+        if plan
+            .unmapped
+            .iter()
+            .any(|path| destination == Path::new(path))
+        {
+            continue;
+        }
+        let planned = plan
+            .mounts
+            .iter()
+            .find(|m| destination == Path::new(&m.path));
+        let source = text("source");
+        let made_by_runtime = SANDBOX_FILES.iter().any(|f| destination == Path::new(f))
+            || (is_image_volume(source, id) && !is_shifted(source, &plan.mapping.uids));
+        let mapping = match planned {
+            Some(planned) => &planned.mapping,
+            None if made_by_runtime => &plan.mapping,
+            None => continue,
+        };
+        mount.insert("uidMappings".into(), oci_mappings(&mapping.uids));
+        mount.insert("gidMappings".into(), oci_mappings(&mapping.gids));
+    }
+    Ok(())
+}
+
+fn unmap_image_volumes(
+    config: &mut Value,
+    mapping: &IdMapping,
+    id: &RuntimeId,
+) -> Result<(), Malformed> {
+    for mount in array_at(config, &["mounts"])?
+        .iter_mut()
+        .filter_map(Value::as_object_mut)
+    {
+        let source = mount
+            .get("source")
+            .and_then(Value::as_str)
+            .unwrap_or_default();
+        if is_image_volume(source, id) && is_shifted(source, &mapping.uids) {
+            mount.retain(|key, _| key != "uidMappings" && key != "gidMappings");
+        }
+    }
+    Ok(())
+}
+
+fn is_image_volume(source: &str, id: &RuntimeId) -> bool {
+    source.contains(&format!("/containers/{id}/volumes/"))
+}
+
+/// Before 2.1.5, containerd fills an image's volume from a shifted view of the image, owners included.
+/// Mapped on top of that, the files would belong to nobody.
+fn is_shifted(source: &str, uids: &[IdSpan]) -> bool {
+    let owner = Path::new(source).metadata().map(|file| file.uid());
+    owner.is_ok_and(|uid| uids.iter().any(|span| span.has_host_id(uid)))
+}
+
+fn oci_mappings(spans: &[IdSpan]) -> Value {
+    let mapping = |span: &IdSpan| json!({"containerID": span.container, "hostID": span.host, "size": span.count});
+    spans.iter().map(mapping).collect()
+}
+
+/// Our standard streams are the container's. It can reopen `/dev/stdout` only if it owns the pipe.
+fn give_pipe_to_root(stream: BorrowedFd<'_>, mapping: &IdMapping) -> io::Result<()> {
+    let root = |spans: &[IdSpan]| spans.iter().find(|s| s.container == 0).map(|s| s.host);
+    // Anything but a pipe is shared with the host, as /dev/null is.
+    if SFlag::from_bits_truncate(fstat(stream)?.st_mode) & SFlag::S_IFMT == SFlag::S_IFIFO {
+        fchown(stream, root(&mapping.uids), root(&mapping.gids))?;
+    }
+    Ok(())
+}

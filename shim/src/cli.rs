@@ -1,0 +1,77 @@
+//! The command line, and the subcommands that answer a question and exit.
+
+mod cdi;
+mod config;
+mod doctor;
+mod dry_run;
+mod explain;
+mod explain_error;
+mod install;
+mod manuals;
+mod output;
+mod running_pods;
+mod status;
+
+use std::process::ExitCode;
+
+use clap::{CommandFactory, Parser, Subcommand};
+
+use crate::daemon;
+use crate::node::mount_probe;
+
+/// A proxy between the kubelet and containerd or CRI-O.
+///
+/// A container gets the devices, user namespace, swap limit and CPUs that it was meant to get, or
+/// it does not start and the error says why. Everything else passes unchanged.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the proxy
+    Serve(daemon::Args),
+    /// Show each container's plan beside the kernel's values, and what is free, failed or waiting
+    Status(status::Args),
+    /// Show what the shim would do to a pod, and why; needs no daemon and no root
+    Explain(explain::Args),
+    /// Check a configuration file before a roll-out
+    Config(config::Args),
+    /// Name the cause in a runtime's pull error, and take the secrets out
+    ExplainError(explain_error::Args),
+    #[command(name = mount_probe::COMMAND, hide = true)]
+    ProbeMounts(mount_probe::Args),
+    /// List CDI devices and check their spec files
+    Cdi(cdi::Args),
+    /// Put the shim between this node's kubelet and its runtime
+    Install(install::InstallArgs),
+    /// Take the shim off this node
+    Uninstall(install::UninstallArgs),
+    /// Show who provides each feature on this node, and what is wrong with it
+    Doctor(doctor::Args),
+    #[command(hide = true)]
+    WriteManuals(manuals::Args),
+}
+
+pub fn run() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Serve(args) => daemon::run(args),
+        Command::Status(args) => status::run(&args),
+        Command::Explain(args) => explain::run(&args),
+        Command::Config(args) => config::run(args),
+        Command::ExplainError(args) => explain_error::run(args),
+        Command::ProbeMounts(args) => mount_probe::run(&args),
+        Command::Cdi(args) => cdi::run(args),
+        Command::Install(args) => install::install(&args),
+        Command::Uninstall(args) => install::uninstall(&args),
+        Command::Doctor(args) => doctor::run(&args),
+        Command::WriteManuals(args) => manuals::run(&args, Cli::command()),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("cri-shim: {error:#}");
+        ExitCode::FAILURE
+    })
+}

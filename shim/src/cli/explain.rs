@@ -1,0 +1,233 @@
+//! `cri-shim explain`: what the daemon would do to a pod, worked out by the daemon's own code.
+
+mod documents;
+mod kubelet;
+mod text;
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use anyhow::Context;
+use cri_shim_agent::pods::PodFacts;
+use cri_shim_agent::quantity::parse_bytes;
+use cri_shim_agent::swap::SwapControl;
+use cri_shim_oci::Plan;
+use cri_shim_proto::cri::{ContainerConfig, PodSandbox, PodSandboxConfig};
+use serde::Serialize;
+
+use super::dry_run::DryRun;
+use super::output::Output;
+use crate::config::{Config, ConfigFile, Mode};
+use crate::edits::{Hosting, Pod};
+use crate::install::live::block_on;
+use crate::machine::Machine;
+use crate::node::runtime::{Labels, Runtime};
+use crate::node::sandboxes::Sandbox;
+use crate::state::pending::Reservation;
+
+/// The exit code when the input is sound and the shim would refuse some of it.
+const WOULD_REFUSE: u8 = 3;
+const SANDBOX_ID: &str = "explained";
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  cri-shim explain -f deployment.yaml
+  kubectl get pods -o yaml | cri-shim explain -f - --memory 16Gi --swap 4Gi --cgroup v2
+  cri-shim explain -f pod.json -f container.json -o json
+
+Exits with 3 if the shim would refuse a pod or a container, and with 1 on bad input.")]
+pub(crate) struct Args {
+    /// Kubernetes manifests, or crictl's pod and container files; - is standard input
+    #[arg(short, long = "file", visible_alias = "filename", value_name = "FILE", required = true, num_args = 1..)]
+    files: Vec<PathBuf>,
+    /// The node's memory, such as 16Gi [default: this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    memory: Option<u64>,
+    /// The node's swap, such as 4Gi [default: this machine's]
+    #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
+    swap: Option<u64>,
+    /// The node's cgroup version [default: this machine's]
+    #[arg(long, value_name = "VERSION")]
+    cgroup: Option<CgroupVersion>,
+    #[command(flatten)]
+    config: ConfigFile,
+    #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum CgroupVersion {
+    V1,
+    V2,
+}
+
+/// One pod, as its kubelet would send it.
+#[derive(Default)]
+struct Subject {
+    config: PodSandboxConfig,
+    handler: String,
+    facts: Option<PodFacts>,
+    containers: Vec<ContainerConfig>,
+    /// See [`Pod::imagined_binds`]; `None` for crictl's files, whose paths are this machine's.
+    binds: Option<Labels>,
+    /// What had to be assumed about it.
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Explanation {
+    node: NodeFacts,
+    containers: Vec<Explained>,
+    /// Documents that hold no pod.
+    skipped: Vec<String>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct NodeFacts {
+    memory_bytes: u64,
+    swap_bytes: u64,
+    swap_control: SwapControl,
+}
+
+#[derive(Serialize)]
+struct Explained {
+    namespace: String,
+    pod: String,
+    /// Empty for a pod that comes without containers.
+    name: String,
+    /// Null where the shim neither sets nor verifies one.
+    swap_max_bytes: Option<u64>,
+    plan: Option<Plan>,
+    refusal: Option<String>,
+    notes: Vec<String>,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
+    let config = args.config.load()?;
+    let (subjects, skipped) = documents::read(&args.files)?;
+    let mut node = Machine::detect();
+    (node.memory, node.swap) = (args.memory, args.swap);
+    node.swap_control = match args.cgroup {
+        Some(CgroupVersion::V1) => SwapControl::V1,
+        Some(CgroupVersion::V2) => SwapControl::V2,
+        None => node.swap_control,
+    };
+    let (capacity, node) = (node.capacity()?, Arc::new(node));
+    anyhow::ensure!(
+        capacity.memory > 0,
+        "--memory must be more than 0, such as 16Gi"
+    );
+
+    let mut containers = Vec::new();
+    block_on(async {
+        for subject in &subjects {
+            containers.extend(explain(subject, &config, &node).await?);
+        }
+        Ok(())
+    })?;
+    let explanation = Explanation {
+        node: NodeFacts {
+            memory_bytes: capacity.memory,
+            swap_bytes: capacity.swap,
+            swap_control: node.swap_control,
+        },
+        containers,
+        skipped,
+        notes: note_on_audit(&config, &node)?,
+    };
+    args.output.print(&explanation, text::describe)?;
+    let refuses = explanation.containers.iter().any(|c| c.refusal.is_some());
+    Ok(if refuses {
+        WOULD_REFUSE.into()
+    } else {
+        ExitCode::SUCCESS
+    })
+}
+
+/// An audit only logs the plan that is asked for here. Returns a note if there was one.
+fn note_on_audit(config: &Config, machine: &Arc<Machine>) -> anyhow::Result<Vec<String>> {
+    let (runtime, _) = Runtime::imagined(PodSandbox::default(), config.runtime);
+    let dry_run = DryRun::new(config, &Arc::new(runtime), machine)?;
+    let mut audited = Vec::from_iter(
+        dry_run
+            .edits
+            .in_mode(config, Mode::Audit)
+            .map(|edit| edit.name()),
+    );
+    audited.retain(|&name| name != "hosting");
+    let note = format!(
+        "under audit, and shown as if enforced: {}",
+        audited.join(", ")
+    );
+    Ok(Vec::from_iter((!audited.is_empty()).then_some(note)))
+}
+
+/// As if the pod were alone on the node.
+async fn explain(
+    subject: &Subject,
+    config: &Config,
+    node: &Arc<Machine>,
+) -> anyhow::Result<Vec<Explained>> {
+    let listed = PodSandbox {
+        id: SANDBOX_ID.into(),
+        metadata: subject.config.metadata.clone(),
+        ..PodSandbox::default()
+    };
+    let (runtime, profile) = Runtime::imagined(listed, config.runtime);
+    let DryRun { policy, edits, .. } = &DryRun::new(config, &Arc::new(runtime), node)
+        .context("cannot make a temporary directory")?;
+    let sandbox = Sandbox {
+        id: SANDBOX_ID.into(),
+        ..Sandbox::requested(subject.handler.clone(), &subject.config)
+    };
+    let mut pod = Pod {
+        facts: subject.facts.clone().map(Arc::new),
+        imagined_binds: subject.binds.clone(),
+        ..Pod::new(
+            Arc::clone(policy),
+            Arc::new(profile),
+            sandbox,
+            subject.config.clone(),
+        )
+    };
+    let mut reservation = Reservation::new(None);
+    let sandbox = edits.plan_sandbox(&pod, &mut reservation).await;
+    pod.sandbox
+        .assign(sandbox.as_ref().ok().and_then(|plan| plan.range));
+
+    let metadata = subject.config.metadata.clone().unwrap_or_default();
+    let nameless = [ContainerConfig::default()];
+    let containers = if subject.containers.is_empty() {
+        &nameless
+    } else {
+        &subject.containers[..]
+    };
+    let mut explained = Vec::new();
+    for container in containers {
+        let outcome = match &sandbox {
+            Ok(_) => (edits
+                .plan_container(&pod, container, &mut reservation)
+                .await)
+                .map_err(|refusal| refusal.to_string()),
+            Err(refusal) => Err(refusal.to_string()),
+        };
+        let mut notes = subject.notes.clone();
+        if Hosting::is_asked_by(policy, container) {
+            notes.push("its hosted devices and claims depend on their plugins and drivers".into());
+        }
+        let (plan, refusal) = (outcome.clone().ok(), outcome.err());
+        let swap = plan.as_ref().and_then(Plan::held_swap);
+        explained.push(Explained {
+            namespace: metadata.namespace.clone(),
+            pod: metadata.name.clone(),
+            name: container.name().to_owned(),
+            swap_max_bytes: swap.map(|swap| swap.bytes),
+            plan,
+            refusal,
+            notes,
+        });
+    }
+    Ok(explained)
+}

@@ -1,0 +1,161 @@
+//! Judges the pods that run today as the daemon would if they were made again, with all that is
+//! audited enforced.
+
+use std::sync::Arc;
+
+use cri_shim_proto::cri::{self, ContainerConfig, PodSandboxConfig, PodSandboxStatus};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tonic::Status;
+
+use super::dry_run::DryRun;
+use crate::config::{Config, CpuPolicy, Mode};
+use crate::edits::{Pod, isolation_reason};
+use crate::machine::Machine;
+use crate::node::runtime::{Profile, Runtime};
+use crate::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
+use crate::state::pending::Reservation;
+
+#[derive(Serialize)]
+pub(super) struct Stale {
+    pub(super) pod: String,
+    pub(super) reason: String,
+}
+
+/// `namespace/name`.
+pub(super) fn name(sandbox: &PodSandboxStatus) -> String {
+    let metadata = sandbox.metadata.clone().unwrap_or_default();
+    format!("{}/{}", metadata.namespace, metadata.name)
+}
+
+pub(super) fn must_be_isolated(config: &Config, sandbox: &PodSandboxStatus) -> bool {
+    let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
+    config.mode_of(config.userns.mode) != Mode::Off
+        && matches!(
+            isolation_reason(config, namespace, &sandbox.annotations),
+            Ok(Some(_))
+        )
+}
+
+pub(super) fn is_unisolated(config: &Config, sandbox: &PodSandboxStatus) -> bool {
+    must_be_isolated(config, sandbox)
+        && assigned_range(&sandbox.labels).is_none()
+        && sent_mapping(sandbox.namespace_options()).is_none()
+}
+
+/// It gives out ranges in a directory of its own, so a pool that is too small for all shows too.
+pub(super) struct Judge<'a> {
+    config: &'a Config,
+    runtime: &'a Runtime,
+    profile: &'a Arc<Profile>,
+    dry_run: DryRun,
+}
+
+impl<'a> Judge<'a> {
+    pub(super) fn new(
+        config: &'a Config,
+        runtime: &'a Arc<Runtime>,
+        profile: &'a Arc<Profile>,
+    ) -> Result<Self, Status> {
+        // Which exclusive CPUs will be free then, nobody knows.
+        let mut policy = config.clone();
+        policy.cpu.policy = CpuPolicy::None;
+        let dry_run = DryRun::new(&policy, runtime, &Arc::new(Machine::detect()))?;
+        Ok(Self {
+            config,
+            runtime,
+            profile,
+            dry_run,
+        })
+    }
+
+    /// Why the pod, or one of these containers of it, would be refused.
+    pub(super) async fn refusal(
+        &self,
+        sandbox: &PodSandboxStatus,
+        handler: &str,
+        containers: &[&cri::Container],
+    ) -> Result<Option<String>, Status> {
+        let config = sandbox_config(sandbox);
+        let DryRun { policy, edits, .. } = &self.dry_run;
+        let requested = Sandbox {
+            id: sandbox.id.clone(),
+            ..Sandbox::requested(handler.into(), &config)
+        };
+        let mut pod = Pod::new(
+            Arc::clone(policy),
+            Arc::clone(self.profile),
+            requested,
+            config.clone(),
+        );
+        pod.has_wrapper = self.profile.wrapper_run_dir(handler) == Some(&self.config.run_dir);
+        let mut reservation = Reservation::new(None);
+        match edits.plan_sandbox(&pod, &mut reservation).await {
+            Ok(plan) => pod.sandbox.assign(plan.range),
+            Err(refusal) => return Ok(Some(refusal.to_string())),
+        }
+        for listed in containers {
+            let Some((status, info)) = self.runtime.inspect(&listed.id).await? else {
+                continue;
+            };
+            let mut container = ContainerConfig::deserialize(&info["config"])
+                .unwrap_or_else(|_| from_spec(status, &info));
+            container.metadata.clone_from(&listed.metadata);
+            let context = container
+                .linux
+                .get_or_insert_default()
+                .security_context
+                .get_or_insert_default();
+            context.namespace_options = config.namespace_options().cloned();
+            if let Err(refusal) = edits
+                .plan_container(&pod, &container, &mut reservation)
+                .await
+            {
+                return Ok(Some(refusal.to_string()));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// As the kubelet would send it, and so without a range of the shim's.
+fn sandbox_config(sandbox: &PodSandboxStatus) -> PodSandboxConfig {
+    let mut options = sandbox.namespace_options().cloned().unwrap_or_default();
+    options
+        .userns_options
+        .take_if(|_| assigned_range(&sandbox.labels).is_some());
+    let mut config = PodSandboxConfig {
+        metadata: sandbox.metadata.clone(),
+        annotations: sandbox.annotations.clone(),
+        ..PodSandboxConfig::default()
+    };
+    let context = config
+        .linux
+        .get_or_insert_default()
+        .security_context
+        .get_or_insert_default();
+    context.namespace_options = Some(options);
+    config
+}
+
+/// CRI-O does not keep a container's config.
+fn from_spec(status: cri::ContainerStatus, info: &Value) -> ContainerConfig {
+    let user = &info["runtimeSpec"]["process"]["user"];
+    let id = |key: &str| user[key].as_i64().map(|value| cri::Int64Value { value });
+    let context = cri::LinuxContainerSecurityContext {
+        privileged: info["privileged"] == true,
+        run_as_user: id("uid"),
+        run_as_group: id("gid"),
+        supplemental_groups: Vec::deserialize(&user["additionalGids"]).unwrap_or_default(),
+        namespace_options: None,
+    };
+    ContainerConfig {
+        annotations: status.annotations,
+        mounts: status.mounts,
+        linux: Some(cri::LinuxContainerConfig {
+            security_context: Some(context),
+            resources: None,
+        }),
+        ..ContainerConfig::default()
+    }
+}

@@ -1,0 +1,162 @@
+//! `cri-shim status`: the state files, the kernel, the runtime and the daemon, side by side.
+//!
+//! It shows what it can when the daemon or the runtime is down.
+
+mod containers;
+mod text;
+
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use cri_shim_agent::pull::History;
+use cri_shim_oci::RunDir;
+use http_body_util::BodyExt;
+use serde::Serialize;
+use tokio::net::UnixStream;
+
+use self::containers::{Container, Found, Inspector};
+use super::output::Output;
+use super::running_pods::Stale;
+use crate::config::{Config, ConfigFile, Endpoint, SocketFlags};
+use crate::daemon::state::{self, DaemonState};
+use crate::edits::Edits;
+use crate::install::live::{block_on, within};
+use crate::machine::Machine;
+use crate::node::runtime::Runtime;
+use crate::proxy::{Request, Upstream};
+use crate::state::plans::Plans;
+use crate::state::pool::Pool;
+use crate::state::pull_history;
+
+/// For the daemon's answer, which waits for nobody.
+const DAEMON_LIMIT: Duration = Duration::from_secs(2);
+/// For all that the runtime is asked.
+const RUNTIME_LIMIT: Duration = Duration::from_secs(15);
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  sudo cri-shim status
+  sudo cri-shim status -o json
+
+Exits with 1 only if the state files cannot be read.")]
+pub(crate) struct Args {
+    #[command(flatten)]
+    config: ConfigFile,
+    #[command(flatten)]
+    sockets: SocketFlags,
+    #[command(flatten)]
+    output: Output,
+}
+
+/// One key for each section.
+#[derive(Serialize)]
+struct Status {
+    daemon: Peer<DaemonState>,
+    runtime: Peer<RuntimeName>,
+    config_error: Option<String>,
+    containers: Vec<Container>,
+    pods_to_recreate: Vec<Stale>,
+    pods_that_would_be_refused: Vec<Stale>,
+    pools: Vec<Pool>,
+    pulls: History,
+}
+
+#[derive(Serialize)]
+struct Peer<T> {
+    /// Why it did not answer.
+    error: Option<String>,
+    #[serde(flatten)]
+    answer: Option<T>,
+}
+
+#[derive(Serialize)]
+struct RuntimeName {
+    name: String,
+}
+
+impl<T> From<Result<T>> for Peer<T> {
+    fn from(result: Result<T>) -> Self {
+        let error = result.as_ref().err().map(|error| format!("{error:#}"));
+        let answer = result.ok();
+        Self { error, answer }
+    }
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let loaded = args.config.load_or_last_good()?;
+    let status = gather(&args.sockets.over(&loaded.config), loaded.error)?;
+    args.output.print(&status, text::describe)?;
+    Ok(ExitCode::SUCCESS)
+}
+
+fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
+    let (node, run_dir) = (Machine::detect(), RunDir::new(&config.run_dir));
+    let inspector = Inspector {
+        config,
+        node: &node,
+        run_dir: &run_dir,
+        plans: &Plans::new(config),
+    };
+    let bound = run_dir
+        .bound_ids()
+        .context("cannot read the state files, which belong to root")?;
+
+    let mut daemon = Peer::from(ask_daemon(&config.listen));
+    let answer = within(RUNTIME_LIMIT, "the runtime", async {
+        let own_socket = vec![config.listen.path().to_owned()];
+        let upstream = Upstream::new(config.runtime_endpoint.clone(), own_socket)?;
+        let runtime = Arc::new(Runtime::new(upstream, config.runtime));
+        let name = runtime.profile().await?.name.clone();
+        Ok((RuntimeName { name }, inspector.of_runtime(&runtime).await?))
+    });
+    let (runtime, found) = match answer {
+        Ok((name, found)) => (Ok(name), found),
+        Err(error) => (
+            Err(error),
+            Found {
+                containers: inspector.of_files(&bound),
+                ..Found::default()
+            },
+        ),
+    };
+    Ok(Status {
+        pools: match &mut daemon.answer {
+            Some(state) => std::mem::take(&mut state.pools),
+            None => stored_pools(config)?,
+        },
+        daemon,
+        runtime: runtime.into(),
+        config_error,
+        containers: found.containers,
+        pods_to_recreate: found.to_recreate,
+        pods_that_would_be_refused: found.would_be_refused,
+        pulls: pull_history::read(&config.run_dir)?,
+    })
+}
+
+/// From the state files alone.
+fn stored_pools(config: &Config) -> Result<Vec<Pool>> {
+    let (runtime, _) = Runtime::imagined(Default::default(), config.runtime);
+    let edits = Edits::new(
+        config,
+        &Arc::new(runtime),
+        &Arc::new(Machine::detect()),
+        &Arc::new(Plans::new(config)),
+    );
+    block_on(async { Ok(edits.pools(config).await) })
+}
+
+pub(super) fn ask_daemon(socket: &Endpoint) -> Result<DaemonState> {
+    let mut request = Request::default();
+    *request.uri_mut() = format!("http://localhost{}", state::PATH).parse()?;
+    let body = within(DAEMON_LIMIT, socket, async {
+        // Dialled first for its plain error; the proxy's own speaks of the runtime.
+        let dialled = UnixStream::connect(socket.path()).await;
+        dialled.map_err(|error| tonic::Status::unavailable(format!("{socket}: {error}")))?;
+        let daemon = Upstream::new(Some(socket.clone()), Vec::new())?;
+        daemon.send(request).await?.into_body().collect().await
+    })?;
+    serde_json::from_slice(&body.to_bytes()).with_context(|| format!("{socket} is not cri-shim's"))
+}

@@ -1,0 +1,121 @@
+//! CreateContainer: gather facts, plan and reserve, rewrite, forward, and record the outcome.
+
+use std::sync::Arc;
+
+use cri_shim_agent::gc::Outcome;
+use cri_shim_oci::Plan;
+use cri_shim_oci::plan::LOST_USER_NAMESPACE;
+use cri_shim_proto::DecodeError;
+use cri_shim_proto::cri::{ContainerConfig, CreateContainerRequest, CreateContainerResponse};
+use tracing::info;
+
+use super::{Facts, hints};
+use crate::config::Mode;
+use crate::edits::{Edits, Hosting, rewrite};
+use crate::enforce::{Background, LostNamespaces};
+use crate::metrics::{self, Event};
+use crate::node::runtime::Family;
+use crate::proxy::{Reply, UnaryCall};
+use crate::refusal::Refusal;
+use crate::state::plans::Plans;
+
+pub(crate) struct CreateContainer {
+    pub(crate) facts: Arc<Facts>,
+    pub(crate) edits: Arc<Edits>,
+    pub(crate) plans: Arc<Plans>,
+    pub(crate) lost_namespaces: Arc<LostNamespaces>,
+    pub(crate) background: Background,
+}
+
+impl CreateContainer {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+        let request = without_variables(&call)?;
+        let mut container = request.config.unwrap_or_default();
+        let sandbox_config = request.sandbox_config.unwrap_or_default();
+        let pod = self
+            .facts
+            .running_pod(&request.pod_sandbox_id, sandbox_config, container.name());
+        let Some(pod) = pod.await? else {
+            call.edit_field(CreateContainerRequest::CONFIG, |config| {
+                rewrite::label(config, None)
+            })?;
+            return Ok(call.forward().await?);
+        };
+
+        let mut reservation = self.background.reservation();
+        if let Some(grant) = self
+            .edits
+            .hosting
+            .grant(&pod, &container, &mut reservation)
+            .await?
+        {
+            call.edit_field(CreateContainerRequest::CONFIG, |config| {
+                Hosting::add_grant(config, grant)
+            })?;
+            container = without_variables(&call)?.config.unwrap_or_default();
+        }
+        let plan = self
+            .edits
+            .plan_container(&pod, &container, &mut reservation)
+            .await?;
+        let stored = self.plans.store_if_needed(&plan)?;
+
+        let token = stored.as_ref().map(|stored| stored.token);
+        call.edit(|request| {
+            self.edits
+                .rewrite_create(request, &pod, &container, &plan, token)
+        })?;
+        report(&plan);
+
+        reservation.outcome = Outcome::Unknown;
+        let mut reply = call.forward().await?;
+        reservation.outcome = reply.outcome();
+
+        if let Some(stored) = stored {
+            stored.pending.release(reply.outcome());
+        }
+        if let Some(CreateContainerResponse { container_id: id }) = reply.message() {
+            if token.is_none() {
+                self.plans.keep_in_memory(&id, &plan);
+            }
+            self.lost_namespaces.check(&id, &plan, &pod.runtime).await?;
+            reservation.confirm().await;
+        } else if pod.runtime.family == Family::CriO
+            && reply
+                .error_text()
+                .is_some_and(|text| text.contains(LOST_USER_NAMESPACE))
+        {
+            return Err(self
+                .lost_namespaces
+                .replace_sandbox(&pod.sandbox.id, &plan)
+                .await);
+        }
+        hints::explain(&mut reply, &plan)?;
+        Ok(reply)
+    }
+}
+
+/// No decision reads them, and the kubelet adds seven or more for each service in the namespace.
+fn without_variables(call: &UnaryCall) -> Result<CreateContainerRequest, DecodeError> {
+    call.decode_part(|request| {
+        request.nested(CreateContainerRequest::CONFIG, |config| {
+            config.clear(ContainerConfig::ENVS);
+            Ok(())
+        })
+    })
+}
+
+/// One line for each create that is edited, or that policy could not be applied to.
+fn report(plan: &Plan) {
+    let (pod, container) = (&plan.pod, &plan.container);
+    let left = Some(plan.unenforced.join("; ")).filter(|left| !left.is_empty());
+    if left.is_some() || plan.swap.is_some() && plan.held_swap().is_none() {
+        metrics::count(Event::NotEnforced);
+    }
+    metrics::count_edits(plan.parts(), Mode::Enforce);
+    if !plan.is_empty() {
+        info!(pod, container, plan = plan.to_string(), left, "planned");
+    } else if left.is_some() {
+        info!(pod, container, left, "unchanged");
+    }
+}

@@ -1,0 +1,126 @@
+//! Gathers what the edits need to know of the pod or the container that a call is about.
+
+use std::sync::Arc;
+
+use cri_shim_agent::pods::PodFacts;
+use cri_shim_agent::pods::manifest::is_static;
+use cri_shim_proto::cri::PodSandboxConfig;
+
+use crate::activity;
+use crate::config::{Config, LiveConfig, Mode};
+use crate::edits::{Edits, Pod};
+use crate::node::pod_watch::PodWatch;
+use crate::node::runtime::{Profile, Runtime};
+use crate::node::sandboxes::{Sandbox, Sandboxes};
+use crate::refusal::Refusal;
+use crate::state::plans::{Planned, Plans};
+
+pub(crate) struct Facts {
+    pub(crate) config: LiveConfig,
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+    pub(crate) pods: Arc<PodWatch>,
+    pub(crate) plans: Arc<Plans>,
+    pub(crate) edits: Arc<Edits>,
+}
+
+impl Facts {
+    pub(super) fn edits_are_off(&self) -> bool {
+        self.edits.are_off(&self.config.get())
+    }
+
+    /// Where nothing is enforced, no call fails for want of the runtime's configuration.
+    pub(super) async fn profile(&self) -> Result<Arc<Profile>, Refusal> {
+        match self.runtime.profile().await {
+            Err(_) if !self.edits.any_in_mode(&self.config.get(), Mode::Enforce) => {
+                Ok(self.runtime.profile_by_version().await)
+            }
+            profile => Ok(profile?),
+        }
+    }
+
+    /// A pod whose sandbox is about to be made.
+    pub(super) async fn new_pod(
+        &self,
+        handler: &str,
+        config: PodSandboxConfig,
+    ) -> Result<Pod, Refusal> {
+        let (policy, profile) = (self.config.get(), self.profile().await?);
+        let sandbox =
+            Sandbox::requested(profile.handler_for(handler, &config.annotations), &config);
+        self.complete(Pod::new(policy, profile, sandbox, config), "")
+            .await
+    }
+
+    /// The pod that `container` is to join; `None` if nothing is to be planned for it.
+    pub(super) async fn running_pod(
+        &self,
+        id: &str,
+        mut config: PodSandboxConfig,
+        container: &str,
+    ) -> Result<Option<Pod>, Refusal> {
+        let policy = self.config.get();
+        if self.edits.are_off(&policy) && !self.has_user_namespace(id).await? {
+            return Ok(None);
+        }
+        let profile = self.profile().await?;
+        let sandbox = self.sandboxes.get(id, &profile).await?;
+        // The policy goes by the sandbox that the container joins.
+        config.metadata = sandbox.metadata.clone().or(config.metadata);
+        let mut pod = self
+            .complete(Pod::new(policy, profile, sandbox, config), container)
+            .await?;
+        pod.facts = self
+            .manifest(&pod.policy, &pod.config, Some(container))
+            .await;
+        Ok(Some(pod))
+    }
+
+    async fn complete(&self, mut pod: Pod, container: &str) -> Result<Pod, Refusal> {
+        activity::is_about(&pod.name(), container);
+        let Sandbox { id, handler, .. } = &pod.sandbox;
+        pod.has_wrapper = self
+            .runtime
+            .has_wrapper(id, handler, &pod.runtime, self.plans.run_dir())
+            .await?;
+        Ok(pod)
+    }
+
+    /// Such a sandbox's containers must follow it in every mode.
+    async fn has_user_namespace(&self, id: &str) -> Result<bool, Refusal> {
+        match self.sandboxes.has_user_namespace(id).await {
+            Err(_) if self.edits.id_ranges.are_none().await => Ok(false),
+            known => Ok(known?),
+        }
+    }
+
+    /// What the API server says of the pod, after a short wait for it and for its `container`.
+    pub(super) async fn manifest(
+        &self,
+        policy: &Config,
+        pod: &PodSandboxConfig,
+        container: Option<&str>,
+    ) -> Option<Arc<PodFacts>> {
+        let is_used =
+            [policy.swap.mode, policy.cpu.mode].map(|mode| policy.mode_of(mode)) != [Mode::Off; 2];
+        // A static pod's mirror has another UID.
+        let metadata = pod
+            .metadata
+            .as_ref()
+            .filter(|_| is_used && !is_static(&pod.annotations))?;
+        let has_container =
+            |pod: &PodFacts| container.is_none_or(|name| pod.container(name).is_some());
+        self.pods.wait_for(&metadata.uid, has_container).await
+    }
+
+    /// The container with this id or prefix, if it has a plan.
+    pub(super) async fn planned(&self, id: &str) -> Result<Option<Planned>, Refusal> {
+        if self.edits_are_off() && self.plans.are_none() {
+            return Ok(None);
+        }
+        let Some(status) = self.runtime.container(id).await? else {
+            return Ok(None);
+        };
+        Ok(self.plans.find(&status.id, &status.labels)?)
+    }
+}

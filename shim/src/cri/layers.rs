@@ -1,0 +1,128 @@
+//! The work that is the same for many methods, as tower layers.
+
+use std::sync::Arc;
+
+use tonic::Status;
+use tower::layer::layer_fn;
+use tower::util::BoxCloneSyncService;
+use tower::{Layer, ServiceExt, service_fn};
+use tracing::warn;
+
+use super::{Pulls, router};
+use crate::activity::{self, Call, Subject};
+use crate::config::Mode;
+use crate::metrics::{self, Event, Measured};
+use crate::proxy::{Reply, Request, Response, Route, UnaryCall, Upstream};
+use crate::refusal::Refusal;
+use crate::threads::Threads;
+
+/// Answers a call that has been read whole.
+pub(crate) type Method = BoxCloneSyncService<UnaryCall, Reply, Refusal>;
+type Refusing = BoxCloneSyncService<Request, Response, Refusal>;
+
+/// A service that answers with `answer`, given its own `state`.
+pub(crate) fn service<S, Req, Res, E, F>(
+    state: S,
+    answer: impl Fn(S, Req) -> F + Clone + Send + Sync + 'static,
+) -> BoxCloneSyncService<Req, Res, E>
+where
+    S: Clone + Send + Sync + 'static,
+    F: Future<Output = Result<Res, E>> + Send + 'static,
+{
+    BoxCloneSyncService::new(service_fn(move |request| answer(state.clone(), request)))
+}
+
+/// A layer that answers with `answer`, given the service within.
+pub(crate) fn layer<S, Req, Res, E, F>(
+    answer: impl Fn(S, Req) -> F + Clone + Send + Sync + 'static,
+) -> impl Layer<S, Service = BoxCloneSyncService<Req, Res, E>>
+where
+    S: Clone + Send + Sync + 'static,
+    F: Future<Output = Result<Res, E>> + Send + 'static,
+{
+    layer_fn(move |inner| service(inner, answer.clone()))
+}
+
+/// Streams a call to the runtime, undecoded.
+pub(crate) fn pass_through(upstream: Upstream) -> Route {
+    service(upstream, |upstream, request| async move {
+        activity::forwarded(upstream.send(request)).await
+    })
+}
+
+/// Lists the call as in flight, and with `is_measuring` counts and times it.
+pub(crate) fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> {
+    layer(move |inner: Route, request| async move {
+        let label = metrics::method_label(router::method(&request));
+        let (call, measured) = (
+            Call::begin(label),
+            is_measuring.then(|| Measured::new(label)),
+        );
+        let result = call.scope(inner.oneshot(request)).await;
+        match measured {
+            Some(measured) => measured.follow(&call, result),
+            None => result,
+        }
+    })
+}
+
+/// Takes the call off the proxy's thread, since its work may block.
+pub(crate) fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
+    layer(move |inner: Route, request| async move {
+        threads
+            .run(activity::on_a_thread(inner.oneshot(request)))
+            .await
+    })
+}
+
+/// Logs and counts a refusal, and gives it its gRPC code.
+pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
+    let report = |refusal: Refusal| {
+        if !matches!(refusal, Refusal::Status(_)) {
+            metrics::count(Event::Refusal(Mode::Enforce));
+            let (Subject { pod, container }, method) = (activity::subject(), activity::method());
+            warn!(
+                method,
+                pod,
+                container,
+                reason = refusal.to_string(),
+                "refused"
+            );
+        }
+        Status::from(refusal)
+    };
+    layer(
+        move |inner: Refusing, request| async move { inner.oneshot(request).await.map_err(report) },
+    )
+}
+
+/// Reads the request's one message, which the method may then edit and forward to `upstream`.
+pub(crate) fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusing> {
+    layer(move |inner: Method, request| {
+        let call = activity::waiting_for("the caller", UnaryCall::read(request, upstream.clone()));
+        async move { Ok(inner.oneshot(call.await?).await?.into_response()) }
+    })
+}
+
+/// For every call that may pull an image, as a sandbox does its pause image.
+pub(crate) fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<> {
+    let pulls = Arc::clone(pulls);
+    layer(move |inner: Method, call| {
+        let pulls = Arc::clone(&pulls);
+        async move {
+            let mut reply = inner.oneshot(call).await?;
+            pulls.redact(&mut reply)?;
+            Ok(reply)
+        }
+    })
+}
+
+/// For the calls that end something. They are not read, and wait for no state.
+pub(crate) fn afterwards(
+    work: impl Fn() + Clone + Send + Sync + 'static,
+) -> impl Layer<Route, Service = Route> {
+    layer(move |inner: Route, request| {
+        let work = work.clone();
+        async move { (inner.oneshot(request).await, work()).0 }
+    })
+}

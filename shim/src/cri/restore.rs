@@ -1,0 +1,77 @@
+//! RestorePod, which makes a sandbox and its containers in one step that no plan can enter.
+
+use std::sync::Arc;
+
+use cri_shim_proto::cri::RestorePodRequest;
+
+use super::Facts;
+use crate::edits::{Edits, Hosting, rewrite};
+use crate::metrics::{self, Event};
+use crate::proxy::{Reply, UnaryCall};
+use crate::refusal::Refusal;
+use crate::state::pending::Reservation;
+use crate::state::plans::Plans;
+
+pub(crate) struct RestorePod {
+    pub(crate) facts: Arc<Facts>,
+    pub(crate) edits: Arc<Edits>,
+    pub(crate) plans: Arc<Plans>,
+}
+
+impl RestorePod {
+    /// Passes a pod that the shim would not have edited, and refuses any other. Its containers
+    /// come back as created ones, and are verified at their starts.
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+        let request: RestorePodRequest = call.decode()?;
+        let mut pod = self
+            .facts
+            .new_pod(&request.runtime_handler, request.config.unwrap_or_default())
+            .await?;
+        pod.facts = self.facts.manifest(&pod.policy, &pod.config, None).await;
+        pod.dry_run = true;
+        let refuse = |need: &str| {
+            Err(Refusal::FailedPrecondition(format!(
+                "pod {} cannot be restored with {need}; run it afresh",
+                pod.name()
+            )))
+        };
+
+        let mut nothing = Reservation::new(None);
+        let sandbox = self.edits.plan_sandbox(&pod, &mut nothing).await?;
+        if sandbox.range.is_some() {
+            return refuse("a user namespace from the shim");
+        }
+        let mut stored = Vec::new();
+        for container in &request.container_configs {
+            if Hosting::is_asked_by(&pod.policy, container) {
+                return refuse("devices that the shim hosts");
+            }
+            let plan = self
+                .edits
+                .plan_container(&pod, container, &mut nothing)
+                .await?;
+            if !plan.only_verifies() {
+                return refuse(&plan.to_string());
+            }
+            let kept = self.plans.store_if_needed(&plan)?;
+            if kept.is_none() && !plan.is_empty() {
+                metrics::count(Event::Unverified("unreadable"));
+            }
+            stored.push(kept);
+        }
+        call.edit(|request| {
+            request.nested(RestorePodRequest::CONFIG, |config| {
+                rewrite::sandbox(config, &sandbox)
+            })?;
+            request.each(RestorePodRequest::CONTAINER_CONFIGS, |index, config| {
+                let stored = stored.get(index).and_then(Option::as_ref);
+                rewrite::label(config, stored.map(|stored| stored.token))
+            })
+        })?;
+        let reply = call.forward().await?;
+        for stored in stored.into_iter().flatten() {
+            stored.pending.release(reply.outcome());
+        }
+        Ok(reply)
+    }
+}

@@ -1,0 +1,69 @@
+//! Picks the route for a call by its method.
+
+use std::sync::Arc;
+
+use tower::{ServiceExt, service_fn};
+
+use crate::proxy::{Request, Route};
+
+type Condition = Box<dyn Fn(&Request) -> bool + Send + Sync>;
+
+pub(crate) struct Router {
+    routes: Vec<(&'static str, Condition, Route)>,
+    runtime: Route,
+    images: Route,
+}
+
+/// The method of a call to the CRI, as in `RuntimeService/Version`. Kubelets before 1.26 may speak
+/// v1alpha2, whose fields match.
+pub(super) fn method(request: &Request) -> &str {
+    let mut versions = ["/runtime.v1.", "/runtime.v1alpha2."].into_iter();
+    versions
+        .find_map(|version| request.uri().path().strip_prefix(version))
+        .unwrap_or_default()
+}
+
+impl Router {
+    /// Calls that have no route of their own take one of these two, by their service.
+    pub(crate) fn new(runtime: Route, images: Route) -> Self {
+        Self {
+            routes: Vec::new(),
+            runtime,
+            images,
+        }
+    }
+
+    pub(crate) fn route(self, method: &'static str, route: Route) -> Self {
+        self.route_if(method, |_| true, route)
+    }
+
+    pub(crate) fn route_if(
+        mut self,
+        method: &'static str,
+        condition: impl Fn(&Request) -> bool + Send + Sync + 'static,
+        route: Route,
+    ) -> Self {
+        self.routes.push((method, Box::new(condition), route));
+        self
+    }
+
+    pub(crate) fn finish(self) -> Route {
+        let router = Arc::new(self);
+        Route::new(service_fn(move |request| {
+            router.find(&request).clone().oneshot(request)
+        }))
+    }
+
+    fn find(&self, request: &Request) -> &Route {
+        let called = method(request);
+        match self
+            .routes
+            .iter()
+            .find(|(method, applies, _)| *method == called && applies(request))
+        {
+            Some((_, _, route)) => route,
+            None if called.starts_with("ImageService/") => &self.images,
+            None => &self.runtime,
+        }
+    }
+}

@@ -1,0 +1,68 @@
+//! RunPodSandbox: give the pod its host ids, and remember the sandbox.
+
+use std::sync::Arc;
+
+use cri_shim_agent::gc::Outcome;
+use cri_shim_proto::cri::{RunPodSandboxRequest, RunPodSandboxResponse};
+use tracing::info;
+
+use super::{Facts, hints};
+use crate::config::Mode;
+use crate::edits::{Edits, SandboxPlan, rewrite};
+use crate::metrics::{self, Event};
+use crate::node::sandboxes::Sandboxes;
+use crate::proxy::{Reply, UnaryCall};
+use crate::refusal::Refusal;
+use crate::state::pending::Reservation;
+use crate::state::plans::Plans;
+
+pub(crate) struct RunPodSandbox {
+    pub(crate) facts: Arc<Facts>,
+    pub(crate) edits: Arc<Edits>,
+    pub(crate) plans: Arc<Plans>,
+    pub(crate) sandboxes: Arc<Sandboxes>,
+}
+
+impl RunPodSandbox {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+        if self.facts.edits_are_off() {
+            call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
+                rewrite::sandbox(config, &SandboxPlan::default())
+            })?;
+            return Ok(call.forward().await?);
+        }
+        let request: RunPodSandboxRequest = call.decode()?;
+        let pod = self
+            .facts
+            .new_pod(&request.runtime_handler, request.config.unwrap_or_default())
+            .await?;
+
+        let mut reservation = Reservation::new(None);
+        let plan = self.edits.plan_sandbox(&pod, &mut reservation).await?;
+        call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
+            rewrite::sandbox(config, &plan)
+        })?;
+        if let Some(range) = plan.range {
+            metrics::count(Event::Edit("userns", Mode::Enforce));
+            info!(pod = pod.name(), %range, "assigned host ids");
+        }
+        // The wrapper never makes directories, and its receipt for the sandbox needs one.
+        let _ = self.plans.run_dir().prepare();
+
+        reservation.outcome = Outcome::Unknown;
+        let mut reply = call.forward().await?;
+        reservation.outcome = reply.outcome();
+
+        let mut sandbox = pod.sandbox;
+        sandbox.assign(plan.range);
+        if sandbox.has_user_namespace() {
+            hints::half_copy(&mut reply)?;
+        }
+        if let Some(RunPodSandboxResponse { pod_sandbox_id }) = reply.message() {
+            self.plans.begin(&pod_sandbox_id).release(reply.outcome());
+            sandbox.id = pod_sandbox_id;
+            self.sandboxes.remember(sandbox);
+        }
+        Ok(reply)
+    }
+}

@@ -1,0 +1,145 @@
+//! UpdateContainerResources: carry the plan through a resize, which is always forwarded.
+
+use std::sync::Arc;
+
+use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::pods::PodFacts;
+use cri_shim_oci::Plan;
+use cri_shim_proto::cri::{LinuxContainerResources, UpdateContainerResourcesRequest};
+use tonic::Code;
+use tracing::{info, warn};
+
+use super::Facts;
+use crate::activity;
+use crate::edits::{Edits, Update};
+use crate::enforce::Limits;
+use crate::node::pod_watch::PodWatch;
+use crate::proxy::{Reply, UnaryCall};
+use crate::refusal::Refusal;
+use crate::state::plans::{Planned, Plans};
+
+pub(crate) struct UpdateContainerResources {
+    pub(crate) facts: Arc<Facts>,
+    pub(crate) pods: Arc<PodWatch>,
+    pub(crate) edits: Arc<Edits>,
+    pub(crate) plans: Arc<Plans>,
+    pub(crate) limits: Arc<Limits>,
+}
+
+struct Amendment {
+    planned: Planned,
+    before: Plan,
+    after: Plan,
+}
+
+impl UpdateContainerResources {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+        // A malformed request is the runtime's to refuse.
+        let request: UpdateContainerResourcesRequest = call.decode().unwrap_or_default();
+        let Some(resources) = &request.linux else {
+            return Ok(call.forward().await?);
+        };
+        let amendment = self
+            .amend(&request, resources)
+            .await
+            .unwrap_or_else(|error| {
+                let (container, reason) = (&request.container_id, error.to_string());
+                warn!(container, reason, "forwarding an update without its plan");
+                None
+            });
+        let Some(Amendment {
+            planned,
+            before,
+            after,
+        }) = amendment
+        else {
+            return Ok(call.forward().await?);
+        };
+        call.edit_field(UpdateContainerResourcesRequest::LINUX, |editor| {
+            self.edits.rewrite_update(editor, resources, &after)
+        })?;
+
+        let reply = call.forward().await?;
+        let (pod, container) = (&after.pod, &after.container);
+        if reply.code() == Code::Ok {
+            if after.to_string() != before.to_string() {
+                info!(pod, container, plan = after.to_string(), "updated");
+            }
+            self.plans.copy_soon(planned.token);
+            match self.limits.hold(&planned).await {
+                Err(refusal @ Refusal::FailedPrecondition(_)) => {
+                    return Err(refusal.about(format_args!("container {container} was updated")));
+                }
+                Err(error) => warn!(pod, container, reason = error.to_string(), "unverified"),
+                Ok(()) => {}
+            }
+        } else if reply.outcome() == Outcome::Known {
+            let _lock = self.plans.lock(&planned.id).await;
+            if self
+                .plans
+                .read(&planned)
+                .is_ok_and(|stored| stored == after)
+                && let Err(error) = self.plans.write(&planned, &before)
+            {
+                warn!(pod, container, %error, "the plan keeps the values of an update that failed");
+            }
+        }
+        Ok(reply)
+    }
+
+    /// Stored before the call is forwarded, because the wrapper reads the plan during it.
+    async fn amend(
+        &self,
+        request: &UpdateContainerResourcesRequest,
+        resources: &LinuxContainerResources,
+    ) -> Result<Option<Amendment>, Refusal> {
+        let Some(planned) = self.facts.planned(&request.container_id).await? else {
+            return Ok(None);
+        };
+        let facts = self.manifest(&planned, resources).await?;
+        let _lock = self.plans.lock(&planned.id).await;
+        let before = self.plans.read(&planned)?;
+        activity::is_about(&before.pod, &before.container);
+        let mut after = before.clone();
+        let update = Update {
+            resources,
+            annotations: &request.annotations,
+            labels: &planned.labels,
+            facts: facts.as_deref(),
+        };
+        let mut result = self.edits.plan_update(update, &mut after);
+        if after != before {
+            result = result.and(self.plans.write(&planned, &after).map_err(Refusal::from));
+        }
+        if let Err(error) = result {
+            let (pod, container, reason) = (&after.pod, &after.container, error.to_string());
+            warn!(
+                pod,
+                container, reason, "cannot bring all of its plan up to date"
+            );
+        }
+        Ok(Some(Amendment {
+            planned,
+            before,
+            after,
+        }))
+    }
+
+    /// The kubelet may have heard of the resize before the shim's own watch has.
+    async fn manifest(
+        &self,
+        planned: &Planned,
+        resources: &LinuxContainerResources,
+    ) -> Result<Option<Arc<PodFacts>>, Refusal> {
+        let plan = self.plans.read(planned)?;
+        let has_caught_up = |pod: &PodFacts| {
+            let own = pod.container(&plan.container).and_then(|c| c.memory_limit);
+            own.zip(resources.memory_limit())
+                .is_none_or(|(own, sent)| own == sent)
+        };
+        match self.pods.get(&plan.pod_uid) {
+            Some(_) => Ok(self.pods.wait_for(&plan.pod_uid, has_caught_up).await),
+            None => Ok(None),
+        }
+    }
+}

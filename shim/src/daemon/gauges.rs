@@ -1,0 +1,88 @@
+//! The metrics that are read from the daemon's state at each scrape.
+
+use std::time::Instant;
+
+use prometheus_client::encoding::text::encode;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
+
+use super::state::DaemonState;
+use crate::{activity, metrics};
+
+/// The text of one scrape.
+pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, std::fmt::Error> {
+    let mut registry = metrics::registry();
+    let number = |count: usize| i64::try_from(count).unwrap_or(i64::MAX);
+    for (name, help, value) in [
+        (
+            "calls_in_flight",
+            "Calls that have no answer yet",
+            number(state.calls_in_flight.len()),
+        ),
+        (
+            "config_is_stale",
+            "1 while the file is bad and an earlier one is in force",
+            state.config_error.is_some().into(),
+        ),
+        (
+            "config_copy_is_missing",
+            "1 while state_dir has no copy of the configuration in force",
+            state.config_copy_error.is_some().into(),
+        ),
+        (
+            "pod_watch_is_failing",
+            "1 while the API server cannot be watched",
+            state.pod_watch_is_failing.into(),
+        ),
+    ] {
+        registry.register(name, help, ConstGauge::new(value));
+    }
+    let silence = activity::last_call().unwrap_or(started).elapsed();
+    registry.register(
+        "seconds_since_last_call",
+        "Since a call arrived, or else since the start",
+        ConstGauge::new(silence.as_secs_f64()),
+    );
+
+    let policy = &state.isolation_policy;
+    let list = |globs: &[String]| globs.join(",").escape_default().to_string();
+    let [in_force, unisolated] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
+    let mode = ("mode", policy.mode.clone());
+    unisolated
+        .get_or_create(&vec![mode.clone()])
+        .set(number(state.unisolated_pods));
+    let labels = vec![
+        mode,
+        ("auto_namespaces", list(&policy.auto_namespaces)),
+        ("exempt_namespaces", list(&policy.exempt_namespaces)),
+    ];
+    in_force.get_or_create(&labels).set(1);
+    registry.register(
+        "isolation_policy",
+        "Always 1; its labels are the policy in force",
+        in_force,
+    );
+    registry.register(
+        "unisolated_pods",
+        "Running pods that lack the user namespace which the policy asks for",
+        unisolated,
+    );
+
+    let [size, used] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
+    for pool in &state.pools {
+        let labels = vec![("pool", pool.name.clone())];
+        used.get_or_create(&labels).set(number(pool.used));
+        if let Some(count) = pool.size {
+            size.get_or_create(&labels).set(number(count));
+        }
+    }
+    registry.register(
+        "pool_size",
+        "Id ranges, CPUs or devices that there are",
+        size,
+    );
+    registry.register("pool_used", "Those of them that are given out", used);
+
+    let mut text = String::new();
+    encode(&mut text, &registry).map(|()| text)
+}

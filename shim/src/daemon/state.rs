@@ -1,0 +1,94 @@
+//! What only the running daemon knows. It tells `cri-shim status` over its own socket.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::Full;
+use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
+use tokio::time::timeout;
+use tonic::body::Body;
+use tower::{Layer, ServiceExt};
+
+use crate::activity::{self, InFlight};
+use crate::config::{IsolationPolicy, LiveConfig};
+use crate::cri::layers::layer;
+use crate::edits::Edits;
+use crate::node::pod_watch::PodWatch;
+use crate::proxy::{Request, Response, Route};
+use crate::state::pool::Pool;
+use crate::threads::DISK;
+
+/// For the state files, so that `status` and a scrape get an answer while a disk hangs.
+const POOLS_TIMEOUT: Duration = Duration::from_secs(1);
+
+/// No gRPC method has such a path, so no caller loses one to it.
+pub(crate) const PATH: &str = "/cri-shim/daemon/state";
+
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct DaemonState {
+    pub(crate) version: String,
+    /// Why the configuration in force is an earlier one than the file's.
+    pub(crate) config_error: Option<String>,
+    /// Why `state_dir` has no copy of the configuration in force.
+    pub(crate) config_copy_error: Option<String>,
+    pub(crate) isolation_policy: IsolationPolicy,
+    /// The running pods that lack the user namespace which that policy would give them.
+    pub(crate) unisolated_pods: usize,
+    /// Keys that have changed in the file and count from the next start.
+    pub(crate) awaiting_restart: Vec<String>,
+    pub(crate) pod_watch_is_failing: bool,
+    pub(crate) calls_in_flight: Vec<InFlight>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) pools: Vec<Pool>,
+}
+
+pub(super) struct StateReader {
+    pub(super) config: LiveConfig,
+    pub(super) pods: Arc<PodWatch>,
+    pub(super) edits: Arc<Edits>,
+    /// Held while the state files are read, so that a disk which hangs takes one thread.
+    pub(super) reading: Arc<Mutex<()>>,
+}
+
+impl StateReader {
+    pub(super) async fn read(&self) -> DaemonState {
+        let pools = timeout(POOLS_TIMEOUT, self.pools()).await;
+        let (config_error, awaiting_restart) = self.config.caveats();
+        DaemonState {
+            version: env!("CARGO_PKG_VERSION").into(),
+            config_error,
+            config_copy_error: self.config.copy_error(),
+            isolation_policy: IsolationPolicy::of(&self.config.get()),
+            unisolated_pods: self.edits.id_ranges.unisolated_pods(),
+            awaiting_restart,
+            pod_watch_is_failing: self.pods.is_failing(),
+            calls_in_flight: activity::in_flight(),
+            pools: pools.unwrap_or_default(),
+        }
+    }
+
+    async fn pools(&self) -> Vec<Pool> {
+        let alone = Arc::clone(&self.reading).lock_owned().await;
+        let (edits, policy) = (Arc::clone(&self.edits), self.config.get());
+        DISK.run(async move { (edits.pools(&policy).await, alone).0 })
+            .await
+    }
+
+    /// Answers requests for [`PATH`].
+    pub(super) fn layer(self: &Arc<Self>) -> impl Layer<Route, Service = Route> + use<> {
+        let reader = Arc::clone(self);
+        layer(move |inner: Route, request: Request| {
+            let reader = (request.uri().path() == PATH).then(|| Arc::clone(&reader));
+            async move {
+                let Some(reader) = reader else {
+                    return inner.oneshot(request).await;
+                };
+                let state = serde_json::to_vec(&Box::pin(reader.read()).await).unwrap_or_default();
+                Ok(Response::new(Body::new(Full::<Bytes>::from(state))))
+            }
+        })
+    }
+}

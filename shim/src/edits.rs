@@ -1,0 +1,197 @@
+//! The edits, and the planning that runs them all: enforced, audited or explained.
+
+mod audit;
+mod cdi;
+mod cpu;
+mod edit;
+mod hosting;
+mod pod;
+pub(crate) mod rewrite;
+mod swap;
+mod userns;
+
+use std::sync::Arc;
+
+use cri_shim_agent::annotations;
+use cri_shim_oci::Plan;
+use cri_shim_proto::cri::ContainerConfig;
+
+pub(crate) use self::cpu::is_kubelets;
+pub(crate) use self::edit::{Edit, SandboxPlan};
+pub(crate) use self::hosting::Hosting;
+pub(crate) use self::pod::{Pod, Update};
+pub(crate) use self::userns::isolation_reason;
+use crate::config::{Config, Mode};
+use crate::machine::Machine;
+use crate::node::runtime::{Labels, Runtime};
+use crate::refusal::Refusal;
+use crate::state::cpus::ExclusiveCpus;
+use crate::state::id_ranges::IdRanges;
+use crate::state::pending::Reservation;
+use crate::state::plans::Plans;
+use crate::state::pool::Pool;
+
+pub(crate) struct Edits {
+    /// A later one sees the earlier ones' parts of a plan.
+    all: Vec<Arc<dyn Edit>>,
+    pub(crate) id_ranges: Arc<IdRanges>,
+    pub(crate) cpus: Arc<ExclusiveCpus>,
+    pub(crate) hosting: Arc<Hosting>,
+}
+
+impl Edits {
+    pub(crate) fn new(
+        config: &Config,
+        runtime: &Arc<Runtime>,
+        machine: &Arc<Machine>,
+        plans: &Arc<Plans>,
+    ) -> Self {
+        let id_ranges = Arc::new(IdRanges::new(config, runtime));
+        let cpus = Arc::new(ExclusiveCpus::new(runtime, plans));
+        let hosting = Arc::new(Hosting::new(config, runtime));
+        let all: Vec<Arc<dyn Edit>> = vec![
+            // First, while the request's mounts still have the positions that they were sent in.
+            Arc::new(userns::Userns::new(&id_ranges, runtime)),
+            Arc::new(cdi::Cdi::new(&config.cdi)),
+            Arc::new(swap::LimitedSwap::new(machine)),
+            Arc::new(cpu::Cpu::new(machine, &cpus)),
+            Arc::clone(&hosting) as _,
+        ];
+        Self {
+            all,
+            id_ranges,
+            cpus,
+            hosting,
+        }
+    }
+
+    pub(crate) fn all(&self) -> &[Arc<dyn Edit>] {
+        &self.all
+    }
+
+    pub(crate) fn in_mode(&self, policy: &Config, mode: Mode) -> impl Iterator<Item = &dyn Edit> {
+        let all = self.all.iter().map(|edit| &**edit);
+        all.filter(move |edit| policy.mode_of(edit.mode(policy)) == mode)
+    }
+
+    pub(crate) fn any_in_mode(&self, policy: &Config, mode: Mode) -> bool {
+        self.in_mode(policy, mode).next().is_some()
+    }
+
+    pub(crate) fn are_off(&self, policy: &Config) -> bool {
+        self.in_mode(policy, Mode::Off).count() == self.all.len()
+    }
+
+    /// Under audit, it also plans as if all were enforced, and logs how that differs.
+    pub(crate) async fn plan_sandbox(
+        &self,
+        pod: &Pod,
+        reservation: &mut Reservation,
+    ) -> Result<SandboxPlan, Refusal> {
+        let plan = self.enforce_on_sandbox(pod, reservation).await?;
+        if self.any_in_mode(&pod.policy, Mode::Audit) {
+            let audited = self
+                .enforce_on_sandbox(&audit::as_enforced(pod), reservation)
+                .await;
+            audit::report_sandbox(pod, audited, &plan);
+        }
+        Ok(plan)
+    }
+
+    async fn enforce_on_sandbox(
+        &self,
+        pod: &Pod,
+        reservation: &mut Reservation,
+    ) -> Result<SandboxPlan, Refusal> {
+        let about = |refusal: Refusal| refusal.about(format_args!("pod {}", pod.name()));
+        self.check_annotations(&pod.config.annotations, pod)
+            .map_err(about)?;
+        let mut plan = SandboxPlan::default();
+        for edit in self.in_mode(&pod.policy, Mode::Enforce) {
+            edit.plan_sandbox(pod, &mut plan, reservation)
+                .await
+                .map_err(about)?;
+        }
+        Ok(plan)
+    }
+
+    /// Under audit, it also plans as if all were enforced, and logs how that differs.
+    pub(crate) async fn plan_container(
+        &self,
+        pod: &Pod,
+        container: &ContainerConfig,
+        reservation: &mut Reservation,
+    ) -> Result<Plan, Refusal> {
+        let mut plan = self
+            .enforce_on_container(pod, container, reservation)
+            .await?;
+        if self.any_in_mode(&pod.policy, Mode::Audit) {
+            let mut enforced = audit::as_enforced(pod);
+            enforced.sandbox.range = userns::range_if_enforced(pod);
+            let audited = self
+                .enforce_on_container(&enforced, container, reservation)
+                .await;
+            audit::report_container(pod, audited, &mut plan);
+        }
+        Ok(plan)
+    }
+
+    async fn enforce_on_container(
+        &self,
+        pod: &Pod,
+        container: &ContainerConfig,
+        reservation: &mut Reservation,
+    ) -> Result<Plan, Refusal> {
+        let about =
+            |refusal: Refusal| refusal.about(format_args!("container {}", container.name()));
+        self.check_annotations(&container.annotations, pod)
+            .map_err(about)?;
+        let mut plan = Plan {
+            pod: pod.name(),
+            pod_uid: pod.config.uid().to_owned(),
+            container: container.name().to_owned(),
+            verifiable: pod.is_verifiable(),
+            ..Plan::default()
+        };
+        for edit in &self.all {
+            if edit.plans_in_every_mode() || pod.mode_of(edit.mode(&pod.policy)) == Mode::Enforce {
+                edit.plan_container(pod, container, &mut plan, reservation)
+                    .await
+                    .map_err(about)?;
+            }
+        }
+        Ok(plan)
+    }
+
+    fn check_annotations(&self, sent: &Labels, pod: &Pod) -> Result<(), Refusal> {
+        let known = self.all.iter().flat_map(|edit| {
+            let is_enforced = pod.mode_of(edit.mode(&pod.policy)) == Mode::Enforce;
+            edit.annotations()
+                .iter()
+                .map(move |&name| (name, is_enforced))
+        });
+        let keys = sent
+            .keys()
+            .map(String::as_str)
+            .filter(|key| !rewrite::is_ours(key.as_bytes()));
+        Ok(annotations::check(keys, &Vec::from_iter(known))?)
+    }
+
+    /// One edit's failure leaves its own part as it was, and holds up no other.
+    pub(crate) fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), Refusal> {
+        let mut result = Ok(());
+        for edit in &self.all {
+            result = result.and(edit.plan_update(update, plan));
+        }
+        result
+    }
+
+    /// Those that are configured or in use.
+    pub(crate) async fn pools(&self, policy: &Config) -> Vec<Pool> {
+        let mut pools = Vec::new();
+        for edit in &self.all {
+            pools.extend(edit.pools(policy).await.into_iter().filter(Pool::is_shown));
+        }
+        pools
+    }
+}

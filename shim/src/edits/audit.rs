@@ -1,0 +1,67 @@
+//! Audit mode plans a second time, as if all were enforced, and logs how that differs.
+
+use std::sync::Arc;
+
+use cri_shim_agent::text::joined;
+use cri_shim_oci::Plan;
+use tracing::{info, warn};
+
+use super::{Pod, SandboxPlan};
+use crate::config::Mode;
+use crate::metrics::{self, Event};
+use crate::refusal::Refusal;
+
+pub(super) fn as_enforced(pod: &Pod) -> Pod {
+    Pod {
+        policy: Arc::new(pod.policy.as_enforced()),
+        dry_run: true,
+        ..pod.clone()
+    }
+}
+
+pub(super) fn report_refusal(pod: &Pod, refusal: &Refusal) {
+    metrics::count(Event::Refusal(Mode::Audit));
+    warn!(
+        pod = pod.name(),
+        reason = refusal.to_string(),
+        "audit: would refuse"
+    );
+}
+
+pub(super) fn report_sandbox(
+    pod: &Pod,
+    audited: Result<SandboxPlan, Refusal>,
+    enforced: &SandboxPlan,
+) {
+    match audited.map(|plan| plan.range) {
+        Ok(Some(range)) if enforced.range.is_none() => {
+            metrics::count(Event::Edit("userns", Mode::Audit));
+            info!(pod = pod.name(), %range, "audit: would assign host ids");
+        }
+        Ok(_) => {}
+        Err(refusal) => report_refusal(pod, &refusal),
+    }
+}
+
+pub(super) fn report_container(pod: &Pod, audited: Result<Plan, Refusal>, enforced: &mut Plan) {
+    let audited = match audited {
+        Ok(audited) => audited,
+        Err(refusal) => return report_refusal(pod, &refusal),
+    };
+    enforced.unenforced.clone_from(&audited.unenforced);
+    let in_force = Vec::from_iter(enforced.parts().map(ToString::to_string));
+    let others = Vec::from_iter(
+        audited
+            .parts()
+            .filter(|part| !in_force.contains(&part.to_string())),
+    );
+    if !others.is_empty() {
+        info!(
+            pod = audited.pod,
+            container = audited.container,
+            plan = joined(&others, "; "),
+            "audit: would plan"
+        );
+        metrics::count_edits(others.into_iter(), Mode::Audit);
+    }
+}

@@ -1,0 +1,225 @@
+//! Decides who injects a container's CDI devices: the runtime, else the wrapper, else CRI fields.
+
+pub(super) mod cri_fields;
+mod user_namespace;
+
+use cri_shim_agent::devices::{CdiFacts, Injector};
+use cri_shim_cdi::{
+    ANNOTATION_PREFIX, ContainerEdits, DeviceName, DeviceNode, Found, NodeKind, Registry,
+    ResolveError, Resolved, requested_devices,
+};
+use cri_shim_oci::plan::Devices;
+use cri_shim_oci::{OciRuntime, Plan};
+use cri_shim_proto::Editor;
+use cri_shim_proto::cri::ContainerConfig;
+use tokio::sync::Mutex;
+use tonic::async_trait;
+use tracing::warn;
+
+use super::edit::Edited;
+use super::{Edit, Pod};
+use crate::config::{self, Config, Mode};
+use crate::node::mount_probe;
+use crate::node::runtime::HandlerKind;
+use crate::refusal::Refusal;
+use crate::state::pending::Reservation;
+
+/// NVIDIA's runtime writes the specs of these names itself, as it starts the container.
+const MADE_UP_BY_NVIDIA: &str = "runtime.nvidia.com/";
+
+pub(super) struct Cdi {
+    registry: Mutex<Registry>,
+}
+
+impl Cdi {
+    pub(super) fn new(config: &config::Cdi) -> Self {
+        Self {
+            registry: Mutex::new(Registry::new(config.spec_dirs.clone())),
+        }
+    }
+
+    async fn resolve(
+        &self,
+        names: &[DeviceName],
+    ) -> Result<Result<Resolved, ResolveError>, Refusal> {
+        let found = self.registry.lock().await.find(names);
+        if let Ok(found) = &found {
+            // A thread that waits for a hung mount cannot be killed, so a child looks first.
+            let elsewhere = found.host_paths().filter(|path| !path.starts_with("/dev/"));
+            if let Some(path) = mount_probe::first_hung(elsewhere.map(Into::into).collect()).await {
+                return Err(Refusal::FailedPrecondition(format!(
+                    "its CDI devices need {}, which has not answered for {} seconds; repair or \
+                     unmount its filesystem",
+                    path.display(),
+                    mount_probe::TIMEOUT.as_secs()
+                )));
+            }
+        }
+        Ok(found.and_then(Found::resolve))
+    }
+}
+
+#[async_trait]
+impl Edit for Cdi {
+    fn name(&self) -> &'static str {
+        "cdi"
+    }
+
+    fn mode(&self, policy: &Config) -> Option<Mode> {
+        policy.cdi.mode
+    }
+
+    async fn plan_container(
+        &self,
+        pod: &Pod,
+        container: &ContainerConfig,
+        plan: &mut Plan,
+        _: &mut Reservation,
+    ) -> Result<(), Refusal> {
+        let field = container
+            .cdi_devices
+            .iter()
+            .map(|device| device.name.as_str());
+        let annotations = container
+            .annotations
+            .iter()
+            .map(|(k, v)| (k.as_str(), v.as_str()));
+        let names = requested_devices(field, annotations);
+        let names = names.map_err(|error| Refusal::InvalidArgument(error.to_string()))?;
+        if names.is_empty() {
+            return Ok(());
+        }
+        let resolved = self.resolve(&names).await?;
+
+        let newest = pod.runtime.newest_cdi_spec;
+        let by_nvidia = pod.handler_kind() == HandlerKind::Nvidia
+            && names
+                .iter()
+                .all(|name| name.as_str().contains("nvidia.com/"));
+        let userns = plan.user_namespace.as_ref();
+        let binds_nodes = pod.oci_runtime() != Some(OciRuntime::Crun);
+        let found = resolved.as_ref().ok().zip(userns.filter(|_| binds_nodes));
+        let renamed = found.and_then(|(found, _)| user_namespace::renamed_node(&found.edits));
+        let closed = found.and_then(|(f, ns)| user_namespace::closed_node(&f.edits, &ns.mapping));
+        let unreadable = match (&resolved, newest) {
+            (Err(error), _) => Some(error.to_string()),
+            (Ok(found), Some(newest)) if found.version > newest => Some(format!(
+                "the CDI spec has version {}, and {} is known to read up to {newest}; install \
+                 cri-shim-oci and re-create the pod",
+                found.version, pod.runtime.name
+            )),
+            (Ok(_), _) => None,
+        };
+
+        let (injected_by, edits) = match resolved {
+            // It may read directories that we don't, and it fails by itself on an unknown name.
+            Err(_) if newest.is_some() => (Injector::Runtime, ContainerEdits::default()),
+            Err(_)
+                if by_nvidia
+                    && names
+                        .iter()
+                        .all(|name| name.as_str().starts_with(MADE_UP_BY_NVIDIA)) =>
+            {
+                (Injector::Runtime, nvidias_control_node())
+            }
+            Err(error) => return Err(Refusal::FailedPrecondition(error.to_string())),
+            Ok(found) => {
+                let facts = CdiFacts {
+                    runtime_has_cdi: newest.is_some(),
+                    runtime_reads_spec: newest >= Some(found.version),
+                    is_nvidias: by_nvidia && !found.edits.device_nodes.is_empty(),
+                    has_wrapper: pod.has_wrapper,
+                    has_renamed_node: renamed.is_some(),
+                };
+                (facts.injector(), expected_edits(pod, facts, found.edits)?)
+            }
+        };
+        let fault = closed.or(renamed.filter(|_| injected_by != Injector::Wrapper));
+        // What the runtime would do without the shim is not the shim's to refuse.
+        let is_ours = injected_by != Injector::Runtime || userns.is_some_and(|ns| ns.assigned);
+        match &fault {
+            Some(fault) if is_ours => return Err(Refusal::FailedPrecondition(fault.clone())),
+            Some(_) if pod.dry_run => {}
+            Some(fault) => warn!(
+                pod = plan.pod,
+                container = plan.container,
+                fault,
+                "a CDI device may not work"
+            ),
+            None => {}
+        }
+        plan.devices = Some(Devices {
+            names,
+            injected_by,
+            edits,
+            doubt: unreadable
+                .or(fault)
+                .filter(|_| injected_by == Injector::Runtime),
+        });
+        Ok(())
+    }
+
+    fn rewrite(
+        &self,
+        config: &mut Editor<ContainerConfig>,
+        _: &ContainerConfig,
+        plan: &Plan,
+    ) -> Edited {
+        let Some(devices) = plan
+            .devices
+            .as_ref()
+            .filter(|d| d.injected_by != Injector::Runtime)
+        else {
+            return Ok(());
+        };
+        // The request goes, or a runtime that can inject would do it a second time.
+        config.clear(ContainerConfig::CDI_DEVICES);
+        config.remove_keys(ContainerConfig::ANNOTATIONS, |key| {
+            key.starts_with(ANNOTATION_PREFIX.as_bytes())
+        })?;
+        match devices.injected_by {
+            Injector::CriFields => cri_fields::rewrite(config, &devices.edits),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// What the container is to get of its devices' edits.
+fn expected_edits(
+    pod: &Pod,
+    facts: CdiFacts,
+    edits: ContainerEdits,
+) -> Result<ContainerEdits, Refusal> {
+    if facts.is_nvidias && !facts.runtime_reads_spec {
+        // It may work from its own idea of the driver's files, so only nodes are expected.
+        return Ok(ContainerEdits {
+            device_nodes: edits.device_nodes,
+            ..ContainerEdits::default()
+        });
+    }
+    if facts.injector() == Injector::CriFields {
+        cri_fields::check(&edits).map_err(|part| {
+            Refusal::FailedPrecondition(format!(
+                "its CDI devices need {part}, which CRI cannot express, and {} ignores CDI; \
+                 enable CDI there, or install cri-shim-oci and re-create the pod",
+                pod.runtime.name
+            ))
+        })?;
+    }
+    Ok(edits)
+}
+
+/// Every GPU comes with it, so it shows whether NVIDIA's runtime acted on the request.
+fn nvidias_control_node() -> ContainerEdits {
+    let node = DeviceNode {
+        path: "/dev/nvidiactl".into(),
+        kind: Some(NodeKind::Char),
+        major: Some(195),
+        minor: Some(255),
+        ..DeviceNode::default()
+    };
+    ContainerEdits {
+        device_nodes: vec![node],
+        ..ContainerEdits::default()
+    }
+}

@@ -1,0 +1,250 @@
+//! Gives out the devices of hosted plugins: one record a sandbox, written before a plugin is asked.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use cri_shim_agent::devices::{Grant, Shortage};
+use cri_shim_agent::gc::{self, Owner};
+use cri_shim_oci::StateError;
+use cri_shim_oci::state_file::{Lifetime, StateFile};
+use serde::{Deserialize, Serialize};
+use tracing::info;
+
+use super::registration;
+use crate::config::Config;
+use crate::node::plugins::DevicePlugins;
+use crate::node::runtime::Runtime;
+use crate::refusal::Refusal;
+use crate::state::pending::Reservation;
+use crate::state::pool::{Holder, Pool};
+use crate::state::store::{Layout, Store};
+use crate::threads::SERVICES;
+
+const DIRECTORY: &str = "devices";
+
+pub(super) struct Devices {
+    plugin_dir: PathBuf,
+    plugins: Arc<DevicePlugins>,
+    store: Arc<Store<Record>>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Record {
+    users: BTreeMap<Owner, Assignment>,
+}
+
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Assignment {
+    was_created: bool,
+    resources: BTreeMap<String, Allocation>,
+}
+
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Allocation {
+    ids: Vec<String>,
+    needs_pre_start: bool,
+    /// The plugin's answer, which serves every restart.
+    grant: Option<Grant>,
+}
+
+impl StateFile for Record {
+    const VERSION: u32 = 1;
+    const LIFETIME: Lifetime = Lifetime::UntilReboot;
+}
+
+impl gc::Record for Record {
+    fn owners(&self) -> Vec<Owner> {
+        self.users.keys().cloned().collect()
+    }
+
+    fn retain(&mut self, mut keeps: impl FnMut(&Owner, &mut bool) -> bool) {
+        self.users
+            .retain(|owner, assignment| keeps(owner, &mut assignment.was_created));
+    }
+}
+
+impl Record {
+    fn allocation(&mut self, owner: &Owner, resource: &str) -> Option<&mut Allocation> {
+        self.users.get_mut(owner)?.resources.get_mut(resource)
+    }
+}
+
+impl From<Shortage> for Refusal {
+    fn from(shortage: Shortage) -> Self {
+        Self::ResourceExhausted(shortage.to_string())
+    }
+}
+
+impl Devices {
+    pub(super) fn new(plugin_dir: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Self {
+        let layout = Layout::BySandbox {
+            copies: config.state_dir.join(DIRECTORY),
+        };
+        Self {
+            plugins: Arc::new(DevicePlugins::new(plugin_dir.clone())),
+            plugin_dir,
+            store: Store::new("devices", config.run_dir.join(DIRECTORY), layout, runtime),
+        }
+    }
+
+    pub(super) fn start(&self) {
+        SERVICES.spawn(registration::serve_forever(
+            self.plugin_dir.clone(),
+            Arc::clone(&self.plugins),
+        ));
+    }
+
+    pub(super) async fn collect(&self) -> Result<(), Refusal> {
+        self.store.collect().await.map(drop)
+    }
+
+    /// One for each resource.
+    pub(super) async fn pools(&self) -> Result<Vec<Pool>, Refusal> {
+        let mut pools = BTreeMap::<String, Pool>::new();
+        for (resource, size) in self.plugins.counts().await {
+            pools.entry(resource).or_default().size = Some(size);
+        }
+        for (owner, assignment) in self
+            .store
+            .read_all()?
+            .into_iter()
+            .flat_map(|record| record.users)
+        {
+            for (resource, Allocation { ids, .. }) in assignment.resources {
+                let pool = pools.entry(resource).or_default();
+                pool.used += ids.len();
+                pool.holders.push(Holder::new(&owner, ids.join(", ")));
+            }
+        }
+        Ok(pools
+            .into_iter()
+            .map(|(name, pool)| Pool { name, ..pool })
+            .collect())
+    }
+
+    pub(super) async fn check_free(&self, resource: &str, count: u16) -> Result<(), Refusal> {
+        let plugin = self.plugins.get(resource).await?;
+        plugin.list().free(count, &self.taken(resource)?)?;
+        Ok(())
+    }
+
+    pub(super) async fn allocate(
+        &self,
+        owner: &Owner,
+        counts: &BTreeMap<String, u16>,
+        reservation: &mut Reservation,
+    ) -> Result<Grant, Refusal> {
+        // So that what a pod gave up a moment ago is free, and a failed create is forgotten.
+        self.collect().await?;
+        let lock = self.store.lock(owner.sandbox()).await?;
+        self.store
+            .reserve(&lock, owner.sandbox(), owner, reservation);
+        drop(lock);
+        let mut merged = Grant::default();
+        for (resource, &count) in counts {
+            let grant = self.allocate_one(owner, resource, count).await?;
+            merged
+                .merge(grant)
+                .map_err(|conflict| Refusal::FailedPrecondition(conflict.to_string()))?;
+        }
+        Ok(merged)
+    }
+
+    async fn allocate_one(
+        &self,
+        owner: &Owner,
+        resource: &str,
+        count: u16,
+    ) -> Result<Grant, Refusal> {
+        let allocation = match self.held(owner, resource, count)? {
+            Some(held) => held,
+            None => self.choose(owner, resource, count).await?,
+        };
+        let grant = match allocation.grant {
+            Some(grant) => grant,
+            None => {
+                let plugin = self.plugins.get(resource).await?;
+                let grant = plugin.allocate(allocation.ids.clone()).await?;
+                let remember = |record: &mut Record| {
+                    if let Some(allocation) = record.allocation(owner, resource) {
+                        allocation.grant = Some(grant.clone());
+                    }
+                };
+                self.store.amend(owner.sandbox(), remember).await?;
+                grant
+            }
+        };
+        if allocation.needs_pre_start {
+            self.plugins
+                .get(resource)
+                .await?
+                .pre_start(allocation.ids)
+                .await?;
+        }
+        Ok(grant)
+    }
+
+    /// What an earlier create of this container got.
+    fn held(
+        &self,
+        owner: &Owner,
+        resource: &str,
+        count: u16,
+    ) -> Result<Option<Allocation>, Refusal> {
+        let mut record = self.store.read(owner.sandbox())?.unwrap_or_default();
+        match record.allocation(owner, resource) {
+            Some(held) if held.ids.len() != usize::from(count) => {
+                Err(Refusal::FailedPrecondition(format!(
+                    "asks for {count} {resource}, and keeps the {} that it has until its pod stops; \
+                 use another name or a new pod",
+                    held.ids.len()
+                )))
+            }
+            held => Ok(held.cloned()),
+        }
+    }
+
+    async fn choose(
+        &self,
+        owner: &Owner,
+        resource: &str,
+        count: u16,
+    ) -> Result<Allocation, Refusal> {
+        let plugin = self.plugins.get(resource).await?;
+        let free = plugin.list().free(count, &self.taken(resource)?)?;
+        let preferred = plugin.preferred(free, count).await?;
+
+        // Other creates have gone on meanwhile, so the choice is made afresh.
+        let lock = self.store.lock(owner.sandbox()).await?;
+        if let Some(held) = self.held(owner, resource, count)? {
+            return Ok(held);
+        }
+        let allocation = Allocation {
+            ids: plugin
+                .list()
+                .choose(count, &self.taken(resource)?, &preferred)?,
+            needs_pre_start: plugin.needs_pre_start(),
+            grant: None,
+        };
+        let mut record = self.store.read(owner.sandbox())?.unwrap_or_default();
+        let assignment = record.users.entry(owner.clone()).or_default();
+        assignment
+            .resources
+            .insert(resource.to_owned(), allocation.clone());
+        self.store.write(&lock, owner.sandbox(), &record)?;
+        info!(%owner, resource, ids = ?allocation.ids, "allocated");
+        Ok(allocation)
+    }
+
+    fn taken(&self, resource: &str) -> Result<BTreeSet<String>, StateError> {
+        let assignments = self
+            .store
+            .read_all()?
+            .into_iter()
+            .flat_map(|record| record.users.into_values());
+        let allocations =
+            assignments.filter_map(|mut assignment| assignment.resources.remove(resource));
+        Ok(allocations.flat_map(|allocation| allocation.ids).collect())
+    }
+}

@@ -1,0 +1,111 @@
+//! The facts that an edit plans from.
+
+use std::sync::Arc;
+
+use cri_shim_agent::gc::Owner;
+use cri_shim_agent::pods::{ContainerFacts, PodFacts};
+use cri_shim_agent::qos::Qos;
+use cri_shim_oci::{OciRuntime, RuntimeId};
+use cri_shim_proto::cri::{ContainerConfig, LinuxContainerResources, PodSandboxConfig};
+
+use crate::config::{Config, Mode};
+use crate::node::runtime::{HandlerKind, Labels, Profile};
+use crate::node::sandboxes::Sandbox;
+use crate::refusal::Refusal;
+
+/// A pod, and what will run its containers.
+#[derive(Clone)]
+pub(crate) struct Pod {
+    /// The configuration as it was when the call began.
+    pub(crate) policy: Arc<Config>,
+    pub(crate) runtime: Arc<Profile>,
+    pub(crate) sandbox: Sandbox,
+    /// As the caller sent it. Its labels and annotations are the pod author's: they may tighten
+    /// policy, never grant.
+    pub(crate) config: PodSandboxConfig,
+    /// From its manifest, where that is known.
+    pub(crate) facts: Option<Arc<PodFacts>>,
+    /// Whether the wrapper is proven to run this pod's containers.
+    pub(crate) has_wrapper: bool,
+    /// The plan will not be carried out, so nothing may be reserved for it.
+    pub(crate) dry_run: bool,
+    /// For a pod that is on no node: the sources of its subPaths' bind mounts. Its host paths are
+    /// then taken as they are written.
+    pub(crate) imagined_binds: Option<Labels>,
+}
+
+/// A reason to look at a container's plan again: a resize, or only the passing of time.
+#[derive(Clone, Copy)]
+pub(crate) struct Update<'a> {
+    /// What the kubelet sends. Fields that it leaves empty stay as they are.
+    pub(crate) resources: &'a LinuxContainerResources,
+    pub(crate) annotations: &'a Labels,
+    /// The container's.
+    pub(crate) labels: &'a Labels,
+    pub(crate) facts: Option<&'a PodFacts>,
+}
+
+impl Pod {
+    pub(crate) fn new(
+        policy: Arc<Config>,
+        runtime: Arc<Profile>,
+        sandbox: Sandbox,
+        config: PodSandboxConfig,
+    ) -> Self {
+        Self {
+            policy,
+            runtime,
+            sandbox,
+            config,
+            facts: None,
+            has_wrapper: false,
+            dry_run: false,
+            imagined_binds: None,
+        }
+    }
+
+    /// `namespace/name`.
+    pub(crate) fn name(&self) -> String {
+        let metadata = self.config.metadata.clone().unwrap_or_default();
+        format!("{}/{}", metadata.namespace, metadata.name)
+    }
+
+    /// The mode of an edit, given what its own section sets.
+    pub(super) fn mode_of(&self, section: Option<Mode>) -> Mode {
+        self.policy.mode_of(section)
+    }
+
+    pub(super) fn owner(&self, container: &ContainerConfig) -> Result<Owner, Refusal> {
+        match self.sandbox.id.parse::<RuntimeId>() {
+            Err(_) if !self.dry_run => Err(Refusal::FailedPrecondition(
+                "the runtime does not know its pod".into(),
+            )),
+            _ => Ok(Owner::new(&self.sandbox.id, container.name())),
+        }
+    }
+
+    pub(super) fn qos(&self) -> Option<Qos> {
+        let by_cgroup = || Qos::from_cgroup_parent(self.config.cgroup_parent());
+        self.facts
+            .as_ref()
+            .map(|facts| facts.qos)
+            .or_else(by_cgroup)
+    }
+
+    pub(super) fn container_facts(&self, container: &ContainerConfig) -> Option<&ContainerFacts> {
+        self.facts.as_ref()?.container(container.name())
+    }
+
+    pub(super) fn handler_kind(&self) -> HandlerKind {
+        self.runtime.handler_kind(&self.sandbox.handler)
+    }
+
+    pub(super) fn oci_runtime(&self) -> Option<OciRuntime> {
+        self.runtime.oci_runtime(&self.sandbox.handler)
+    }
+
+    /// Whether its containers are ordinary processes in ordinary cgroups of this node.
+    pub(super) fn is_verifiable(&self) -> bool {
+        self.handler_kind() != HandlerKind::Unknown
+    }
+}

@@ -1,0 +1,120 @@
+//! A container's share of its pod's user namespace: its mapping, and its volumes'.
+
+use std::collections::BTreeMap;
+
+use cri_shim_agent::text::joined;
+use cri_shim_agent::userns::IdMapping;
+use cri_shim_oci::plan::{MappedMount, UserNamespace};
+use cri_shim_proto::cri::{ContainerConfig, Mount};
+
+use super::{host_paths, is_enforced, is_under_policy, security, volumes};
+use crate::edits::Pod;
+use crate::node::runtime::Family;
+use crate::node::sandboxes::{mapping, sent_mapping};
+use crate::refusal::Refusal;
+
+/// A container follows its sandbox, whatever the mode, the policy or the state is by now.
+pub(super) async fn plan(
+    pod: &Pod,
+    container: &ContainerConfig,
+) -> Result<Option<UserNamespace>, Refusal> {
+    let (range, sent) = (
+        pod.sandbox.range,
+        sent_mapping(container.namespace_options()),
+    );
+    let kubelets = pod
+        .sandbox
+        .kubelets_mapping
+        .clone()
+        .filter(|_| pod.runtime.user_namespaces);
+    let own = range.map(|range| range.mapping()).or(kubelets);
+    let planned = match (own, sent) {
+        (None, None) => return Ok(None),
+        (Some(own), Some(sent)) if sent != own => {
+            if range.is_none()
+                || sent_mapping(pod.config.namespace_options()).as_ref() != Some(&sent)
+            {
+                return Err(Refusal::InvalidArgument(format!(
+                    "it asks for {}, and its pod has {}; send the pod's mapping, or none",
+                    describe(&sent),
+                    describe(&own)
+                )));
+            }
+            // The pod was moved off the kubelet's range, of which the kubelet knows nothing.
+            let asks = |mount: &Mount| (!mount.uid_mappings.is_empty()).then(|| own.clone());
+            UserNamespace {
+                assigned: true,
+                ..plan_mounts(pod, container, own.clone(), asks).await?
+            }
+        }
+        (own, Some(sent)) if range.is_none() => {
+            // CRI-O forgets the namespace when it restarts, so each container must be checked.
+            let may_fail = pod.runtime.family == Family::CriO
+                || pod.has_wrapper && !pod.runtime.id_mapped_mounts;
+            let is_checked = is_enforced(pod) && pod.runtime.family != Family::Other;
+            if !(is_checked || own.is_some() && may_fail) {
+                return Ok(None);
+            }
+            let asked = |mount: &Mount| {
+                (!mount.uid_mappings.is_empty())
+                    .then(|| mapping(&mount.uid_mappings, &mount.gid_mappings))
+            };
+            plan_mounts(pod, container, sent, asked).await?
+        }
+        // The shim writes the mapping into the request, for every mount too.
+        (Some(own), _) | (None, Some(own)) => {
+            security::abilities(pod).admit_container(&security::of_container(container))?;
+            UserNamespace {
+                assigned: true,
+                ..plan_mounts(pod, container, own.clone(), |_| Some(own.clone())).await?
+            }
+        }
+    };
+    Ok(Some(planned))
+}
+
+fn describe(mapping: &IdMapping) -> String {
+    let [uids, gids] =
+        [&mapping.uids, &mapping.gids].map(|spans| joined(spans.iter().take(5), ", "));
+    format!("host uids {uids} and gids {gids}")
+}
+
+async fn plan_mounts(
+    pod: &Pod,
+    container: &ContainerConfig,
+    mapping: IdMapping,
+    mapping_of: impl Fn(&Mount) -> Option<IdMapping>,
+) -> Result<UserNamespace, Refusal> {
+    let (abilities, security) = (security::abilities(pod), security::of_container(container));
+    abilities.require_user_namespaces()?;
+    security.check_ids(&mapping)?;
+    // An image mount has no host path, and is the runtime's to map.
+    let mut mounts = Vec::from_iter(container.mounts.iter().filter(|m| !m.host_path.is_empty()));
+    let mapped = |mount: &&Mount| {
+        let (path, mapping) = (mount.container_path.clone(), mapping_of(mount)?);
+        Some(MappedMount { path, mapping })
+    };
+    let mut plan = UserNamespace {
+        mapping,
+        assigned: false,
+        mounts: mounts.iter().filter_map(mapped).collect(),
+        mounts_by_wrapper: false,
+        unmapped: Vec::new(),
+        unmaps_image_volumes: false,
+        real_paths: BTreeMap::new(),
+    };
+    if !is_under_policy(pod) {
+        // Another kind of handler may not hand the mounts to this kernel at all.
+        mounts.retain(|mount| pod.is_verifiable() && mapping_of(mount).is_some());
+    }
+    let findings = volumes::examine(pod, &mounts).await?;
+    if is_under_policy(pod) {
+        abilities.admit_to_devices(&security)?;
+        host_paths::restrict(pod, &mounts, &findings, &mut plan).await?;
+    }
+    plan.mounts_by_wrapper = volumes::wrapper_maps(pod, &plan.mounts).await?;
+    let is_mapped = |mount: &Mount| plan.mounts.iter().any(|m| m.path == mount.container_path);
+    let found = mounts.into_iter().zip(&findings);
+    volumes::check_filesystems(found.filter(|(mount, _)| is_mapped(mount)))?;
+    Ok(plan)
+}

@@ -1,0 +1,95 @@
+//! Writes a user namespace into a request.
+
+use cri_shim_agent::userns::{self, IdSpan};
+use cri_shim_oci::plan;
+use cri_shim_proto::Editor;
+use cri_shim_proto::cri::{
+    ContainerConfig, IdMapping, LinuxContainerConfig, LinuxContainerSecurityContext,
+    LinuxPodSandboxConfig, LinuxSandboxSecurityContext, Mount, NamespaceMode, NamespaceOption,
+    PodSandboxConfig, UserNamespace,
+};
+
+use crate::edits::edit::Edited;
+
+pub(in crate::edits) fn sandbox(
+    config: &mut Editor<PodSandboxConfig>,
+    mapping: &userns::IdMapping,
+    drops_privileged: bool,
+) -> Edited {
+    config.nested(PodSandboxConfig::LINUX, |linux| {
+        linux.nested(LinuxPodSandboxConfig::SECURITY_CONTEXT, |context| {
+            if drops_privileged {
+                context.clear(LinuxSandboxSecurityContext::PRIVILEGED);
+            }
+            context.nested(LinuxSandboxSecurityContext::NAMESPACE_OPTIONS, |options| {
+                set_user_namespace(options, mapping)
+            })
+        })
+    })
+}
+
+pub(super) fn container(
+    config: &mut Editor<ContainerConfig>,
+    sent: &ContainerConfig,
+    planned: &plan::UserNamespace,
+) -> Edited {
+    if planned.assigned {
+        config.nested(ContainerConfig::LINUX, |linux| {
+            linux.nested(LinuxContainerConfig::SECURITY_CONTEXT, |context| {
+                context.nested(
+                    LinuxContainerSecurityContext::NAMESPACE_OPTIONS,
+                    |options| set_user_namespace(options, &planned.mapping),
+                )
+            })
+        })?;
+    } else if !planned.changes_request() {
+        return Ok(());
+    }
+    config.each(ContainerConfig::MOUNTS, |index, mount| {
+        let Some(sent) = sent.mounts.get(index) else {
+            return Ok(());
+        };
+        if let Some(real) = planned.real_paths.get(&sent.host_path) {
+            mount.set_text(Mount::HOST_PATH, real);
+        }
+        mount.clear(Mount::UID_MAPPINGS);
+        mount.clear(Mount::GID_MAPPINGS);
+        let mapped = planned
+            .mounts
+            .iter()
+            .find(|m| m.path == sent.container_path);
+        if let Some(mapped) = mapped.filter(|_| !planned.mounts_by_wrapper) {
+            mount.extend(Mount::UID_MAPPINGS, id_mappings(&mapped.mapping.uids));
+            mount.extend(Mount::GID_MAPPINGS, id_mappings(&mapped.mapping.gids));
+        }
+        Ok(())
+    })
+}
+
+fn set_user_namespace(
+    options: &mut Editor<NamespaceOption>,
+    mapping: &userns::IdMapping,
+) -> Edited {
+    options.nested(NamespaceOption::USERNS_OPTIONS, |userns| {
+        const {
+            assert!(
+                NamespaceMode::Pod as i32 == 0,
+                "an absent mode must mean POD"
+            )
+        };
+        userns.clear(UserNamespace::MODE);
+        userns.clear(UserNamespace::UIDS);
+        userns.clear(UserNamespace::GIDS);
+        userns.extend(UserNamespace::UIDS, id_mappings(&mapping.uids));
+        userns.extend(UserNamespace::GIDS, id_mappings(&mapping.gids));
+        Ok(())
+    })
+}
+
+fn id_mappings(spans: &[IdSpan]) -> impl Iterator<Item = IdMapping> {
+    spans.iter().map(|span| IdMapping {
+        host_id: span.host,
+        container_id: span.container,
+        length: span.count,
+    })
+}

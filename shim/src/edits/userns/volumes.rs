@@ -1,0 +1,112 @@
+//! Whether a container's volumes can be id-mapped, and by whom.
+
+use std::path::Path;
+
+use cri_shim_agent::userns::host_paths::Source;
+use cri_shim_oci::plan::MappedMount;
+use cri_shim_proto::cri::Mount;
+use tracing::{debug, info};
+
+use crate::edits::Pod;
+use crate::node::mount_probe::{self, Finding, TIMEOUT, Verdict};
+use crate::refusal::Refusal;
+
+/// Whether the wrapper is to do the mapping. Refuses `volumes` that nobody would map.
+pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<bool, Refusal> {
+    if pod.runtime.id_mapped_mounts {
+        return Ok(false);
+    }
+    let missing = if pod.has_wrapper {
+        match pod.runtime.wrapped_runtime_maps(&pod.sandbox.handler).await {
+            Some((binary, false)) => format!(
+                "{} cannot do; that takes runc 1.2 or crun 1.9",
+                binary.display()
+            ),
+            _ => return Ok(true),
+        }
+    } else {
+        format!(
+            "{} cannot do; install cri-shim-oci and re-create the pod, or upgrade to \
+             containerd 2.0 or CRI-O 1.27",
+            pod.runtime.name
+        )
+    };
+    match volumes.first() {
+        Some(volume) => Err(Refusal::FailedPrecondition(format!(
+            "its volume {} must be id-mapped, which {missing}",
+            volume.path
+        ))),
+        None => Ok(false),
+    }
+}
+
+/// What the kernel says of each mount's host path. One that hangs is refused.
+pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>, Refusal> {
+    if let Some(binds) = &pod.imagined_binds {
+        let imagine = |mount: &&Mount| Finding {
+            verdict: Verdict::Mappable,
+            source: Ok(Source {
+                bound_from: binds
+                    .get(&mount.host_path)
+                    .map(|from| vec![Source::as_written(Path::new(from)).real]),
+                ..Source::as_written(Path::new(&mount.host_path))
+            }),
+        };
+        return Ok(mounts.iter().map(imagine).collect());
+    }
+    let findings = mount_probe::ask(
+        mounts
+            .iter()
+            .map(|mount| (&mount.host_path).into())
+            .collect(),
+    )
+    .await;
+    let found = mounts.iter().copied().zip(&findings);
+    check_filesystems(found.filter(|(_, found)| found.verdict == Verdict::Hung))?;
+    Ok(findings)
+}
+
+/// Refuses a volume that the kernel will not map. One that it could not be asked about is left
+/// to the runtime and verification.
+pub(super) fn check_filesystems<'a>(
+    volumes: impl Iterator<Item = (&'a Mount, &'a Finding)>,
+) -> Result<(), Refusal> {
+    let mut unasked = None;
+    for (mount, found) in volumes {
+        let (path, source) = (&mount.container_path, &mount.host_path);
+        let fault = match &found.verdict {
+            Verdict::Mappable => {
+                debug!(source, "can be id-mapped");
+                continue;
+            }
+            Verdict::Unknown(reason) => {
+                unasked = unasked.or(Some((source, reason)));
+                continue;
+            }
+            Verdict::Unsupported(filesystem) if filesystem == "tmpfs" => {
+                "is on tmpfs, which this kernel cannot id-map; that takes Linux 6.3".into()
+            }
+            Verdict::Unsupported(filesystem) => format!(
+                "is on {filesystem}, which this kernel cannot id-map; move it to a filesystem \
+                 such as ext4, xfs or btrfs, or run the pod without a user namespace"
+            ),
+            Verdict::AlreadyMapped => {
+                "is an id-mapped mount already; name the directory that it was made from".into()
+            }
+            Verdict::KernelTooOld => "must be id-mapped, which this kernel cannot do; that \
+                                      takes Linux 5.12, and 6.3 for secrets"
+                .into(),
+            Verdict::Hung => format!(
+                "has not answered for {} seconds; repair or unmount its filesystem",
+                TIMEOUT.as_secs()
+            ),
+        };
+        return Err(Refusal::FailedPrecondition(format!(
+            "its volume {path} ({source}) {fault}"
+        )));
+    }
+    if let Some((source, reason)) = unasked {
+        info!(source, reason, "cannot tell whether it can be id-mapped");
+    }
+    Ok(())
+}

@@ -1,0 +1,15 @@
+//! Verification and repair: a container has what its plan says, from its start on.
+
+mod background;
+mod limits;
+mod lost_namespace;
+mod neighbours;
+mod reconcile;
+mod verify;
+
+pub(crate) use self::background::Background;
+pub(crate) use self::limits::Limits;
+pub(crate) use self::lost_namespace::LostNamespaces;
+pub(crate) use self::neighbours::Neighbours;
+pub(crate) use self::reconcile::Reconciler;
+pub(crate) use self::verify::Verifier;

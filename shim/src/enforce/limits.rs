@@ -1,0 +1,257 @@
+//! Keeps a running container's limits as planned: bring the plan up to date, read the kernel, and
+//! send an update where they differ.
+//!
+//! No lock is held across an update. One that crosses a newer one is found by the next round, which
+//! reads the plan afresh.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, Weak};
+
+use cri_shim_agent::drift::{Limit, Step};
+use cri_shim_oci::plan::Part;
+use cri_shim_oci::{Plan, Report, RuntimeId};
+use cri_shim_proto::cri::LinuxContainerResources;
+use tracing::{info, warn};
+
+use crate::edits::{Edit, Edits, Update};
+use crate::machine::Machine;
+use crate::metrics::{self, Event};
+use crate::node::pod_watch::PodWatch;
+use crate::node::runtime::{Labels, Runtime};
+use crate::refusal::Refusal;
+use crate::state::plans::{Planned, Plans};
+use crate::sync::lock;
+
+/// Enough for a repair that crosses one other update.
+const UPDATES: usize = 2;
+
+pub(crate) struct Limits {
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) machine: Arc<Machine>,
+    pub(crate) pods: Arc<PodWatch>,
+    pub(crate) plans: Arc<Plans>,
+    pub(crate) edits: Arc<Edits>,
+    pub(crate) in_flight: InFlight,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Parts {
+    All,
+    Cpus,
+}
+
+/// The containers whose limits are being looked at.
+#[derive(Default)]
+pub(crate) struct InFlight(Mutex<HashMap<RuntimeId, Weak<()>>>);
+
+/// How a container's limits stand against its plan.
+#[derive(Default)]
+struct Drift {
+    /// What would set them right; empty if nothing needs setting.
+    update: LinuxContainerResources,
+    /// The names of the parts that another has changed.
+    repaired: Vec<&'static str>,
+    is_replanned: bool,
+    faults: Vec<String>,
+    differences: Vec<String>,
+}
+
+impl InFlight {
+    /// A visit, which lasts until it is dropped, and whether it is the container's only one.
+    fn begin(&self, id: &RuntimeId) -> (Arc<()>, bool) {
+        let mut visits = lock(&self.0);
+        visits.retain(|_, visit| visit.strong_count() > 0);
+        if let Some(visit) = visits.get(id).and_then(Weak::upgrade) {
+            return (visit, false);
+        }
+        let visit = Arc::new(());
+        visits.insert(id.clone(), Arc::downgrade(&visit));
+        (visit, true)
+    }
+}
+
+impl Limits {
+    /// Fails with [`Refusal::FailedPrecondition`] if the kernel will not hold a value that the shim set.
+    pub(crate) async fn hold(&self, planned: &Planned) -> Result<(), Refusal> {
+        self.hold_parts(planned, Parts::All).await
+    }
+
+    pub(super) async fn hold_parts(&self, planned: &Planned, parts: Parts) -> Result<(), Refusal> {
+        // What another visit is about to set is no drift.
+        let (_visit, is_alone) = self.in_flight.begin(&planned.id);
+        let mut told = self.plans.read(planned)?;
+        if !told.parts().any(Part::is_limit) {
+            return Ok(());
+        }
+        let Some(cgroups_path) = self.cgroups_path(&planned.id).await? else {
+            return Ok(());
+        };
+        let mut failure = String::new();
+        for round in 0.. {
+            let plan = self.refresh(planned, parts).await?;
+            let drift = self.drift(&plan, &told, &cgroups_path, parts, round == 0);
+            if drift.update == LinuxContainerResources::default() {
+                self.record_differences(&planned.id, &plan, drift.differences);
+                break;
+            }
+            let (pod, container, faults) = (&plan.pod, &plan.container, drift.faults.join("; "));
+            if round == UPDATES {
+                // Where the kernel agrees, the plan is merely changing under us.
+                if faults.is_empty() || self.runtime.running(&planned.id).await?.is_none() {
+                    break;
+                }
+                return Err(Refusal::FailedPrecondition(format!(
+                    "{faults}, and an update does not repair that{failure}"
+                )));
+            }
+            for feature in drift
+                .repaired
+                .into_iter()
+                .filter(|_| is_alone && round == 0)
+            {
+                metrics::count(Event::Repair(feature));
+                warn!(pod, container, feature, faults, "repairing");
+            }
+            if drift.is_replanned {
+                info!(pod, container, plan = plan.to_string(), "updated");
+            }
+            match self.runtime.update(&planned.id, drift.update).await {
+                Ok(()) => told = plan,
+                Err(status) => failure = format!(" ({})", status.message()),
+            }
+        }
+        Ok(())
+    }
+
+    /// `told` is the plan as the runtime last heard of it.
+    fn drift(
+        &self,
+        plan: &Plan,
+        told: &Plan,
+        cgroups_path: &str,
+        parts: Parts,
+        is_first: bool,
+    ) -> Drift {
+        let restated = |edit: &dyn Edit, plan| {
+            let mut update = LinuxContainerResources::default();
+            edit.restate(plan, &mut update);
+            update
+        };
+        let mut drift = Drift::default();
+        for edit in self.edits.all().iter().map(|edit| &**edit) {
+            let report = Report::read_limits_named(
+                plan,
+                |name| name == edit.name(),
+                cgroups_path,
+                &self.machine.cgroups,
+            );
+            let differs = !report.changed.is_empty();
+            drift.differences.extend(report.changed);
+            if parts == Parts::Cpus && edit.name() != "cpu" {
+                continue;
+            }
+            let limit = Limit {
+                is_replanned: restated(edit, plan) != restated(edit, told),
+                is_unheld: !report.unheld.is_empty(),
+            };
+            drift.faults.extend(report.unheld);
+            match limit.step() {
+                Step::Leave if is_first && differs && edit.restates_any_difference(plan) => {}
+                Step::Leave => continue,
+                Step::Update => drift.is_replanned = true,
+                Step::Repair => drift.repaired.push(edit.name()),
+            }
+            edit.restate(plan, &mut drift.update);
+        }
+        drift
+    }
+
+    /// The stored plan, after what has changed around the container since: other containers'
+    /// exclusive CPUs, and a resize of which only the API server has told.
+    pub(super) async fn refresh(&self, planned: &Planned, parts: Parts) -> Result<Plan, Refusal> {
+        let _lock = self.plans.lock(&planned.id).await;
+        let stored = self.plans.read(planned)?;
+        let facts = self.pods.get(&stored.pod_uid);
+        let update = Update {
+            resources: &LinuxContainerResources::default(),
+            annotations: &Labels::new(),
+            labels: &planned.labels,
+            facts: facts
+                .as_deref()
+                .filter(|pod| pod.settled && parts == Parts::All),
+        };
+        let mut plan = stored.clone();
+        match self.edits.plan_update(update, &mut plan) {
+            // The other parts are still held.
+            Err(error) if parts == Parts::All => {
+                let (pod, container, reason) = (&plan.pod, &plan.container, error.to_string());
+                warn!(
+                    pod,
+                    container, reason, "cannot bring all of its plan up to date"
+                );
+            }
+            updated => updated?,
+        }
+        if plan.swap.is_some() && facts.is_none() {
+            self.pods.missed();
+        }
+        if plan != stored {
+            self.plans.write(planned, &plan)?;
+        }
+        Ok(plan)
+    }
+
+    /// `None` for a container that has never run.
+    pub(super) async fn cgroups_path(&self, id: &RuntimeId) -> Result<Option<String>, Refusal> {
+        match self.plans.run_dir().receipt(id) {
+            Ok(Some(receipt)) if !receipt.cgroups_path.is_empty() => Ok(Some(receipt.cgroups_path)),
+            _ => Ok(self
+                .runtime
+                .running(id)
+                .await?
+                .map(|running| running.cgroups_path)),
+        }
+    }
+
+    /// Reports what another, such as an NRI plugin, has changed. The receipt keeps it from being
+    /// reported again at every pass.
+    fn record_differences(&self, id: &RuntimeId, plan: &Plan, changed: Vec<String>) {
+        let Ok(Some(mut receipt)) = self.plans.run_dir().receipt(id) else {
+            return;
+        };
+        let Some(report) = &mut receipt.report else {
+            return;
+        };
+        if report.changed != changed || !report.unheld.is_empty() {
+            report_differences(plan, &changed);
+            (report.changed, report.unheld) = (changed, Vec::new());
+            // Without it they are only reported once more.
+            let _ = self.plans.run_dir().write_receipt(id, &receipt);
+        }
+    }
+}
+
+pub(super) fn report_differences(plan: &Plan, changed: &[String]) {
+    if !changed.is_empty() {
+        metrics::count(Event::Difference);
+        let (pod, container, differences) = (&plan.pod, &plan.container, changed.join("; "));
+        warn!(pod, container, differences, "differs from its plan");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_visit_is_alone_unless_one_to_the_same_container_lasts() {
+        let visits = InFlight::default();
+        let begin = |id: &str| visits.begin(&id.parse().unwrap());
+        let (first, second, other) = (begin("a"), begin("a"), begin("b"));
+        assert_eq!([first.1, second.1, other.1], [true, false, true]);
+        drop(first);
+        assert!(!begin("a").1);
+        drop(second);
+        assert!(begin("a").1);
+    }
+}

@@ -1,0 +1,156 @@
+//! Brings the shim's files in line with the runtime, and the kernel with the plans, in the background.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
+
+use cri_shim_oci::state_file;
+use cri_shim_proto::cri::{Container, ContainerState};
+use futures_util::future::{join, join_all};
+use futures_util::{StreamExt, stream};
+use tokio::time::{sleep, timeout};
+use tracing::warn;
+
+use super::{Background, Limits, Neighbours, Verifier};
+use crate::config::{Config, LiveConfig};
+use crate::edits::Edits;
+use crate::node::pod_watch::PodWatch;
+use crate::node::runtime::Runtime;
+use crate::node::snapshot::is_running;
+use crate::refusal::Refusal;
+use crate::state::plans::Plans;
+use crate::threads::DISK;
+
+/// Catches what was made or removed behind the shim's back.
+const INTERVAL: Duration = Duration::from_secs(60);
+/// Joins a burst of removals into one pass, and spaces out attempts while the runtime is down.
+const PAUSE: Duration = Duration::from_secs(1);
+const CONTAINERS_AT_ONCE: usize = 4;
+
+pub(crate) struct Reconciler {
+    pub(crate) config: LiveConfig,
+    pub(crate) runtime: Arc<Runtime>,
+    pub(crate) pods: Arc<PodWatch>,
+    pub(crate) plans: Arc<Plans>,
+    pub(crate) edits: Arc<Edits>,
+    pub(crate) limits: Arc<Limits>,
+    pub(crate) verifier: Arc<Verifier>,
+    pub(crate) neighbours: Arc<Neighbours>,
+    pub(crate) background: Background,
+    /// Whether a pass has seen the runtime's containers yet.
+    pub(crate) has_listed: AtomicBool,
+}
+
+impl Reconciler {
+    pub(crate) async fn run(self: Arc<Self>) {
+        DISK.spawn(remove_unfinished_files(self.config.get()));
+        let passes = async {
+            loop {
+                self.pass().await;
+                let _ = timeout(INTERVAL, self.background.until_asked_to_reconcile()).await;
+                sleep(PAUSE).await;
+            }
+        };
+        // So that a container which was made while the API server was away gets its limits soon.
+        join(
+            passes,
+            self.pods
+                .after_each_miss(|| self.background.reconcile_soon()),
+        )
+        .await;
+    }
+
+    /// Its jobs begin together, and so share one snapshot of the runtime.
+    async fn pass(self: &Arc<Self>) {
+        let mut collections = Vec::new();
+        for edit in self.edits.all() {
+            let (name, edit, policy) = (edit.name().into(), Arc::clone(edit), self.config.get());
+            collections.push(
+                self.background
+                    .job(name, async move { edit.collect(&policy).await }),
+            );
+        }
+        let (plans, runtime) = (Arc::clone(&self.plans), Arc::clone(&self.runtime));
+        let copies = self.background.job("copies".into(), async move {
+            plans.collect_copies(&runtime).await
+        });
+        let containers = Arc::clone(self).reconcile_containers(join(join_all(collections), copies));
+        self.background.job("containers".into(), containers).await;
+    }
+
+    async fn reconcile_containers(
+        self: Arc<Self>,
+        collections: impl Future,
+    ) -> Result<(), Refusal> {
+        let mut snapshot = self.plans.collect(&self.runtime).await?;
+        // They come first, so that CPUs which are freed go back to the shared containers.
+        collections.await;
+        if snapshot.is_none() && !self.plans.are_none() {
+            snapshot = self.plans.collect(&self.runtime).await?;
+        }
+        let Some(snapshot) = snapshot else {
+            return Ok(());
+        };
+        let containers = snapshot.containers().await?;
+        if !self.has_listed.swap(true, Ordering::Relaxed) {
+            containers
+                .iter()
+                .for_each(|container| self.follow_if_starting(container));
+        }
+        let visit = |container: &Container| {
+            let (this, container) = (Arc::clone(&self), container.clone());
+            self.background
+                .job(format!("container {}", container.id), async move {
+                    if let Err(refusal) = this.reconcile_container(&container).await {
+                        warn!(
+                            id = container.id,
+                            reason = refusal.to_string(),
+                            "not as planned"
+                        );
+                    }
+                    Ok(())
+                })
+        };
+        let running = Vec::from_iter(containers.iter().filter(|container| is_running(container)));
+        stream::iter(running)
+            .for_each_concurrent(CONTAINERS_AT_ONCE, visit)
+            .await;
+        Ok(())
+    }
+
+    /// The last shim may have forwarded its start.
+    fn follow_if_starting(&self, container: &Container) {
+        if container.state() == ContainerState::ContainerCreated
+            && let Ok(Some(planned)) = self.plans.find(&container.id, &container.labels)
+            && matches!(self.plans.run_dir().binding(&planned.id), Ok(Some(_)))
+        {
+            self.verifier.verify_once_started(planned);
+        }
+    }
+
+    async fn reconcile_container(&self, container: &Container) -> Result<(), Refusal> {
+        let Some(planned) = self.neighbours.adopt(container).await? else {
+            return Ok(());
+        };
+        let Ok(plan) = self.plans.read(&planned) else {
+            return Ok(());
+        };
+        let restored = self.plans.restore(&planned).await;
+        self.plans.copy_soon(planned.token);
+        self.verifier.catch_up(&planned, &plan).await?;
+        self.limits.hold(&planned).await.and(restored)
+    }
+}
+
+/// Only a killed predecessor leaves any. A draining one may still be writing, so the fresh ones
+/// wait for a second pass.
+async fn remove_unfinished_files(policy: Arc<Config>) {
+    for pause in [Duration::ZERO, INTERVAL] {
+        sleep(pause).await;
+        for dir in [&policy.state_dir, &policy.run_dir] {
+            if let Err(error) = state_file::remove_unfinished(dir, INTERVAL / 2) {
+                warn!(%error, "cannot remove an unfinished file");
+            }
+        }
+    }
+}

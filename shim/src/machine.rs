@@ -1,0 +1,156 @@
+//! What the kernel says of this machine: cgroups, memory, swap and CPUs.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use cri_shim_agent::cpu::{CpuSet, Place, Topology};
+use cri_shim_agent::swap::{Capacity, SwapControl};
+use cri_shim_oci::Cgroups;
+
+use crate::refusal::Refusal;
+use crate::sync::lock;
+
+pub(crate) struct Machine {
+    pub(crate) cgroups: Cgroups,
+    pub(crate) swap_control: SwapControl,
+    /// These two stand in for the kernel's figures.
+    pub(crate) memory: Option<u64>,
+    pub(crate) swap: Option<u64>,
+    cpu_dir: PathBuf,
+    topology: Mutex<Arc<Topology>>,
+}
+
+fn unreadable(error: io::Error) -> Refusal {
+    Refusal::Internal(format!("cannot read the node's CPUs: {error}"))
+}
+
+fn read_list(path: &Path) -> io::Result<CpuSet> {
+    let named = |error: &dyn std::fmt::Display| io::Error::other(format!("{path:?}: {error}"));
+    let text = fs::read_to_string(path).map_err(|error| named(&error))?;
+    text.parse().map_err(|error| named(&error))
+}
+
+impl Machine {
+    pub(crate) fn detect() -> Self {
+        let cgroups = Cgroups::detect();
+        Self {
+            swap_control: cgroups.swap_control(),
+            cgroups,
+            memory: None,
+            swap: None,
+            cpu_dir: "/sys/devices/system/cpu".into(),
+            topology: Mutex::default(),
+        }
+    }
+
+    /// Read each time, so that `swapon` and `swapoff` count without a restart.
+    pub(crate) fn capacity(&self) -> Result<Capacity, Refusal> {
+        let kernel = nix::sys::sysinfo::sysinfo().map_err(|error| {
+            Refusal::Internal(format!("cannot read the node's memory size: {error}"))
+        })?;
+        Ok(Capacity {
+            memory: self.memory.unwrap_or(kernel.ram_total()),
+            swap: self.swap.unwrap_or(kernel.swap_total()),
+        })
+    }
+
+    /// Refuses CPUs that the machine lacks. Offline ones exist, and the kernel accepts them.
+    pub(crate) fn check_cpus(&self, cpus: &CpuSet) -> Result<(), Refusal> {
+        if cpus.is_empty() {
+            return Ok(());
+        }
+        let present = read_list(&self.cpu_dir.join("present")).map_err(unreadable)?;
+        match cpus.without(&present) {
+            absent if absent.is_empty() => Ok(()),
+            absent => Err(Refusal::InvalidArgument(format!(
+                "this node has no CPU {absent}; its CPUs are {present}"
+            ))),
+        }
+    }
+
+    /// The CPUs that a container can be given: online, and within the root cgroup's.
+    pub(crate) fn cpus(&self) -> Result<CpuSet, Refusal> {
+        let online = || read_list(&self.cpu_dir.join("online"));
+        (self.cgroups.node_cpus().or_else(|_| online())).map_err(unreadable)
+    }
+
+    /// Read again when a CPU has gone offline or come back.
+    pub(crate) fn topology(&self) -> Result<Arc<Topology>, Refusal> {
+        let (cpus, mut known) = (self.cpus()?, lock(&self.topology));
+        if *known.cpus() != cpus {
+            let places: io::Result<Vec<_>> = cpus.iter().map(|cpu| self.place(cpu)).collect();
+            *known = Arc::new(Topology::new(&places.map_err(unreadable)?));
+        }
+        Ok(Arc::clone(&known))
+    }
+
+    fn place(&self, cpu: u16) -> io::Result<Place> {
+        let dir = self.cpu_dir.join(format!("cpu{cpu}"));
+        let threads = read_list(&dir.join("topology/thread_siblings_list"))?;
+        let socket = fs::read_to_string(dir.join("topology/physical_package_id"))?;
+        let numa_node = fs::read_dir(&dir)?.flatten().find_map(|entry| {
+            let name = entry.file_name();
+            name.to_str()?.strip_prefix("node")?.parse().ok()
+        });
+        Ok(Place {
+            cpu,
+            core: threads.iter().next().unwrap_or(cpu),
+            // Some machines report -1, and a kernel without NUMA has no nodes.
+            socket: socket.trim().parse().unwrap_or_default(),
+            numa_node: numa_node.unwrap_or_default(),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use cri_shim_agent::cpu::pack;
+
+    use super::*;
+
+    #[test]
+    fn the_topology_follows_the_kernels_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let write = |name: &str, text: &str| {
+            let path = dir.path().join(name);
+            fs::create_dir_all(path.parent().unwrap()).unwrap();
+            fs::write(path, text).unwrap();
+        };
+        for cpu in 0..8 {
+            let (core, socket) = (cpu % 4, cpu % 2);
+            let threads = format!("{core},{}\n", core + 4);
+            write(&format!("cpu{cpu}/topology/thread_siblings_list"), &threads);
+            write(
+                &format!("cpu{cpu}/topology/physical_package_id"),
+                &format!("{socket}\n"),
+            );
+            write(&format!("cpu{cpu}/node{socket}"), "");
+        }
+        write("present", "0-7\n");
+        let node = Machine {
+            cgroups: Cgroups::V2 {
+                root: dir.path().into(),
+            },
+            cpu_dir: dir.path().into(),
+            ..Machine::detect()
+        };
+        for (online, count, chosen) in [
+            ("0-7", 2, "0,4"),
+            ("0-7", 4, "0,2,4,6"),
+            ("1-7", 3, "2,4,6"),
+        ] {
+            write("online", online);
+            let topology = node.topology().unwrap();
+            let packed = pack(&topology, count, topology.cpus().clone());
+            assert_eq!(packed.unwrap().to_string(), chosen);
+        }
+        node.check_cpus(&"0".parse().unwrap()).unwrap();
+        let refusal = node.check_cpus(&"7-9".parse().unwrap()).unwrap_err();
+        assert_eq!(
+            refusal.to_string(),
+            "this node has no CPU 8-9; its CPUs are 0-7"
+        );
+    }
+}

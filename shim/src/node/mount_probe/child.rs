@@ -1,0 +1,195 @@
+//! The probe's own process. It id-maps a detached copy of each mount, as the OCI runtime will,
+//! and drops the copy: nothing is ever mounted, and no file is read.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::{self, Read, Write};
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
+use std::process::{Command, ExitCode, Stdio};
+use std::thread;
+
+use anyhow::{Context, Result};
+use composefs_ioctls::mount::mount_setattr_idmap;
+use cri_shim_agent::userns::host_paths::{Source, is_sub_path};
+use nix::sched::{CloneFlags, unshare};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
+use rustix::io::Errno;
+use rustix::mount::{OpenTreeFlags, open_tree};
+
+use super::mount_table::MountTable;
+use super::{COMMAND, Finding, Verdict};
+
+/// From Linux 6.8. Unlike the older id, it is never used for a second mount.
+const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
+const MOST_REMEMBERED: usize = 4096;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// Enter a new user namespace, and stay until standard input closes
+    #[arg(long)]
+    hold_namespace: bool,
+}
+
+pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+    let mut out = io::stdout();
+    if args.hold_namespace {
+        // The prober reports the failure, once, when it finds no namespace.
+        if unshare(CloneFlags::CLONE_NEWUSER).is_ok() {
+            writeln!(out)?;
+            io::copy(&mut io::stdin(), &mut io::sink())?;
+        }
+        return Ok(ExitCode::SUCCESS);
+    }
+    let namespace = user_namespace();
+    writeln!(out)?;
+    let mut mappable = HashSet::new();
+    for question in io::stdin().lines() {
+        for path in serde_json::from_str::<Vec<PathBuf>>(&question?)? {
+            let verdict = match &namespace {
+                Ok(namespace) => recall_or_probe(&path, namespace, &mut mappable),
+                Err(error) => Err(io::Error::other(format!("{error:#}"))),
+            };
+            let verdict = verdict.unwrap_or_else(|error| Verdict::Unknown(error.to_string()));
+            let source = source(&path).map_err(|error| error.to_string());
+            writeln!(
+                out,
+                "{}",
+                serde_json::to_string(&Finding { verdict, source })?
+            )?;
+        }
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Made by another process, since the one that enters it loses its powers over the node's mounts.
+fn user_namespace() -> Result<File> {
+    let mut holder = Command::new("/proc/self/exe")
+        .args([COMMAND, "--hold-namespace"])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .spawn()?;
+    let dir = PathBuf::from(format!("/proc/{}", holder.id()));
+    let mut open = || -> Result<File> {
+        let ready = holder.stdout.as_mut().context("no pipe")?;
+        ready
+            .read_exact(&mut [0])
+            .ok()
+            .context("it is not allowed")?;
+        for (name, text) in [
+            ("setgroups", "deny".to_owned()),
+            ("uid_map", format!("0 {} 1", nix::unistd::geteuid())),
+            ("gid_map", format!("0 {} 1", nix::unistd::getegid())),
+        ] {
+            fs::write(dir.join(name), text).context(name)?;
+        }
+        Ok(File::open(dir.join("ns/user"))?)
+    };
+    let namespace = open().context("cannot make a user namespace");
+    holder.wait()?;
+    namespace
+}
+
+/// A yes is remembered for the mount. The path is looked up each time: it may lead elsewhere by
+/// now, or hang.
+fn recall_or_probe(
+    path: &Path,
+    namespace: &File,
+    mappable: &mut HashSet<u64>,
+) -> io::Result<Verdict> {
+    let file = open(path)?;
+    let mount = mount_id(&file);
+    if mount.is_some_and(|mount| mappable.contains(&mount)) {
+        return Ok(Verdict::Mappable);
+    }
+    let verdict = probe(&file, namespace)?;
+    if mappable.len() >= MOST_REMEMBERED {
+        mappable.clear();
+    }
+    mappable.extend(mount.filter(|_| verdict == Verdict::Mappable));
+    Ok(verdict)
+}
+
+fn mount_id(file: &OwnedFd) -> Option<u64> {
+    let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+    let found = statx(file, "", flags, UNIQUE_MOUNT_ID).ok()?;
+    (found.stx_mask & UNIQUE_MOUNT_ID.bits() != 0).then_some(found.stx_mnt_id)
+}
+
+fn probe(file: &OwnedFd, namespace: &File) -> io::Result<Verdict> {
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    let copy = match open_tree(file, "", flags) {
+        Err(Errno::NOSYS) => return Ok(Verdict::KernelTooOld),
+        copy => copy?,
+    };
+    let mapped = mount_setattr_idmap(&copy, namespace);
+    // Dropping it waits for all CPUs, which the answer need not. Without a thread it is dropped here.
+    let _ = thread::Builder::new().spawn(move || drop(copy));
+    let Err(error) = mapped else {
+        return Ok(Verdict::Mappable);
+    };
+    let table = MountTable::read()?;
+    match (Errno::from_io_error(&error), table.mount_of(file).ok()) {
+        (Some(Errno::NOSYS), _) => Ok(Verdict::KernelTooOld),
+        (Some(Errno::INVAL), mount) => {
+            let filesystem = mount.map_or("unknown".into(), |mount| mount.filesystem.clone());
+            Ok(Verdict::Unsupported(filesystem))
+        }
+        (Some(Errno::PERM), Some(mount)) if mount.is_id_mapped => Ok(Verdict::AlreadyMapped),
+        _ => Err(error),
+    }
+}
+
+fn open(path: &Path) -> io::Result<OwnedFd> {
+    Ok(rustix::fs::open(
+        path,
+        OFlags::PATH | OFlags::CLOEXEC,
+        Mode::empty(),
+    )?)
+}
+
+fn source(path: &Path) -> io::Result<Source> {
+    if !path.is_absolute() {
+        return Err(io::Error::other("it is not an absolute path"));
+    }
+    let (existing, missing) = resolve(path)?;
+    let real: PathBuf = existing.iter().chain(&missing).collect();
+    if real.to_str().is_none() {
+        return Err(io::Error::other("it leads to a name that is not UTF-8"));
+    }
+    let mut bound_from = None;
+    if is_sub_path(&real) {
+        let (file, table) = (open(&existing)?, MountTable::read()?);
+        let mount = table.mount_of(&file)?;
+        if !is_sub_path(&mount.point) {
+            return Err(io::Error::other(
+                "cri-shim sees no bind mount there; run it in the kubelet's mount namespace",
+            ));
+        }
+        bound_from = Some(table.other_paths(mount, &real));
+    }
+    Ok(Source { real, bound_from })
+}
+
+/// The part of `path` that exists, with its links followed, and the rest, which a runtime would make.
+fn resolve(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
+    let error = match path.canonicalize() {
+        Ok(real) => return Ok((real, PathBuf::new())),
+        Err(error) => error,
+    };
+    let is_missing = matches!(
+        error.kind(),
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+    );
+    match path.parent().zip(path.file_name()) {
+        // Not a link that leads nowhere.
+        Some((parent, name)) if is_missing && !path.is_symlink() => {
+            let (existing, missing) = resolve(parent)?;
+            Ok((existing, missing.join(name)))
+        }
+        _ => Err(error),
+    }
+}

@@ -1,0 +1,131 @@
+//! What later calls need to know of a sandbox, from the runtime's record and never from a request.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+
+use cri_shim_agent::userns::id_range::IdRange;
+use cri_shim_agent::userns::{IdMapping, IdSpan};
+use cri_shim_proto::cri::{
+    self, NamespaceOption, PodSandboxConfig, PodSandboxMetadata, PodSandboxStatus,
+};
+use tonic::Status;
+
+use super::runtime::{Labels, Profile, Runtime};
+use crate::sync::lock;
+
+/// The sandbox label that records an assigned range. Its value has a colon, which Kubernetes
+/// forbids in labels, so not even a pod that was made without the shim can carry a forged one.
+pub(crate) const RANGE_LABEL: &str = "cri-shim/userns-range";
+
+#[derive(Clone, Default)]
+pub(crate) struct Sandbox {
+    /// The whole one; empty until the runtime has made the sandbox.
+    pub(crate) id: String,
+    pub(crate) metadata: Option<PodSandboxMetadata>,
+    pub(crate) handler: String,
+    /// The range that the shim gave it.
+    pub(crate) range: Option<IdRange>,
+    /// Else the mapping that the kubelet gave it.
+    pub(crate) kubelets_mapping: Option<IdMapping>,
+}
+
+pub(crate) struct Sandboxes {
+    runtime: Arc<Runtime>,
+    /// By whole id. What it holds of a sandbox never changes.
+    known: Mutex<HashMap<String, Sandbox>>,
+}
+
+pub(crate) fn assigned_range(sandbox_labels: &Labels) -> Option<IdRange> {
+    sandbox_labels.get(RANGE_LABEL)?.parse().ok()
+}
+
+/// The mapping of the user namespace that `options` ask for.
+pub(crate) fn sent_mapping(options: Option<&NamespaceOption>) -> Option<IdMapping> {
+    let sent = options?.user_namespace()?;
+    Some(mapping(&sent.uids, &sent.gids))
+}
+
+pub(crate) fn mapping(uids: &[cri::IdMapping], gids: &[cri::IdMapping]) -> IdMapping {
+    let span = |line: &cri::IdMapping| IdSpan {
+        container: line.container_id,
+        host: line.host_id,
+        count: line.length,
+    };
+    IdMapping {
+        uids: uids.iter().map(span).collect(),
+        gids: gids.iter().map(span).collect(),
+    }
+}
+
+impl Sandbox {
+    /// One that is about to be made.
+    pub(crate) fn requested(handler: String, config: &PodSandboxConfig) -> Self {
+        Self {
+            metadata: config.metadata.clone(),
+            handler,
+            kubelets_mapping: sent_mapping(config.namespace_options()),
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn of(status: &PodSandboxStatus, handler: String) -> Self {
+        let mut sandbox = Self {
+            id: status.id.clone(),
+            metadata: status.metadata.clone(),
+            handler,
+            range: None,
+            kubelets_mapping: sent_mapping(status.namespace_options()),
+        };
+        sandbox.assign(assigned_range(&status.labels));
+        sandbox
+    }
+
+    pub(crate) fn assign(&mut self, range: Option<IdRange>) {
+        self.range = range;
+        self.kubelets_mapping.take_if(|_| range.is_some());
+    }
+
+    pub(crate) fn has_user_namespace(&self) -> bool {
+        self.range.is_some() || self.kubelets_mapping.is_some()
+    }
+}
+
+impl Sandboxes {
+    pub(crate) fn new(runtime: Arc<Runtime>) -> Self {
+        Self {
+            runtime,
+            known: Mutex::default(),
+        }
+    }
+
+    /// `id` may be a prefix. One that the runtime lacks is empty, and the runtime's to refuse.
+    pub(crate) async fn get(&self, id: &str, profile: &Profile) -> Result<Sandbox, Status> {
+        if let Some(sandbox) = lock(&self.known).get(id) {
+            return Ok(sandbox.clone());
+        }
+        let Some(status) = self.runtime.sandbox(id).await? else {
+            return Ok(Sandbox::default());
+        };
+        let sandbox = Sandbox::of(&status, self.runtime.handler_of(&status, profile).await?);
+        self.remember(sandbox.clone());
+        Ok(sandbox)
+    }
+
+    /// It needs no more of the runtime than the sandbox's status.
+    pub(crate) async fn has_user_namespace(&self, id: &str) -> Result<bool, Status> {
+        if let Some(sandbox) = lock(&self.known).get(id) {
+            return Ok(sandbox.has_user_namespace());
+        }
+        let status = self.runtime.sandbox(id).await?;
+        Ok(status.is_some_and(|status| Sandbox::of(&status, String::new()).has_user_namespace()))
+    }
+
+    pub(crate) fn remember(&self, sandbox: Sandbox) {
+        lock(&self.known).insert(sandbox.id.clone(), sandbox);
+    }
+
+    /// After a removal, whose request is not read.
+    pub(crate) fn forget_all(&self) {
+        lock(&self.known).clear();
+    }
+}

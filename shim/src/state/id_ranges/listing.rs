@@ -1,0 +1,154 @@
+//! The host ids that the runtime's sandboxes hold, by the runtime's own account.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use cri_shim_agent::userns::ANNOTATION;
+use cri_shim_agent::userns::id_range::{Claim, HostIds, Source};
+use cri_shim_proto::cri::{PodSandbox, PodSandboxMetadata};
+use futures_util::{StreamExt, stream};
+use tokio::time::timeout;
+use tracing::warn;
+
+use super::host_ids;
+use crate::config::Config;
+use crate::node::runtime::Runtime;
+use crate::node::sandboxes::{assigned_range, sent_mapping};
+use crate::node::snapshot::is_ready;
+use crate::refusal::Refusal;
+use crate::sync::lock;
+
+/// For one sandbox's status. A broken sandbox must not keep all new pods from starting.
+const TIMEOUT: Duration = Duration::from_secs(2);
+const STATUSES_AT_ONCE: usize = 32;
+
+/// The runtime's sandboxes at one moment. One has ended if it is not ready and runs nothing.
+pub(super) struct Listing {
+    pub(super) pods: HashSet<String>,
+    /// Those with a sandbox that has not ended.
+    pub(super) live_pods: HashSet<String>,
+    /// The live pods that policy would isolate, and that have no user namespace.
+    pub(super) unisolated: HashSet<String>,
+    pub(super) claims: Vec<Claim>,
+    pub(super) ended_claims: Vec<Claim>,
+    pub(super) asked_at: Instant,
+}
+
+pub(super) struct Lister {
+    runtime: Arc<Runtime>,
+    /// By sandbox id; they never change.
+    details: Mutex<HashMap<String, Details>>,
+}
+
+/// What only a sandbox's status tells.
+#[derive(Clone, Default)]
+struct Details {
+    kubelets_ids: Vec<HostIds>,
+    has_opted_in: bool,
+}
+
+/// A range outlives sandbox re-creation. The name counts too, as hand-written pods reuse UIDs.
+pub(crate) fn pod_key(metadata: Option<&PodSandboxMetadata>) -> String {
+    let PodSandboxMetadata {
+        name,
+        uid,
+        namespace,
+    } = metadata.cloned().unwrap_or_default();
+    format!("{namespace}/{name}/{uid}")
+}
+
+impl Listing {
+    pub(super) fn new(asked_at: Instant) -> Self {
+        Self {
+            pods: HashSet::new(),
+            live_pods: HashSet::new(),
+            unisolated: HashSet::new(),
+            claims: Vec::new(),
+            ended_claims: Vec::new(),
+            asked_at,
+        }
+    }
+}
+
+impl Lister {
+    pub(super) fn new(runtime: Arc<Runtime>) -> Self {
+        Self {
+            runtime,
+            details: Mutex::default(),
+        }
+    }
+
+    pub(super) async fn take(&self, policy: &Config) -> Result<Listing, Refusal> {
+        let snapshot = self.runtime.snapshot().await?;
+        let (sandboxes, mut listing) = (&snapshot.sandboxes, Listing::new(snapshot.asked_at));
+        let (mut live, mut inhabited) = (HashSet::new(), HashSet::new());
+        if !sandboxes.iter().all(is_ready) {
+            live = snapshot.live_sandboxes().await?;
+            inhabited.extend(
+                snapshot
+                    .containers()
+                    .await?
+                    .iter()
+                    .map(|c| &c.pod_sandbox_id),
+            );
+        }
+        // The status of a sandbox whose start was cut short can crash containerd 1.7.
+        let is_asked = |sandbox: &&PodSandbox| {
+            policy.userns.is_set()
+                && assigned_range(&sandbox.labels).is_none()
+                && (is_ready(sandbox) || inhabited.contains(&sandbox.id))
+        };
+        let asked = stream::iter(sandboxes.iter().filter(is_asked));
+        asked
+            .for_each_concurrent(STATUSES_AT_ONCE, |sandbox| self.learn(&sandbox.id))
+            .await;
+
+        let mut known = lock(&self.details);
+        for sandbox in sandboxes {
+            let (pod, details) = (
+                pod_key(sandbox.metadata.as_ref()),
+                known.get(&sandbox.id).cloned().unwrap_or_default(),
+            );
+            let (source, held) = match assigned_range(&sandbox.labels) {
+                Some(range) => (Source::Shim, vec![range.into()]),
+                None => (Source::Agent, details.kubelets_ids),
+            };
+            let claims = held.iter().map(|&ids| Claim {
+                ids,
+                pod: pod.clone(),
+                source,
+            });
+            if is_ready(sandbox) || live.contains(sandbox.id.as_str()) {
+                let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
+                if held.is_empty() && (details.has_opted_in || policy.userns.covers(namespace)) {
+                    listing.unisolated.insert(pod.clone());
+                }
+                listing.claims.extend(claims);
+                listing.live_pods.insert(pod.clone());
+            } else {
+                listing.ended_claims.extend(claims);
+            }
+            listing.pods.insert(pod);
+        }
+        let listed: HashSet<&String> = sandboxes.iter().map(|sandbox| &sandbox.id).collect();
+        known.retain(|id, _| listed.contains(id));
+        Ok(listing)
+    }
+
+    async fn learn(&self, id: &str) {
+        if lock(&self.details).contains_key(id) {
+            return;
+        }
+        let Ok(Ok(status)) = timeout(TIMEOUT, self.runtime.sandbox(id)).await else {
+            return warn!(id, "cannot learn a sandbox's host ids; going by the files");
+        };
+        let status = status.unwrap_or_default();
+        let mapping = sent_mapping(status.namespace_options());
+        let details = Details {
+            kubelets_ids: mapping.as_ref().map(host_ids).unwrap_or_default(),
+            has_opted_in: status.annotations.contains_key(ANNOTATION),
+        };
+        lock(&self.details).insert(id.into(), details);
+    }
+}

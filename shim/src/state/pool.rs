@@ -1,0 +1,53 @@
+//! What is given out and what is free, for `status` and the metrics.
+
+use std::fmt::Display;
+
+use serde::{Deserialize, Serialize};
+
+use crate::refusal::Refusal;
+
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Pool {
+    /// `id_ranges`, `exclusive_cpus`, or the name of a device plugin's resource.
+    pub(crate) name: String,
+    /// Only a running daemon knows how many devices there are.
+    pub(crate) size: Option<usize>,
+    pub(crate) used: usize,
+    pub(crate) holders: Vec<Holder>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub(crate) error: Option<String>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(crate) struct Holder {
+    /// `namespace/name/uid` of a pod, or `<sandbox id>/<container name>`.
+    pub(crate) name: String,
+    pub(crate) has: String,
+}
+
+impl Pool {
+    pub(crate) fn named(name: &str, pool: Result<Self, Refusal>) -> Self {
+        let failed = |refusal: Refusal| Self {
+            error: Some(refusal.to_string()),
+            ..Self::default()
+        };
+        Self {
+            name: name.to_owned(),
+            ..pool.unwrap_or_else(failed)
+        }
+    }
+
+    /// Whether it is configured or in use.
+    pub(crate) fn is_shown(&self) -> bool {
+        self.size.is_some() || !self.holders.is_empty() || self.error.is_some()
+    }
+}
+
+impl Holder {
+    pub(crate) fn new(name: impl Display, has: impl Display) -> Self {
+        Self {
+            name: name.to_string(),
+            has: has.to_string(),
+        }
+    }
+}
