@@ -38,7 +38,8 @@ pub fn build_product() -> Result<()> {
         return Ok(());
     }
     cargo()
-        .args(["build", "--locked", "--package", "cri-shim"])
+        // The whole workspace and its tests, or the dependencies would be built again with other features.
+        .args(["build", "--locked", "--workspace", "--all-targets"])
         .run()
 }
 

@@ -4,6 +4,7 @@ mod authority;
 mod body;
 mod listeners;
 mod server;
+mod service;
 mod socket;
 mod unary;
 mod upstream;
@@ -11,18 +12,18 @@ mod upstream;
 use http::HeaderName;
 use tonic::Status;
 use tonic::body::Body;
-use tower::util::BoxCloneSyncService;
 
 pub(crate) use self::authority::AuthorityFix;
 pub(crate) use self::listeners::Listeners;
 pub(crate) use self::server::serve;
+pub(crate) use self::service::Shared;
 pub(crate) use self::unary::{Reply, UnaryCall};
 pub(crate) use self::upstream::{USUAL_SOCKETS, Upstream};
 
 pub(crate) type Request = http::Request<Body>;
 pub(crate) type Response = http::Response<Body>;
 /// What answers calls.
-pub(crate) type Route = BoxCloneSyncService<Request, Response, Status>;
+pub(crate) type Route = Shared<Request, Response, Status>;
 
 /// A gRPC message is preceded by a compression flag and its length.
 pub(crate) const PREFIX: usize = 5;

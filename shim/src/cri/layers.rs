@@ -3,39 +3,38 @@
 use std::sync::Arc;
 
 use tonic::Status;
+use tower::Layer;
 use tower::layer::layer_fn;
-use tower::util::BoxCloneSyncService;
-use tower::{Layer, ServiceExt, service_fn};
 use tracing::warn;
 
 use super::{Pulls, router};
 use crate::activity::{self, Call, Subject};
 use crate::config::Mode;
 use crate::metrics::{self, Event, Measured};
-use crate::proxy::{Reply, Request, Response, Route, UnaryCall, Upstream};
+use crate::proxy::{Reply, Request, Response, Route, Shared, UnaryCall, Upstream};
 use crate::refusal::Refusal;
 use crate::threads::Threads;
 
 /// Answers a call that has been read whole.
-pub(crate) type Method = BoxCloneSyncService<UnaryCall, Reply, Refusal>;
-type Refusing = BoxCloneSyncService<Request, Response, Refusal>;
+pub(crate) type Method = Shared<UnaryCall, Reply, Refusal>;
+type Refusing = Shared<Request, Response, Refusal>;
 
 /// A service that answers with `answer`, given its own `state`.
 pub(crate) fn service<S, Req, Res, E, F>(
     state: S,
     answer: impl Fn(S, Req) -> F + Clone + Send + Sync + 'static,
-) -> BoxCloneSyncService<Req, Res, E>
+) -> Shared<Req, Res, E>
 where
     S: Clone + Send + Sync + 'static,
     F: Future<Output = Result<Res, E>> + Send + 'static,
 {
-    BoxCloneSyncService::new(service_fn(move |request| answer(state.clone(), request)))
+    Shared::new(move |request| Box::pin(answer(state.clone(), request)))
 }
 
 /// A layer that answers with `answer`, given the service within.
 pub(crate) fn layer<S, Req, Res, E, F>(
     answer: impl Fn(S, Req) -> F + Clone + Send + Sync + 'static,
-) -> impl Layer<S, Service = BoxCloneSyncService<Req, Res, E>>
+) -> impl Layer<S, Service = Shared<Req, Res, E>>
 where
     S: Clone + Send + Sync + 'static,
     F: Future<Output = Result<Res, E>> + Send + 'static,
@@ -58,7 +57,7 @@ pub(crate) fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> 
             Call::begin(label),
             is_measuring.then(|| Measured::new(label)),
         );
-        let result = call.scope(inner.oneshot(request)).await;
+        let result = call.scope(inner.answer(request)).await;
         match measured {
             Some(measured) => measured.follow(&call, result),
             None => result,
@@ -70,7 +69,7 @@ pub(crate) fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> 
 pub(crate) fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| async move {
         threads
-            .run(activity::on_a_thread(inner.oneshot(request)))
+            .run(activity::on_a_thread(inner.answer(request)))
             .await
     })
 }
@@ -92,7 +91,7 @@ pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
         Status::from(refusal)
     };
     layer(
-        move |inner: Refusing, request| async move { inner.oneshot(request).await.map_err(report) },
+        move |inner: Refusing, request| async move { inner.answer(request).await.map_err(report) },
     )
 }
 
@@ -100,7 +99,7 @@ pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
 pub(crate) fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusing> {
     layer(move |inner: Method, request| {
         let call = activity::waiting_for("the caller", UnaryCall::read(request, upstream.clone()));
-        async move { Ok(inner.oneshot(call.await?).await?.into_response()) }
+        async move { Ok(inner.answer(call.await?).await?.into_response()) }
     })
 }
 
@@ -110,7 +109,7 @@ pub(crate) fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method>
     layer(move |inner: Method, call| {
         let pulls = Arc::clone(&pulls);
         async move {
-            let mut reply = inner.oneshot(call).await?;
+            let mut reply = inner.answer(call).await?;
             pulls.redact(&mut reply)?;
             Ok(reply)
         }
@@ -123,6 +122,6 @@ pub(crate) fn afterwards(
 ) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| {
         let work = work.clone();
-        async move { (inner.oneshot(request).await, work()).0 }
+        async move { (inner.answer(request).await, work()).0 }
     })
 }

@@ -1,9 +1,5 @@
 //! Picks the route for a call by its method.
 
-use std::sync::Arc;
-
-use tower::{ServiceExt, service_fn};
-
 use crate::proxy::{Request, Route};
 
 type Condition = Box<dyn Fn(&Request) -> bool + Send + Sync>;
@@ -48,10 +44,7 @@ impl Router {
     }
 
     pub(crate) fn finish(self) -> Route {
-        let router = Arc::new(self);
-        Route::new(service_fn(move |request| {
-            router.find(&request).clone().oneshot(request)
-        }))
+        Route::new(move |request| self.find(&request).answer(request))
     }
 
     fn find(&self, request: &Request) -> &Route {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tower::ServiceBuilder;
 
-use super::state::StateReader;
+use super::state::{self, StateReader};
 use crate::config::LiveConfig;
 use crate::cri::layers::{self, Method, afterwards, pass_through, service};
 use crate::cri::{
@@ -177,11 +177,17 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
             move |request| for_statuses.reads_status(request),
             image_status,
         );
-    let stack = ServiceBuilder::new()
-        .layer(state.layer())
+    let calls = ServiceBuilder::new()
         // Outside the methods, so that refusals count too.
         .layer(layers::observe(at_start.metrics_address.is_some()))
         .service(router.finish());
+
+    // A question about the daemon is not itself a call to list or count.
+    let own = state.route();
+    let stack = Route::new(move |request| match request.uri().path() {
+        state::PATH => own.answer(request),
+        _ => calls.answer(request),
+    });
 
     let on_reload = Box::new(move || {
         edits.id_ranges.reloaded();

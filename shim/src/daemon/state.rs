@@ -9,14 +9,13 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::Mutex;
 use tokio::time::timeout;
 use tonic::body::Body;
-use tower::{Layer, ServiceExt};
 
 use crate::activity::{self, InFlight};
 use crate::config::{IsolationPolicy, LiveConfig};
-use crate::cri::layers::layer;
+use crate::cri::layers::service;
 use crate::edits::Edits;
 use crate::node::pod_watch::PodWatch;
-use crate::proxy::{Request, Response, Route};
+use crate::proxy::{Response, Route};
 use crate::state::pool::Pool;
 use crate::threads::DISK;
 
@@ -78,17 +77,10 @@ impl StateReader {
     }
 
     /// Answers requests for [`PATH`].
-    pub(super) fn layer(self: &Arc<Self>) -> impl Layer<Route, Service = Route> + use<> {
-        let reader = Arc::clone(self);
-        layer(move |inner: Route, request: Request| {
-            let reader = (request.uri().path() == PATH).then(|| Arc::clone(&reader));
-            async move {
-                let Some(reader) = reader else {
-                    return inner.oneshot(request).await;
-                };
-                let state = serde_json::to_vec(&Box::pin(reader.read()).await).unwrap_or_default();
-                Ok(Response::new(Body::new(Full::<Bytes>::from(state))))
-            }
+    pub(super) fn route(self: &Arc<Self>) -> Route {
+        service(Arc::clone(self), |reader, _| async move {
+            let state = serde_json::to_vec(&reader.read().await).unwrap_or_default();
+            Ok(Response::new(Body::new(Full::<Bytes>::from(state))))
         })
     }
 }

@@ -13,7 +13,6 @@ use http_body::Body as _;
 use tokio::net::UnixStream;
 use tokio::sync::watch;
 use tonic::body::Body;
-use tower::ServiceExt;
 use tracing::{debug, info, warn};
 
 use super::authority::AuthorityFix;
@@ -97,8 +96,7 @@ async fn serve_connection(
         .await
         .transpose()?
         {
-            // Boxed, since tokio would copy the large future several times.
-            tokio::spawn(Box::pin(answer(stack.clone(), request, respond)));
+            tokio::spawn(answer(stack.clone(), request, respond));
         }
         Ok(())
     };
@@ -112,7 +110,7 @@ async fn answer(
     mut respond: SendResponse<Bytes>,
 ) {
     let routed = {
-        let mut work = pin!(stack.oneshot(request.map(|body| Body::new(Received(body)))));
+        let mut work = stack.answer(request.map(|body| Body::new(Received(body))));
         poll_fn(|context| match work.as_mut().poll(context) {
             Poll::Ready(result) => Poll::Ready(Some(result)),
             Poll::Pending => respond.poll_reset(context).map(|_| None),

@@ -1,4 +1,6 @@
 //! A Unix socket under an HTTP/2 connection, which spends few system calls and wake-ups on it.
+//!
+//! With a plain socket in its place, a small call takes longer than through HAProxy or nginx.
 
 mod stream;
 

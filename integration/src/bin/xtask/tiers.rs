@@ -13,23 +13,26 @@ use serde_json::Value;
 
 use crate::report::Report;
 use crate::soak::{self, ShortRun};
-use crate::{lint, root};
+use crate::{lint, package, root};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Tier {
-    /// rustfmt, clippy, gofmt, go vet and shellcheck
+    /// rustfmt, clippy, gofmt, cargo-deny, go vet and shellcheck
     Lint,
     /// `cargo test`, and the checks of our .proto files and CDI against upstream's Go code
     Unit,
+    /// The release build, which `cargo install` and the packages use
+    Release,
     /// Real containers on this machine, and a short soak; needs root
     Host,
-    /// A real kubelet, cgroup v2 and swap in a virtual machine; needs root
+    /// A real kubelet, cgroup v2 and swap in a virtual machine; needs root. It is long, and so
+    /// runs only when it is named
     Guest,
 }
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// The tiers to run [default: all]
+    /// The tiers to run [default: all but guest]
     tiers: Vec<Tier>,
     /// For the host and guest test programs, such as part of a test's name
     #[arg(last = true)]
@@ -38,12 +41,19 @@ pub(crate) struct Options {
 
 pub(crate) fn run(options: &Options) -> Result<()> {
     let mut report = Report::new(env::var("CI").is_ok_and(|ci| ci == "true"));
-    let wanted = |tier| options.tiers.is_empty() || options.tiers.contains(&tier);
+    let wanted =
+        |tier| options.tiers.is_empty() && tier != Tier::Guest || options.tiers.contains(&tier);
     if wanted(Tier::Lint) {
         lint::run(&mut report);
     }
     if wanted(Tier::Unit) {
         unit_tier(&mut report);
+    }
+    if wanted(Tier::Release) {
+        report.step("release build", || package::build_shipped().map(drop));
+    }
+    if options.tiers.is_empty() {
+        report.skip("guest tests", "a long run: cargo xtask test guest");
     }
     if (wanted(Tier::Host) || wanted(Tier::Guest)) && report.step("build", workspace::build_product)
     {
