@@ -11,7 +11,7 @@ use protox::prost_reflect::{DescriptorPool, FieldDescriptor, Kind};
 /// The messages that crictl's pod and container files hold, under their protobuf names.
 const IN_CRICTL_FILES: &str = "PodSandboxConfig PodSandboxMetadata LinuxPodSandboxConfig \
     LinuxSandboxSecurityContext NamespaceOption UserNamespace IDMapping Int64Value ContainerConfig \
-    ContainerMetadata Mount ImageSpec Device CDIDevice LinuxContainerConfig \
+    ContainerMetadata Mount ImageSpec Device CDIDevice Capability LinuxContainerConfig \
     LinuxContainerResources LinuxContainerSecurityContext";
 
 fn main() -> Result<(), Box<dyn Error>> {

@@ -1,9 +1,11 @@
 //! User namespaces: who must have one, who cannot, with which ids, and on which paths it is root.
 
 pub mod admission;
+pub mod capabilities;
 pub mod host_paths;
 pub mod id_range;
 pub mod namespaces;
+pub mod sysctls;
 
 use std::fmt;
 
@@ -23,6 +25,16 @@ pub struct IdSpan {
     pub container: u32,
     pub host: u32,
     pub count: u32,
+}
+
+/// The host id of an id within a user namespace.
+pub fn host_id(spans: &[IdSpan], id: u32) -> Option<u32> {
+    spans.iter().find_map(|span| {
+        let offset = id
+            .checked_sub(span.container)
+            .filter(|&offset| offset < span.count)?;
+        span.host.checked_add(offset)
+    })
 }
 
 impl IdSpan {

@@ -64,6 +64,11 @@ impl Pod {
         self
     }
 
+    pub fn sysctl(mut self, name: &str, value: &str) -> Self {
+        self.config["linux"]["sysctls"][name] = value.into();
+        self
+    }
+
     pub fn handler(mut self, handler: &str) -> Self {
         self.handler = handler.to_owned();
         self
@@ -126,6 +131,18 @@ impl Container {
     pub fn mount(self, host: &Path, container: &str) -> Self {
         let mount = json!({"host_path": host.to_string_lossy(), "container_path": container});
         self.append("mounts", mount)
+    }
+
+    pub fn device(self, host: &Path, container: &str) -> Self {
+        let device = json!({"host_path": host.to_string_lossy(), "container_path": container, "permissions": "mrw"});
+        self.append("devices", device)
+    }
+
+    pub fn image_volume(self, image: &str, container: &str) -> Self {
+        self.append(
+            "mounts",
+            json!({"image": {"image": image}, "container_path": container, "readonly": true}),
+        )
     }
 
     /// Sets a field of the last mount, such as `readonly`.

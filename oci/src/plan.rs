@@ -6,6 +6,7 @@
 mod cpus;
 mod devices;
 mod file;
+mod parity;
 mod part;
 mod swap;
 mod user_namespace;
@@ -18,6 +19,7 @@ use cri_shim_agent::text::joined;
 use serde::{Deserialize, Serialize};
 
 pub use self::devices::Devices;
+pub use self::parity::Parity;
 pub use self::part::Part;
 pub(crate) use self::part::{Applied, Target};
 pub use self::user_namespace::{LOST_USER_NAMESPACE, MappedMount, UserNamespace};

@@ -14,6 +14,7 @@ use std::{fmt, fs, io};
 use serde::{Deserialize, Serialize};
 
 use crate::state_file::{self, Lifetime, StateError, StateFile, if_present};
+use crate::wrapper::DeviceNode;
 use crate::{Plan, Report};
 
 pub const DEFAULT_RUN_DIR: &str = "/run/cri-shim";
@@ -43,6 +44,9 @@ pub struct Receipt {
     pub cgroups_path: String,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub report: Option<Report>,
+    /// Those that the wrapper is to make at the start.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub device_nodes: Vec<DeviceNode>,
 }
 
 impl StateFile for Receipt {

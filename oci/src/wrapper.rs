@@ -4,6 +4,7 @@
 //! and execs rather than spawns.
 
 mod command_line;
+mod device_nodes;
 mod settings;
 mod steps;
 
@@ -17,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use self::command_line::CommandLine;
+pub use self::device_nodes::DeviceNode;
 pub use self::settings::{Settings, SettingsError};
 use self::steps::Steps;
 use crate::plan::LOST_USER_NAMESPACE;
@@ -40,6 +42,8 @@ enum Error {
     Document { name: String, cause: io::Error },
     #[error("cannot give the container its standard streams: {0}")]
     Stdio(io::Error),
+    #[error("cannot give the container its device nodes: {0}")]
+    DeviceNodes(io::Error),
     #[error("container {container} did not get what was planned: {}", faults.join("; "))]
     NotAsPlanned {
         container: String,

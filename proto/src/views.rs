@@ -1,8 +1,8 @@
 //! Short cuts to deeply nested optional fields.
 
 use crate::cri::{
-    ContainerConfig, LinuxContainerResources, NamespaceMode, NamespaceOption, PodSandboxConfig,
-    PodSandboxStatus, UserNamespace,
+    Capability, ContainerConfig, LinuxContainerResources, NamespaceMode, NamespaceOption,
+    PodSandboxConfig, PodSandboxStatus, UserNamespace,
 };
 
 impl PodSandboxConfig {
@@ -34,6 +34,10 @@ impl PodSandboxConfig {
         self.linux.as_ref()?.resources.as_ref()
     }
 
+    pub fn sysctl(&self, name: &str) -> Option<&str> {
+        self.linux.as_ref()?.sysctls.get(name).map(String::as_str)
+    }
+
     pub fn cgroup_parent(&self) -> &str {
         self.linux.as_ref().map_or("", |linux| &linux.cgroup_parent)
     }
@@ -61,6 +65,15 @@ impl ContainerConfig {
             .as_ref()
             .and_then(|l| l.security_context.as_ref());
         context.is_some_and(|context| context.privileged)
+    }
+
+    pub fn capabilities(&self) -> Option<&Capability> {
+        self.linux
+            .as_ref()?
+            .security_context
+            .as_ref()?
+            .capabilities
+            .as_ref()
     }
 
     pub fn resources(&self) -> Option<&LinuxContainerResources> {

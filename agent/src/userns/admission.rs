@@ -1,5 +1,6 @@
 //! What keeps a pod or a container from running in a user namespace.
 
+use super::id_range::IDS_PER_POD;
 use super::namespaces::Reason;
 use super::{IdMapping, IdSpan};
 use crate::Refusal;
@@ -96,7 +97,7 @@ fn refuse(conflict: Option<String>, way_out: &str) -> Result<(), Refusal> {
 
 impl Security<'_> {
     /// Refuses a user or a group that `mapping` lacks.
-    pub fn check_ids(&self, mapping: &IdMapping) -> Result<(), Refusal> {
+    pub fn check_ids(&self, mapping: &IdMapping, is_kubelets: bool) -> Result<(), Refusal> {
         let check = |name: &str, id: i64, spans: &[IdSpan]| {
             let inside = spans.iter().map(|span| {
                 let first = i64::from(span.container);
@@ -110,8 +111,9 @@ impl Security<'_> {
                 .take(5)
                 .map(|ids| format!("{}-{}", ids.start, ids.end - 1));
             Err(Refusal::InvalidArgument(format!(
-                "its {name} {id} is outside its user namespace, which has the ids {}; use one of those",
-                joined(inside, ", ")
+                "its {name} {id} is outside its user namespace, which has the ids {}; use one of those{}",
+                joined(inside, ", "),
+                more_ids(id, is_kubelets)
             )))
         };
         self.user
@@ -121,6 +123,21 @@ impl Security<'_> {
         (self.more_groups.iter())
             .try_for_each(|id| check("fsGroup or supplemental group", *id, &mapping.gids))
     }
+}
+
+/// How a pod comes to have `id`, if any can.
+fn more_ids(id: i64, is_kubelets: bool) -> String {
+    let key = if is_kubelets {
+        "the kubelet's userNamespaces.idsPerPod"
+    } else {
+        "[userns] ids_per_pod"
+    };
+    let count = u32::try_from(id)
+        .ok()
+        .and_then(|id| id.checked_add(1)?.checked_next_multiple_of(IDS_PER_POD));
+    count
+        .map(|count| format!(", or set {key} = {count} and re-create the pod"))
+        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -188,7 +205,7 @@ mod tests {
                 more_groups,
                 ..Security::default()
             }
-            .check_ids(&mapping)
+            .check_ids(&mapping, false)
             .is_ok()
         };
         assert_eq!(

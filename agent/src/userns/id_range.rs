@@ -53,8 +53,8 @@ impl IdRange {
     }
 
     /// How many pods this range holds, as a pool.
-    pub fn capacity(self) -> u32 {
-        self.count / IDS_PER_POD
+    pub fn capacity(self, ids_per_pod: u32) -> u32 {
+        self.count / ids_per_pod
     }
 
     /// The mapping that makes the first id the container's root.

@@ -16,7 +16,8 @@ const SUITE: &str = "trixie";
 
 /// Without udev, and with an initramfs that loads one module, an emulated boot takes seconds.
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,kmod,linux-image-cloud-amd64,tiny-initramfs,\
-    qemu-guest-agent,iproute2,iptables,libseccomp2,mount,procps,crun,passwd,uidmap";
+    qemu-guest-agent,iproute2,iptables,libseccomp2,mount,procps,crun,passwd,uidmap,\
+    nfs-kernel-server,bindfs,postgresql-17,fio";
 
 const HOOKS: [&str; 3] = [
     r#"--setup-hook=cp -R "$IMAGE_FILES/." "$1""#,

@@ -1,8 +1,11 @@
 //! CDI devices on cgroup v2, where systemd and each update may replace the device filter.
 
+use std::path::Path;
+
 use anyhow::{Result, ensure};
 use cri_shim_integration::guest::{Guest, Handler, Qos, Via, Workload};
 use cri_shim_integration::spec::Pod;
+use serde_json::json;
 
 use crate::limits::{self, MIB};
 
@@ -53,4 +56,38 @@ pub(crate) fn one_closed_to_others_opens_under_crun(guest: &Guest) -> Result<()>
     let said = workload.exec("cat /dev/accel0 2>&1; true")?;
     ensure!(said.contains(ALLOWED), "{said:?}, not {ALLOWED:?}");
     Ok(())
+}
+
+/// A loop device stands for the raw block volume.
+pub(crate) fn a_database_keeps_its_disk_and_its_limits(
+    guest: &Guest,
+    handler: Handler,
+) -> Result<()> {
+    let disk = guest.run(&[
+        "sh",
+        "-c",
+        "truncate -s 1M /run/disk && losetup --find --show /run/disk",
+    ])?;
+    let pod = Pod::new("database")
+        .annotation("cri-shim/userns", "auto")
+        .handler(handler.name());
+    let app = limits::app()
+        .device(Path::new(disk.trim()), "/dev/xvda")
+        .security(
+            "capabilities",
+            json!({"add_capabilities": ["IPC_LOCK", "SYS_NICE"]}),
+        );
+    let script = "echo rows | dd of=/dev/xvda conv=fsync 2>/dev/null; head -c 5 /dev/xvda; renice -n -5 -p $$ && cut -d' ' -f19 /proc/$$/stat";
+    for via in [Via::Direct, Via::Shim] {
+        let workload = Workload::start(guest, via, Qos::Burstable, &pod, &app)?;
+        let said = workload.exec(script)?;
+        ensure!(said == "rows\n-5", "{said:?}");
+        let may_lock = workload
+            .exec("awk '/locked memory/ {print $4}' /proc/1/limits /proc/self/limits | uniq")?;
+        ensure!(
+            (may_lock == "unlimited") == matches!(via, Via::Shim),
+            "{may_lock}"
+        );
+    }
+    guest.run(&["losetup", "--detach", disk.trim()]).map(drop)
 }

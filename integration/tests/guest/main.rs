@@ -41,6 +41,11 @@ fn register(suite: &mut Suite) {
     suite.add(V1_7, units::calls_survive_a_restart);
     for handler in [Wrapped, WrappedCrun] {
         suite.add_for(V1_7, handler, devices::outlast_updates);
+        suite.add_for(
+            V1_7,
+            handler,
+            devices::a_database_keeps_its_disk_and_its_limits,
+        );
     }
     suite.add(V1_7, devices::one_closed_to_others_opens_under_crun);
     for (line, handler) in [(V1_7, Wrapped), (V1_7, WrappedCrun), (V2, Plain)] {

@@ -5,6 +5,7 @@ mod lost_namespace;
 mod parity;
 mod ranges;
 mod refusals;
+mod stateful;
 mod volumes;
 
 use std::os::unix::fs::MetadataExt;
@@ -40,6 +41,7 @@ pub(crate) fn register(suite: &mut Suite) {
     parity::register(suite);
     ranges::register(suite);
     refusals::register(suite);
+    stateful::register(suite);
     volumes::register(suite);
 }
 

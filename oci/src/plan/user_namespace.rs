@@ -2,17 +2,17 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, fchown};
+use std::os::unix::fs::{MetadataExt, fchown, lchown};
 use std::path::Path;
 use std::{fmt, io};
 
 use cri_shim_agent::text::joined;
-use cri_shim_agent::userns::{IdMapping, IdSpan};
+use cri_shim_agent::userns::{IdMapping, IdSpan, host_id};
 use nix::sys::stat::{SFlag, fstat};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Applied, Part, Target};
+use super::{Applied, Parity, Part, Target};
 use crate::json::{Malformed, array_at};
 use crate::verify::{Cgroup, Process};
 use crate::{Report, RuntimeId};
@@ -39,6 +39,8 @@ pub struct UserNamespace {
     /// The runtime would shift the owners of the image's volumes twice, so the wrapper steps in.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unmaps_image_volumes: bool,
+    #[serde(flatten)]
+    pub parity: Parity,
     /// Where the request's host paths lead, for those that are links. Only the request needs it.
     #[serde(skip)]
     pub real_paths: BTreeMap<String, String>,
@@ -72,6 +74,7 @@ impl UserNamespace {
             || self.mounts_by_wrapper
             || !self.unmapped.is_empty()
             || !self.real_paths.is_empty()
+            || !self.parity.image_volumes.is_empty()
     }
 }
 
@@ -84,7 +87,7 @@ impl fmt::Display for UserNamespace {
             write!(f, ", unmapped {}", joined(&self.unmapped, ", "))?;
         }
         if self.mounts.is_empty() {
-            return Ok(());
+            return self.parity.fmt(f);
         }
         let mapper = if self.mounts_by_wrapper {
             "wrapper"
@@ -92,7 +95,7 @@ impl fmt::Display for UserNamespace {
             "runtime"
         };
         let paths = joined(self.mounts.iter().map(|mount| &mount.path), ", ");
-        write!(f, ", id-mapped {paths} (by the {mapper})")
+        write!(f, ", id-mapped {paths} (by the {mapper}){}", self.parity)
     }
 }
 
@@ -102,7 +105,9 @@ impl Part for UserNamespace {
     }
 
     fn fits_format_1(&self) -> bool {
-        !self.unmaps_image_volumes && (!self.mounts_by_wrapper || self.unmapped.is_empty())
+        !self.unmaps_image_volumes
+            && !self.parity.needs_wrapper()
+            && (!self.mounts_by_wrapper || self.unmapped.is_empty())
     }
 
     fn is_edit(&self) -> bool {
@@ -114,7 +119,7 @@ impl Part for UserNamespace {
     }
 
     fn needs_wrapper(&self) -> bool {
-        self.mounts_by_wrapper || self.unmaps_image_volumes
+        self.mounts_by_wrapper || self.unmaps_image_volumes || self.parity.needs_wrapper()
     }
 }
 
@@ -126,16 +131,18 @@ impl Applied for UserNamespace {
         if self.unmaps_image_volumes {
             unmap_image_volumes(config, &self.mapping, target.id)?;
         }
-        Ok(())
+        give_shm_to_root(config, self);
+        self.parity.edit_config(config)
+    }
+
+    fn edit_process(&self, process: &mut Value) -> Result<(), Malformed> {
+        self.parity.edit_process(process, &[])
     }
 
     fn prepare_to_exec(&self) -> io::Result<()> {
-        if self.mounts_by_wrapper {
-            give_pipe_to_root(io::stdin().as_fd(), &self.mapping)?;
-            give_pipe_to_root(io::stdout().as_fd(), &self.mapping)?;
-            give_pipe_to_root(io::stderr().as_fd(), &self.mapping)?;
-        }
-        Ok(())
+        give_pipe_to_root(io::stdin().as_fd(), &self.mapping)?;
+        give_pipe_to_root(io::stdout().as_fd(), &self.mapping)?;
+        give_pipe_to_root(io::stderr().as_fd(), &self.mapping)
     }
 
     fn shows_in_process(&self) -> bool {
@@ -172,6 +179,7 @@ impl Applied for UserNamespace {
                 ));
             }
         }
+        self.parity.verify(process, mapping, report)?;
         let mounts = process.mounts()?;
         for path in self.mounts.iter().map(|mount| &mount.path) {
             let mapped = process.find(path)?.map(|file| mounts.is_id_mapped(&file));
@@ -253,12 +261,40 @@ fn oci_mappings(spans: &[IdSpan]) -> Value {
     spans.iter().map(mapping).collect()
 }
 
+/// containerd leaves the pod's own `/dev/shm` to host root. All may write there, so a failure is
+/// no reason to refuse.
+fn give_shm_to_root(config: &Value, plan: &UserNamespace) {
+    let is_shm = |path: &str| Path::new(path) == Path::new("/dev/shm");
+    let requested = plan
+        .mounts
+        .iter()
+        .map(|mount| &mount.path)
+        .chain(&plan.unmapped);
+    let mounts = config["mounts"].as_array().into_iter().flatten();
+    let mut sources = mounts
+        .filter(|mount| mount["destination"] == "/dev/shm")
+        .filter_map(|mount| mount["source"].as_str());
+    // The sandbox's id is the runtime's own annotation, which a pod cannot set.
+    let sandbox = config["annotations"]["io.kubernetes.cri.sandbox-id"]
+        .as_str()
+        .unwrap_or_default();
+    let own = sources.find(|source| source.ends_with(&format!("/sandboxes/{sandbox}/shm")));
+    if let Some(own) = own.filter(|_| !requested.into_iter().any(|path| is_shm(path))) {
+        let _ = lchown(
+            own,
+            host_id(&plan.mapping.uids, 0),
+            host_id(&plan.mapping.gids, 0),
+        );
+    }
+}
+
 /// Our standard streams are the container's. It can reopen `/dev/stdout` only if it owns the pipe.
 fn give_pipe_to_root(stream: BorrowedFd<'_>, mapping: &IdMapping) -> io::Result<()> {
-    let root = |spans: &[IdSpan]| spans.iter().find(|s| s.container == 0).map(|s| s.host);
     // Anything but a pipe is shared with the host, as /dev/null is.
-    if SFlag::from_bits_truncate(fstat(stream)?.st_mode) & SFlag::S_IFMT == SFlag::S_IFIFO {
-        fchown(stream, root(&mapping.uids), root(&mapping.gids))?;
+    let file = fstat(stream)?;
+    if SFlag::from_bits_truncate(file.st_mode) & SFlag::S_IFMT == SFlag::S_IFIFO && file.st_uid == 0
+    {
+        fchown(stream, host_id(&mapping.uids, 0), host_id(&mapping.gids, 0))?;
     }
     Ok(())
 }

@@ -111,6 +111,10 @@ impl Process {
         }
     }
 
+    pub(crate) fn mount_namespace(&self) -> io::Result<OwnedFd> {
+        self.open_entry("ns/mnt", OFlag::O_RDONLY)
+    }
+
     pub(crate) fn mounts(&self) -> io::Result<MountTable> {
         self.read("mountinfo").map(MountTable)
     }

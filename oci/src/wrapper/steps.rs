@@ -5,15 +5,17 @@ use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
+use cri_shim_agent::userns::sysctls::DOMAIN_NAME;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Error;
 use super::command_line::{CommandLine, Verb};
+use super::{Error, device_nodes};
 use crate::json::Malformed;
 use crate::plan::{PLAN_LABEL, Target};
 use crate::state_file;
+use crate::verify::Process;
 use crate::{
     Cgroups, ContainerLocation, OciRuntime, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId,
     StateError, documents,
@@ -97,6 +99,7 @@ impl Steps<'_> {
             {
                 // Without its receipt the shim asks the runtime which binary made the sandbox.
                 let _ = self.run_dir.write_receipt(self.id, &Receipt::default());
+                edit_file(&self.config_path(), set_domain_name_directly)?;
             }
             return Ok(());
         };
@@ -107,7 +110,11 @@ impl Steps<'_> {
             id: self.id,
             oci_runtime: OciRuntime::of(self.runtime),
         };
+        let mut device_nodes = Vec::new();
         let config = edit_file(&self.config_path(), |config| {
+            if let Some(planned) = &plan.user_namespace {
+                device_nodes = device_nodes::take(config, &planned.parity.devices)?;
+            }
             documents::edit_config(config, &plan, &target)
         })?;
         require_user_namespace(&config, &plan)?;
@@ -121,6 +128,7 @@ impl Steps<'_> {
                 .and_then(|file| std::path::absolute(file).ok()),
             cgroups_path: cgroups_path.to_owned(),
             report: None,
+            device_nodes,
         };
         unless_optional(self.run_dir.write_receipt(self.id, &receipt), &plan)
     }
@@ -153,6 +161,17 @@ impl Steps<'_> {
             pid: pid.and_then(|pid| pid.trim().parse().ok()),
             cgroups_path: &receipt.cgroups_path,
         };
+        if let Some(planned) = plan
+            .user_namespace
+            .as_ref()
+            .filter(|_| !receipt.device_nodes.is_empty())
+        {
+            let process = Process::open(container.pid.unwrap_or_default(), self.id.as_str());
+            let attached = process.and_then(|process| {
+                device_nodes::attach(&receipt.device_nodes, &process, &planned.mapping)
+            });
+            attached.map_err(Error::DeviceNodes)?;
+        }
         let cgroups = Cgroups::detect();
         let report = Report::read(&plan, &container, &cgroups);
         let faults = [&report.unisolated[..], &report.lacking, &report.unheld].concat();
@@ -224,6 +243,22 @@ impl Steps<'_> {
             cause,
         })
     }
+}
+
+/// In a user namespace that sysctl's file is host root's, and the system call works. The sandbox
+/// would fail as it is, and gets only what it has asked for.
+fn set_domain_name_directly(config: &mut Value) -> Result<(), Malformed> {
+    let has_user_namespace = config["linux"]["uidMappings"].is_array();
+    let sysctls = config
+        .pointer_mut("/linux/sysctl")
+        .and_then(Value::as_object_mut);
+    if let Some(name) = sysctls
+        .filter(|_| has_user_namespace)
+        .and_then(|all| all.remove(DOMAIN_NAME))
+    {
+        config["domainname"] = name;
+    }
+    Ok(())
 }
 
 /// A CRI-O that has restarted leaves it out of the containers of pods that ran before.

@@ -185,6 +185,8 @@ async fn explain(
     let mut pod = Pod {
         facts: subject.facts.clone().map(Arc::new),
         imagined_binds: subject.binds.clone(),
+        // As `install` leaves a node.
+        has_wrapper: true,
         ..Pod::new(
             Arc::clone(policy),
             Arc::new(profile),

@@ -147,7 +147,7 @@ fn from_spec(status: cri::ContainerStatus, info: &Value) -> ContainerConfig {
         run_as_user: id("uid"),
         run_as_group: id("gid"),
         supplemental_groups: Vec::deserialize(&user["additionalGids"]).unwrap_or_default(),
-        namespace_options: None,
+        ..Default::default()
     };
     ContainerConfig {
         annotations: status.annotations,

@@ -3,22 +3,36 @@
 use std::fmt;
 
 use cri_shim_agent::userns::host_paths::HostPaths;
-use cri_shim_agent::userns::id_range::IdRange;
+use cri_shim_agent::userns::id_range::{IDS_PER_POD, IdRange};
 use cri_shim_agent::userns::namespaces::{check_glob, matches_any};
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use super::{Config, Fault, Mode};
 
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub(crate) struct Userns {
     pub(crate) mode: Option<Mode>,
     #[serde(deserialize_with = "pool_unless_empty")]
     pub(crate) pool: Option<IdRange>,
+    pub(crate) ids_per_pod: u32,
     pub(crate) auto_namespaces: Vec<String>,
     pub(crate) exempt_namespaces: Vec<String>,
     pub(crate) host_paths: HostPaths,
+}
+
+impl Default for Userns {
+    fn default() -> Self {
+        Self {
+            mode: None,
+            pool: None,
+            ids_per_pod: IDS_PER_POD,
+            auto_namespaces: Vec::new(),
+            exempt_namespaces: Vec::new(),
+            host_paths: HostPaths::default(),
+        }
+    }
 }
 
 /// The section as it is in force, for `status`, the log and the metrics.
@@ -48,7 +62,28 @@ impl Userns {
         self.pool.is_some() || !self.auto_namespaces.is_empty()
     }
 
+    /// How many pods the pool has room for.
+    pub(crate) fn capacity(&self) -> Option<u32> {
+        Some(self.pool?.capacity(self.ids_per_pod))
+    }
+
     pub(super) fn check(&self) -> Result<(), Fault> {
+        let (key, count) = ("ids_per_pod", self.ids_per_pod);
+        if count == 0 || !count.is_multiple_of(IDS_PER_POD) {
+            let next = u64::from(count.max(1)).next_multiple_of(IDS_PER_POD.into());
+            return Err(Fault {
+                key,
+                message: format!("{count} is not a multiple of {IDS_PER_POD}; the next is {next}"),
+            });
+        }
+        if let (Some(pool), Some(0)) = (self.pool, self.capacity()) {
+            return Err(Fault {
+                key,
+                message: format!(
+                    "the pool {pool} has no room for one pod of {count} ids; enlarge it"
+                ),
+            });
+        }
         for (key, globs) in [
             ("auto_namespaces", &self.auto_namespaces),
             ("exempt_namespaces", &self.exempt_namespaces),

@@ -18,6 +18,7 @@ pub(crate) type Edited = Result<(), DecodeError>;
 pub(crate) struct SandboxPlan {
     pub(crate) range: Option<IdRange>,
     pub(crate) drops_privileged: bool,
+    pub(crate) ping_group_range: Option<String>,
 }
 
 /// An edit gathers facts, has the `agent` crate decide, and writes its part of the plan into the

@@ -1,12 +1,13 @@
 //! Writes a plan into a CRI request. Every field that the shim does not own survives.
 
 use cri_shim_agent::userns::id_range::IdRange;
+use cri_shim_agent::userns::sysctls::PING_GROUP_RANGE;
 use cri_shim_oci::plan::{PLAN_LABEL, TRIPWIRE};
 use cri_shim_oci::{Plan, PlanToken};
 use cri_shim_proto::Editor;
 use cri_shim_proto::cri::{
-    ContainerConfig, CreateContainerRequest, LinuxContainerConfig, LinuxContainerResources, Mount,
-    PodSandboxConfig,
+    ContainerConfig, CreateContainerRequest, LinuxContainerConfig, LinuxContainerResources,
+    LinuxPodSandboxConfig, Mount, PodSandboxConfig,
 };
 
 use super::edit::Edited;
@@ -26,6 +27,11 @@ pub(crate) fn sandbox(config: &mut Editor<PodSandboxConfig>, plan: &SandboxPlan)
     config.remove_keys(PodSandboxConfig::ANNOTATIONS, |key| {
         key == CRI_O_HANDLER.as_bytes()
     })?;
+    if let Some(groups) = &plan.ping_group_range {
+        config.nested(PodSandboxConfig::LINUX, |linux| {
+            linux.insert(LinuxPodSandboxConfig::SYSCTLS, PING_GROUP_RANGE, groups)
+        })?;
+    }
     let mapping = plan.range.map(IdRange::mapping);
     mapping.map_or(Ok(()), |mapping| {
         userns::rewrite::sandbox(config, &mapping, plan.drops_privileged)

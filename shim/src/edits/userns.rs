@@ -3,6 +3,7 @@
 mod container;
 mod host_paths;
 mod image_volumes;
+mod parity;
 pub(super) mod rewrite;
 mod security;
 mod volumes;
@@ -61,7 +62,8 @@ fn is_under_policy(pod: &Pod) -> bool {
 /// Stands for a range that is not assigned. From the inside they are all alike.
 fn any_range(policy: &Config) -> IdRange {
     let first = (policy.userns.pool).map_or(IDS_PER_POD, |pool| pool.mapping().uids[0].host);
-    IdRange::new(first.into(), IDS_PER_POD.into()).expect("a pool holds at least one range")
+    let fallback = || IdRange::new(IDS_PER_POD.into(), IDS_PER_POD.into()).expect("it is a range");
+    IdRange::new(first.into(), policy.userns.ids_per_pod.into()).unwrap_or_else(|_| fallback())
 }
 
 /// The range that this running pod would have if user namespaces were enforced, not audited.
@@ -122,7 +124,10 @@ impl Edit for Userns {
             dry_run: pod.dry_run,
         };
         if let Some(sent) = sent {
-            security.check_ids(&sent)?;
+            security.check_ids(&sent, true)?;
+            if is_under_policy(pod) {
+                plan.ping_group_range = parity::of_sandbox(pod, &sent)?;
+            }
             plan.range = self.ranges.admit(applicant, &sent, reservation).await?;
             return Ok(());
         }
@@ -133,7 +138,14 @@ impl Edit for Userns {
                     .into(),
             )
         })?;
-        security.check_ids(&any_range(&pod.policy).mapping())?;
+        // A pod keeps its size when `ids_per_pod` changes.
+        let range = self
+            .ranges
+            .range_of(applicant)
+            .await?
+            .unwrap_or_else(|| any_range(&pod.policy));
+        security.check_ids(&range.mapping(), false)?;
+        plan.ping_group_range = parity::of_sandbox(pod, &range.mapping())?;
         // One privileged container, such as that of `kubectl debug`, makes the kubelet ask for
         // this. That container is refused, and the pod's others must still run.
         plan.drops_privileged = pod.config.is_privileged();
@@ -175,9 +187,6 @@ impl Edit for Userns {
     }
 
     async fn pools(&self, policy: &Config) -> Vec<Pool> {
-        vec![Pool::named(
-            "id_ranges",
-            self.ranges.pool(policy.userns.pool).await,
-        )]
+        vec![Pool::named("id_ranges", self.ranges.pool(policy).await)]
     }
 }

@@ -176,8 +176,8 @@ impl Verifier {
         };
         let receipt = Receipt {
             report: Some(Report::read(plan, &container, &self.machine.cgroups)),
-            pid_file: None,
             cgroups_path: running.cgroups_path,
+            ..Receipt::default()
         };
         Ok((receipt, Some(running.age)))
     }

@@ -52,6 +52,8 @@ pub(crate) enum Verdict {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Finding {
     pub(crate) verdict: Verdict,
+    /// Of a path that can be id-mapped: the filesystems that are mounted below it.
+    pub(crate) submounts: Vec<(PathBuf, Verdict)>,
     /// Or why that is not known.
     pub(crate) source: Result<Source, String>,
 }
@@ -60,6 +62,7 @@ impl Finding {
     fn hung() -> Self {
         Self {
             verdict: Verdict::Hung,
+            submounts: Vec::new(),
             source: Err("it does not answer".into()),
         }
     }
@@ -67,6 +70,7 @@ impl Finding {
     fn unknown(reason: String) -> Self {
         Self {
             verdict: Verdict::Unknown(reason.clone()),
+            submounts: Vec::new(),
             source: Err(reason),
         }
     }

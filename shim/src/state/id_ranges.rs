@@ -108,7 +108,7 @@ impl IdRanges {
     ) -> Result<IdRange, Refusal> {
         reservation.add(self.allocations.begin(applicant.pod.into()));
         self.decide(applicant.policy, |all| {
-            applicant.serve(all, pool, IDS_PER_POD)
+            applicant.serve(all, pool, applicant.policy.userns.ids_per_pod)
         })
         .await
     }
@@ -138,6 +138,15 @@ impl IdRanges {
                 .map(|()| None),
         };
         self.decide(applicant.policy, decision).await
+    }
+
+    /// The range that the pod has from an earlier sandbox.
+    pub(crate) async fn range_of(
+        &self,
+        applicant: Applicant<'_>,
+    ) -> Result<Option<IdRange>, Refusal> {
+        self.decide(applicant.policy, |all| Ok(all.range_of(applicant.pod)))
+            .await
     }
 
     /// Decides from memory. Only the first decision, and a refusal, are worth listing all pods for.
@@ -210,14 +219,15 @@ impl IdRanges {
 
     /// The kubelet's ranges are listed too, and count as used where they fall within the pool.
     /// Those of pods that have ended do not, since the next pod can have them.
-    pub(crate) async fn pool(&self, pool: Option<IdRange>) -> Result<Pool, Refusal> {
+    pub(crate) async fn pool(&self, policy: &Config) -> Result<Pool, Refusal> {
+        let pool = policy.userns.pool;
         let claims = self.with(Allocations::claims).await?;
         let ended = &lock(&self.seen).ended_pods;
         let live = claims.iter().filter(|claim| !ended.contains(&claim.pod));
         let is_within = |ids: &HostIds| pool.is_none_or(|pool| ids.overlaps(pool.into()));
         let used: BTreeSet<_> = live.map(|claim| claim.ids).filter(is_within).collect();
         Ok(Pool {
-            size: pool.map(|pool| pool.capacity() as usize),
+            size: policy.userns.capacity().map(|count| count as usize),
             used: used.len(),
             holders: claims
                 .iter()

@@ -113,8 +113,8 @@ impl RangeAllocator {
             let ours = self.claims().filter(is_ours).count() + pods_ahead;
             Exhausted {
                 count,
-                capacity: pool.capacity(),
-                foreign: (pool.capacity() as usize).saturating_sub(ours),
+                capacity: pool.capacity(count),
+                foreign: (pool.capacity(count) as usize).saturating_sub(ours),
             }
         })
     }

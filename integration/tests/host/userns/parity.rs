@@ -78,7 +78,7 @@ fn the_runtimes_own_files_belong_to_the_pod(node: &mut Node) -> Result<()> {
 }
 
 /// The text of the first line, from either stream.
-fn first_log(crictl: &Crictl, id: &str) -> Result<String> {
+pub(super) fn first_log(crictl: &Crictl, id: &str) -> Result<String> {
     let path = crictl.status(id)?["logPath"].take();
     wait::until("a line of log", Duration::from_secs(30), || {
         let log = fs::read_to_string(path.as_str().unwrap_or_default())?;

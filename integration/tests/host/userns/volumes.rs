@@ -29,7 +29,7 @@ pub(super) fn register(suite: &mut Suite) {
 }
 
 /// Mounts a new filesystem that only the node sees.
-fn mount_new(node: &Node, dir: PathBuf, kind: &str, options: &str) -> Result<PathBuf> {
+pub(super) fn mount_new(node: &Node, dir: PathBuf, kind: &str, options: &str) -> Result<PathBuf> {
     fs::create_dir(&dir)?;
     let flags = MsFlags::empty();
     node.enter(|| Ok(mount(Some("test"), &dir, Some(kind), flags, Some(options))?))?;
@@ -81,7 +81,6 @@ fn each_kind_shows_the_owners_on_disk(node: &mut Node) -> Result<()> {
     let (data, inner, empty) = (data?, inner?, empty?);
     chown(&empty, None, Some(2000))?;
     fs::set_permissions(&empty, Permissions::from_mode(0o2770))?;
-    mount_new(node, data.join("submount"), "tmpfs", "")?;
     let tokens = mount_new(node, node.path("tokens"), "tmpfs", "")?;
     let (sub_path, log) = (node.path("sub-path"), node.path("termination-log"));
     fs::create_dir(&sub_path)?;
@@ -126,8 +125,6 @@ fn each_kind_shows_the_owners_on_disk(node: &mut Node) -> Result<()> {
     assert_eq!(owners(&empty.join("new"))?, (1000, 2000));
     assert_eq!(fs::read_to_string(&log)?, "bye\n");
     assert_eq!(owners(&data.join("secret"))?, (0, 0));
-    // Runtimes map the top mount only.
-    assert_eq!(shim.exec(&id, "stat -c %u /data/submount")?, "65534");
 
     // Last, since this one could not even have made the nested mount's directory.
     let pod = Pod::new("web").user_namespace(AGENTS);

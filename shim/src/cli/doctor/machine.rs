@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use cri_shim_agent::swap::SwapControl;
-use cri_shim_agent::userns::id_range::{IDS_PER_POD, subordinate_ids};
+use cri_shim_agent::userns::id_range::subordinate_ids;
 use cri_shim_oci::Cgroups;
 use serde_json::Value;
 
@@ -124,15 +124,17 @@ pub(super) fn id_pools(node: &Node) -> Result<Findings> {
         );
         return Ok(findings);
     };
-    findings.summary = format!("{pool}, with room for {} pods", pool.capacity());
+    let ids_per_pod = node.config.userns.ids_per_pod;
+    let room = pool.capacity(ids_per_pod);
+    findings.summary = format!("{pool}, with room for {room} pods");
     if let Some(kubelet) = node.kubelet()? {
-        let (most, room) = (kubelet.max_pods(&node.tree)?, pool.capacity());
+        let most = kubelet.max_pods(&node.tree)?;
         if room < most {
             findings.warn(
                 format!("the pool has room for {room} pods, and the kubelet runs up to {most}"),
                 format!(
                     "enlarge [userns] pool to {} ids",
-                    u64::from(most) * u64::from(IDS_PER_POD)
+                    u64::from(most) * u64::from(ids_per_pod)
                 ),
             );
         }

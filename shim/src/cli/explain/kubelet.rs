@@ -39,6 +39,7 @@ struct Container {
     name: String,
     security_context: Security,
     volume_mounts: Vec<VolumeMount>,
+    volume_devices: Vec<Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -49,6 +50,14 @@ struct Security {
     run_as_group: Option<i64>,
     fs_group: Option<i64>,
     supplemental_groups: Vec<i64>,
+    capabilities: Option<Capabilities>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default)]
+struct Capabilities {
+    add: Option<Vec<String>>,
+    drop: Option<Vec<String>>,
 }
 
 #[derive(Default, Deserialize)]
@@ -208,8 +217,12 @@ impl Spec {
             .volumes
             .iter()
             .find(|volume| volume["name"] == mount.name);
+        let image = volume
+            .filter(|volume| volume["image"].is_object())
+            .map(|_| cri::ImageSpec::default());
         let sub_path = [&*mount.sub_path, &mount.sub_path_expr].concat();
         let host_path = match volume.and_then(|volume| volume["hostPath"]["path"].as_str()) {
+            None if image.is_some() => String::new(),
             None => format!("{pod_dir}/volumes/{}", mount.name.replace(['/', '.'], "_")),
             Some(path) if sub_path.is_empty() => path.to_owned(),
             Some(path) => {
@@ -228,7 +241,7 @@ impl Spec {
             },
             uid_mappings: self.ids(),
             gid_mappings: self.ids(),
-            ..cri::Mount::default()
+            image,
         }
     }
 
@@ -245,6 +258,16 @@ impl Spec {
             run_as_user: number(own.run_as_user.or(pods.run_as_user)),
             run_as_group: number(own.run_as_group.or(pods.run_as_group)),
             supplemental_groups: pods.groups(),
+            capabilities: own.capabilities.clone().map(|Capabilities { add, drop }| {
+                cri::Capability {
+                    add_capabilities: add.unwrap_or_default(),
+                    drop_capabilities: drop.unwrap_or_default(),
+                }
+            }),
+        };
+        let device = |device: &Value| cri::Device {
+            container_path: device["devicePath"].as_str().unwrap_or_default().into(),
+            ..cri::Device::default()
         };
         let resources = cri::LinuxContainerResources {
             memory_limit_in_bytes: memory_limit
@@ -258,6 +281,7 @@ impl Spec {
                 attempt: 0,
             }),
             mounts,
+            devices: container.volume_devices.iter().map(device).collect(),
             linux: Some(cri::LinuxContainerConfig {
                 resources: Some(resources),
                 security_context: Some(security_context),

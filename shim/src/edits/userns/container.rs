@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::IdMapping;
-use cri_shim_oci::plan::{MappedMount, UserNamespace};
+use cri_shim_oci::plan::{MappedMount, Parity, UserNamespace};
 use cri_shim_proto::cri::{ContainerConfig, Mount};
 
-use super::{host_paths, is_enforced, is_under_policy, security, volumes};
+use super::{host_paths, is_enforced, is_under_policy, parity, security, volumes};
 use crate::edits::Pod;
 use crate::node::runtime::Family;
 use crate::node::sandboxes::{mapping, sent_mapping};
@@ -87,7 +87,7 @@ async fn plan_mounts(
 ) -> Result<UserNamespace, Refusal> {
     let (abilities, security) = (security::abilities(pod), security::of_container(container));
     abilities.require_user_namespaces()?;
-    security.check_ids(&mapping)?;
+    security.check_ids(&mapping, pod.sandbox.range.is_none())?;
     // An image mount has no host path, and is the runtime's to map.
     let mut mounts = Vec::from_iter(container.mounts.iter().filter(|m| !m.host_path.is_empty()));
     let mapped = |mount: &&Mount| {
@@ -101,20 +101,38 @@ async fn plan_mounts(
         mounts_by_wrapper: false,
         unmapped: Vec::new(),
         unmaps_image_volumes: false,
+        parity: Parity::default(),
         real_paths: BTreeMap::new(),
     };
     if !is_under_policy(pod) {
         // Another kind of handler may not hand the mounts to this kernel at all.
         mounts.retain(|mount| pod.is_verifiable() && mapping_of(mount).is_some());
     }
-    let findings = volumes::examine(pod, &mounts).await?;
+    let mut findings = volumes::examine(pod, &mounts).await?;
+    // A pod that has asked the kubelet for its namespace gets what the runtime gives such pods.
+    let is_ours = pod.sandbox.range.is_some() || is_under_policy(pod);
+    if !is_ours {
+        findings
+            .iter_mut()
+            .for_each(|found| found.submounts.clear());
+    }
     if is_under_policy(pod) {
         abilities.admit_to_devices(&security)?;
         host_paths::restrict(pod, &mounts, &findings, &mut plan).await?;
     }
     plan.mounts_by_wrapper = volumes::wrapper_maps(pod, &plan.mounts).await?;
     let is_mapped = |mount: &Mount| plan.mounts.iter().any(|m| m.path == mount.container_path);
-    let found = mounts.into_iter().zip(&findings);
-    volumes::check_filesystems(found.filter(|(mount, _)| is_mapped(mount)))?;
+    let found = mounts
+        .into_iter()
+        .zip(&findings)
+        .filter(|(mount, _)| is_mapped(mount));
+    volumes::check_filesystems(found.clone())?;
+    if is_ours {
+        let with_submounts = found.filter(|(_, found)| !found.submounts.is_empty());
+        let with_submounts = with_submounts
+            .map(|(mount, _)| mount.container_path.clone())
+            .collect();
+        plan.parity = parity::of_container(pod, container, with_submounts).await?;
+    }
     Ok(plan)
 }

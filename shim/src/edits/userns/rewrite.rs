@@ -58,9 +58,13 @@ pub(super) fn container(
             .mounts
             .iter()
             .find(|m| m.path == sent.container_path);
-        if let Some(mapped) = mapped.filter(|_| !planned.mounts_by_wrapper) {
-            mount.extend(Mount::UID_MAPPINGS, id_mappings(&mapped.mapping.uids));
-            mount.extend(Mount::GID_MAPPINGS, id_mappings(&mapped.mapping.gids));
+        let by_runtime = mapped
+            .filter(|_| !planned.mounts_by_wrapper)
+            .map(|mapped| &mapped.mapping);
+        let is_image = planned.parity.image_volumes.contains(&sent.container_path);
+        if let Some(mapping) = by_runtime.or(is_image.then_some(&planned.mapping)) {
+            mount.extend(Mount::UID_MAPPINGS, id_mappings(&mapping.uids));
+            mount.extend(Mount::GID_MAPPINGS, id_mappings(&mapping.gids));
         }
         Ok(())
     })

@@ -45,6 +45,7 @@ pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>
     if let Some(binds) = &pod.imagined_binds {
         let imagine = |mount: &&Mount| Finding {
             verdict: Verdict::Mappable,
+            submounts: Vec::new(),
             source: Ok(Source {
                 bound_from: binds
                     .get(&mount.host_path)
@@ -72,9 +73,18 @@ pub(super) fn check_filesystems<'a>(
     volumes: impl Iterator<Item = (&'a Mount, &'a Finding)>,
 ) -> Result<(), Refusal> {
     let mut unasked = None;
-    for (mount, found) in volumes {
-        let (path, source) = (&mount.container_path, &mount.host_path);
-        let fault = match &found.verdict {
+    let filesystems = volumes.flat_map(|(mount, found)| {
+        let below = found
+            .submounts
+            .iter()
+            .map(|(point, verdict)| (point.as_path(), verdict));
+        let all = [(Path::new(&mount.host_path), &found.verdict)]
+            .into_iter()
+            .chain(below);
+        all.map(|(source, verdict)| (&mount.container_path, source.display().to_string(), verdict))
+    });
+    for (path, source, verdict) in filesystems {
+        let fault = match verdict {
             Verdict::Mappable => {
                 debug!(source, "can be id-mapped");
                 continue;

@@ -45,17 +45,39 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     writeln!(out)?;
     let mut mappable = HashSet::new();
     for question in io::stdin().lines() {
-        for path in serde_json::from_str::<Vec<PathBuf>>(&question?)? {
-            let verdict = match &namespace {
-                Ok(namespace) => recall_or_probe(&path, namespace, &mut mappable),
-                Err(error) => Err(io::Error::other(format!("{error:#}"))),
-            };
-            let verdict = verdict.unwrap_or_else(|error| Verdict::Unknown(error.to_string()));
-            let source = source(&path).map_err(|error| error.to_string());
+        let paths: Vec<PathBuf> = serde_json::from_str(&question?)?;
+        let table = MountTable::read()?;
+        let mut judge = |path: &Path| match &namespace {
+            Ok(namespace) => recall_or_probe(path, namespace, &mut mappable)
+                .unwrap_or_else(|error| Verdict::Unknown(error.to_string())),
+            Err(error) => Verdict::Unknown(format!("{error:#}")),
+        };
+        for path in paths {
+            let (verdict, source) = (
+                judge(&path),
+                source(&path).map_err(|error| error.to_string()),
+            );
+            let mut submounts = Vec::new();
+            if let (Verdict::Mappable, Ok(source)) = (&verdict, &source) {
+                for point in table.points_below(&source.real) {
+                    submounts.push((point.into(), judge(point)));
+                    // The rest would not change the answer.
+                    if submounts
+                        .last()
+                        .is_some_and(|(_, verdict)| *verdict != Verdict::Mappable)
+                    {
+                        break;
+                    }
+                }
+            }
             writeln!(
                 out,
                 "{}",
-                serde_json::to_string(&Finding { verdict, source })?
+                serde_json::to_string(&Finding {
+                    verdict,
+                    submounts,
+                    source
+                })?
             )?;
         }
     }

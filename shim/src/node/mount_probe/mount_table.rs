@@ -33,6 +33,11 @@ impl MountTable {
         mount.ok_or_else(|| io::Error::other("its mount is not in mountinfo"))
     }
 
+    pub(super) fn points_below<'a>(&'a self, dir: &'a Path) -> impl Iterator<Item = &'a Path> {
+        let points = self.0.iter().map(|mount| mount.point.as_path());
+        points.filter(move |&point| point != dir && point.starts_with(dir))
+    }
+
     /// Where other mounts of the same filesystem show `path`, which is within `mount`.
     pub(super) fn other_paths(&self, mount: &Mount, path: &Path) -> Vec<PathBuf> {
         let in_filesystem = mount

@@ -37,6 +37,10 @@ pub(crate) struct Profile {
     pub(crate) id_mapped_mounts: bool,
     /// Whether, in a user namespace, the files of an image's `VOLUME` come to belong to nobody.
     pub(crate) misowns_image_volumes: bool,
+    /// Whether it may id-map a volume that is an image. Verification tells if it has.
+    pub(crate) maps_image_mounts: bool,
+    /// Whether it lets all users ping, but for those of a pod in a user namespace.
+    pub(crate) allows_ping: bool,
     /// Where containerd keeps the files that it binds into every container.
     pub(crate) root_dir: PathBuf,
     /// Where it reads CDI specs, if it says.
@@ -104,6 +108,8 @@ impl Profile {
             misowns_image_volumes: family == Family::Containerd
                 && matches!(release, [2, 0, ..=6] | [2, 1, ..=4])
                 && config["ignoreImageDefinedVolumes"] != true,
+            maps_image_mounts: family == Family::Containerd && release >= [2, 2, 0],
+            allows_ping: config["enableUnprivilegedICMP"] == true,
             root_dir: config["containerdRootDir"]
                 .as_str()
                 .unwrap_or("/var/lib")

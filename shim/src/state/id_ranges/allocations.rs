@@ -113,6 +113,10 @@ impl Allocations {
         Ok(range)
     }
 
+    pub(super) fn range_of(&self, pod: &str) -> Option<IdRange> {
+        lock(&self.state).allocator.range_of(pod)
+    }
+
     /// Whether a pod for which the kubelet has chosen these ids needs, or has, others from the shim.
     pub(super) fn must_move(&self, pod: &str, sent: &[HostIds]) -> bool {
         let allocator = &lock(&self.state).allocator;

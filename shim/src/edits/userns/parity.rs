@@ -1,0 +1,149 @@
+//! Plans what a container needs so that it works in its user namespace as it would without one. What
+//! cannot be had is refused.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+
+use cri_shim_agent::userns::IdMapping;
+use cri_shim_agent::userns::capabilities;
+use cri_shim_agent::userns::sysctls::{self, ALL_GROUPS, DOMAIN_NAME, PING_GROUP_RANGE};
+use cri_shim_oci::OciRuntime;
+use cri_shim_oci::plan::Parity;
+use cri_shim_proto::cri::{ContainerConfig, Device, NamespaceMode};
+
+use crate::edits::Pod;
+use crate::node::mount_probe;
+use crate::node::runtime::Family;
+use crate::refusal::Refusal;
+
+fn needs_wrapper(need: &str) -> Refusal {
+    Refusal::FailedPrecondition(format!(
+        "in a user namespace {need}, which takes cri-shim-oci; install that and re-create the pod"
+    ))
+}
+
+/// The sandbox's `ping_group_range`, where it must be another than the one that was sent.
+pub(super) fn of_sandbox(pod: &Pod, mapping: &IdMapping) -> Result<Option<String>, Refusal> {
+    let has_wrapper =
+        pod.runtime.wrapper_run_dir(&pod.sandbox.handler).is_some() || pod.has_wrapper;
+    if pod.config.sysctl(DOMAIN_NAME).is_some()
+        && pod.runtime.family == Family::Containerd
+        && !has_wrapper
+    {
+        return Err(needs_wrapper(
+            "its sysctl kernel.domainname must be set in another way",
+        ));
+    }
+    let has_own_network = pod
+        .config
+        .namespace_options()
+        .is_none_or(|options| options.network() != NamespaceMode::Node);
+    let by_default = (pod.runtime.allows_ping && has_own_network).then_some(ALL_GROUPS);
+    let wanted = pod.config.sysctl(PING_GROUP_RANGE).or(by_default);
+    Ok(wanted.and_then(|wanted| sysctls::ping_group_range(wanted, &mapping.gids)))
+}
+
+pub(super) async fn of_container(
+    pod: &Pod,
+    container: &ContainerConfig,
+    with_submounts: Vec<String>,
+) -> Result<Parity, Refusal> {
+    let sent = container.capabilities().cloned().unwrap_or_default();
+    let effects = capabilities::effects(&sent.add_capabilities, &sent.drop_capabilities);
+    let mut parity = Parity {
+        devices: devices(pod, container).await?,
+        image_volumes: image_volumes(pod, container)?,
+        rlimits: effects
+            .rlimits
+            .iter()
+            .map(|(name, (value, _))| ((*name).into(), *value))
+            .collect(),
+        losses: effects.losses,
+        with_submounts,
+    };
+    if pod.has_wrapper {
+        return Ok(parity);
+    }
+    if let Some((limit, (_, capability))) = effects.rlimits.first_key_value() {
+        return Err(needs_wrapper(&format!(
+            "its capability {capability} works only through a raised {limit}"
+        )));
+    }
+    if let Some(path) = parity.with_submounts.first() {
+        return Err(needs_wrapper(&format!(
+            "the filesystems that are mounted below its volume {path} must be id-mapped too"
+        )));
+    }
+    if pod.runtime.family == Family::CriO {
+        parity
+            .losses
+            .push("reopening /dev/stdout, which takes cri-shim-oci".into());
+    }
+    Ok(parity)
+}
+
+/// Those for which the wrapper makes a node. crun makes its own.
+async fn devices(pod: &Pod, container: &ContainerConfig) -> Result<Vec<String>, Refusal> {
+    if container.devices.is_empty() || pod.oci_runtime() == Some(OciRuntime::Crun) {
+        return Ok(Vec::new());
+    }
+    let sources = container
+        .devices
+        .iter()
+        .map(|device| &device.host_path)
+        .filter(|path| !path.starts_with("/dev/"));
+    if pod.imagined_binds.is_none()
+        && let Some(path) = mount_probe::first_hung(sources.map(Into::into).collect()).await
+    {
+        return Err(Refusal::FailedPrecondition(format!(
+            "its device {} has not answered; repair or unmount its filesystem",
+            path.display()
+        )));
+    }
+    let mut paths = Vec::new();
+    for device in container
+        .devices
+        .iter()
+        .filter(|device| !can_be_bound(device))
+    {
+        if !pod.has_wrapper {
+            return Err(needs_wrapper(&format!(
+                "its device {} needs a node of its own",
+                device.container_path
+            )));
+        }
+        if !paths.contains(&device.container_path) {
+            paths.push(device.container_path.clone());
+        }
+    }
+    Ok(paths)
+}
+
+/// runc binds the node's file of the same name, which only its permissions for others then open.
+/// A directory of devices is left to it.
+fn can_be_bound(device: &Device) -> bool {
+    let file = |path: &str| Path::new(path).metadata().ok();
+    match (file(&device.host_path), file(&device.container_path)) {
+        (Some(source), _) if source.is_dir() => true,
+        (Some(source), Some(bound)) => {
+            source.rdev() == bound.rdev() && bound.mode() & 0o006 == 0o006
+        }
+        _ => false,
+    }
+}
+
+fn image_volumes(pod: &Pod, container: &ContainerConfig) -> Result<Vec<String>, Refusal> {
+    let images = container
+        .mounts
+        .iter()
+        .filter(|mount| mount.host_path.is_empty() && mount.image.is_some());
+    let paths = Vec::from_iter(images.map(|mount| mount.container_path.clone()));
+    match paths.first() {
+        Some(path) if !pod.runtime.maps_image_mounts => Err(Refusal::FailedPrecondition(format!(
+            "in a user namespace, {} gives the files of its image volume {path} to nobody; that takes \
+             containerd 2.3, or else copy the files into a volume with an init container",
+            pod.runtime.name
+        ))),
+        _ => Ok(paths),
+    }
+}
