@@ -4,6 +4,7 @@ pub mod admission;
 pub mod capabilities;
 pub mod host_paths;
 pub mod id_range;
+pub mod layers;
 pub mod namespaces;
 pub mod sysctls;
 
@@ -35,6 +36,12 @@ pub fn host_id(spans: &[IdSpan], id: u32) -> Option<u32> {
             .filter(|&offset| offset < span.count)?;
         span.host.checked_add(offset)
     })
+}
+
+/// The id within a user namespace of a host id.
+pub fn container_id(spans: &[IdSpan], host_id: u32) -> Option<u32> {
+    let span = spans.iter().find(|span| span.has_host_id(host_id))?;
+    span.container.checked_add(host_id - span.host)
 }
 
 impl IdSpan {

@@ -4,6 +4,7 @@ pub mod doctor;
 pub mod guest;
 pub mod host;
 pub mod image;
+pub mod layer;
 pub mod package;
 pub mod process;
 pub mod registry;

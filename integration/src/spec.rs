@@ -141,7 +141,7 @@ impl Container {
     pub fn image_volume(self, image: &str, container: &str) -> Self {
         self.append(
             "mounts",
-            json!({"image": {"image": image}, "container_path": container, "readonly": true}),
+            json!({"image": {"image": image, "user_specified_image": image}, "container_path": container, "readonly": true}),
         )
     }
 

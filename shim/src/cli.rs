@@ -18,6 +18,7 @@ use clap::{CommandFactory, Parser, Subcommand};
 
 use crate::daemon;
 use crate::node::mount_probe;
+use crate::state::layers;
 
 /// A proxy between the kubelet and containerd or CRI-O.
 ///
@@ -44,6 +45,8 @@ enum Command {
     ExplainError(explain_error::Args),
     #[command(name = mount_probe::COMMAND, hide = true)]
     ProbeMounts(mount_probe::Args),
+    #[command(name = layers::COMMAND, hide = true)]
+    ServeVolume(layers::Args),
     /// List CDI devices and check their spec files
     Cdi(cdi::Args),
     /// Put the shim between this node's kubelet and its runtime
@@ -64,6 +67,7 @@ pub fn run() -> ExitCode {
         Command::Config(args) => config::run(args),
         Command::ExplainError(args) => explain_error::run(args),
         Command::ProbeMounts(args) => mount_probe::run(&args),
+        Command::ServeVolume(args) => layers::run(args),
         Command::Cdi(args) => cdi::run(args),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall(&args),

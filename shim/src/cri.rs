@@ -12,6 +12,7 @@ mod router;
 mod sandbox;
 mod start;
 mod status;
+mod stop;
 mod update;
 
 pub(crate) use self::create::CreateContainer;
@@ -22,4 +23,5 @@ pub(crate) use self::router::Router;
 pub(crate) use self::sandbox::RunPodSandbox;
 pub(crate) use self::start::StartContainer;
 pub(crate) use self::status::RuntimeStatus;
+pub(crate) use self::stop::StopPodSandbox;
 pub(crate) use self::update::UpdateContainerResources;

@@ -27,6 +27,7 @@ use crate::node::runtime::{Labels, Runtime};
 use crate::refusal::Refusal;
 use crate::state::cpus::ExclusiveCpus;
 use crate::state::id_ranges::IdRanges;
+use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 use crate::state::pool::Pool;
@@ -37,6 +38,7 @@ pub(crate) struct Edits {
     pub(crate) id_ranges: Arc<IdRanges>,
     pub(crate) cpus: Arc<ExclusiveCpus>,
     pub(crate) hosting: Arc<Hosting>,
+    pub(crate) layers: Arc<Layers>,
 }
 
 impl Edits {
@@ -49,9 +51,10 @@ impl Edits {
         let id_ranges = Arc::new(IdRanges::new(config, runtime));
         let cpus = Arc::new(ExclusiveCpus::new(runtime, plans));
         let hosting = Arc::new(Hosting::new(config, runtime));
+        let layers = Arc::new(Layers::new(config));
         let all: Vec<Arc<dyn Edit>> = vec![
             // First, while the request's mounts still have the positions that they were sent in.
-            Arc::new(userns::Userns::new(&id_ranges, runtime)),
+            Arc::new(userns::Userns::new(&id_ranges, &layers, runtime)),
             Arc::new(cdi::Cdi::new(&config.cdi)),
             Arc::new(swap::LimitedSwap::new(machine)),
             Arc::new(cpu::Cpu::new(machine, &cpus)),
@@ -62,6 +65,7 @@ impl Edits {
             id_ranges,
             cpus,
             hosting,
+            layers,
         }
     }
 

@@ -1,6 +1,7 @@
 //! Verification and repair: a container has what its plan says, from its start on.
 
 mod background;
+mod layers;
 mod limits;
 mod lost_namespace;
 mod neighbours;
@@ -8,6 +9,7 @@ mod reconcile;
 mod verify;
 
 pub(crate) use self::background::Background;
+pub(crate) use self::layers::LayerKeeper;
 pub(crate) use self::limits::Limits;
 pub(crate) use self::lost_namespace::LostNamespaces;
 pub(crate) use self::neighbours::Neighbours;

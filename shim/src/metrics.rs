@@ -16,7 +16,7 @@ use crate::config::Mode;
 type Labels = Vec<(&'static str, &'static str)>;
 
 /// By name, with its help.
-const COUNTERS: [(&str, &str); 9] = [
+const COUNTERS: [(&str, &str); 10] = [
     ("edits", "Parts of plans, enforced or only audited"),
     (
         "refusals",
@@ -47,6 +47,10 @@ const COUNTERS: [(&str, &str); 9] = [
         "log_lines_dropped",
         "Lines that were lost because the log's reader had stalled",
     ),
+    (
+        "layer_losses",
+        "Containers that were stopped because their FUSE layer had died",
+    ),
 ];
 
 static COUNTS: LazyLock<[Family<Labels, Counter>; COUNTERS.len()]> =
@@ -62,6 +66,7 @@ pub(crate) enum Event {
     PullFailure(&'static str),
     Unverified(&'static str),
     LogLineDropped,
+    LayerLost,
 }
 
 pub(crate) fn count(event: Event) {
@@ -75,6 +80,7 @@ pub(crate) fn count(event: Event) {
         pulls,
         unverified,
         dropped_lines,
+        layer_losses,
     ] = &*COUNTS;
     let (family, labels) = match event {
         Event::Edit(feature, mode) => (edits, vec![("feature", feature), ("mode", mode.name())]),
@@ -88,6 +94,7 @@ pub(crate) fn count(event: Event) {
         Event::UpdateOnReservedCpus => (updates, Vec::new()),
         Event::PullFailure(cause) => (pulls, vec![("cause", cause)]),
         Event::Unverified(reason) => (unverified, vec![("reason", reason)]),
+        Event::LayerLost => (layer_losses, Vec::new()),
         Event::LogLineDropped => (dropped_lines, Vec::new()),
     };
     family.get_or_create(&labels).inc();

@@ -5,6 +5,7 @@
 pub(crate) mod cpus;
 mod file_lock;
 pub(crate) mod id_ranges;
+pub(crate) mod layers;
 pub(crate) mod pending;
 pub(crate) mod plans;
 pub(crate) mod pool;

@@ -6,12 +6,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each with the crates of ours that it may use.
-const CRATES: [(&str, &[&str]); 5] = [
+const CRATES: [(&str, &[&str]); 6] = [
     ("agent", &[]),
     ("cdi", &[]),
     ("proto", &[]),
+    ("fuse", &["agent"]),
     ("oci", &["agent", "cdi"]),
-    ("shim", &["agent", "cdi", "oci", "proto"]),
+    ("shim", &["agent", "cdi", "fuse", "oci", "proto"]),
 ];
 
 fn root() -> &'static Path {

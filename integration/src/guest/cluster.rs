@@ -111,6 +111,30 @@ impl Cluster {
             .map(drop)
     }
 
+    /// Makes a claim and the volume with this `spec`, and binds them as a controller would.
+    pub fn bind_claim(&self, name: &str, mut spec: Value) -> Result<()> {
+        let create = |kind: &str, spec: Value| {
+            self.create(&json!({"apiVersion": "v1", "kind": kind, "metadata": {"name": name}, "spec": spec}))
+        };
+        let (size, modes) = (json!({"storage": "1Mi"}), json!(["ReadWriteOnce"]));
+        create(
+            "PersistentVolumeClaim",
+            json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": name}),
+        )?;
+        // Without a capacity here, the kubelet tries for ever to grow the volume.
+        let bound = json!({"status": {"phase": "Bound", "accessModes": modes, "capacity": size}});
+        let uid = self.kubectl(&[
+            "patch",
+            &format!("pvc/{name}"),
+            "--subresource=status",
+            &format!("--patch={bound}"),
+            "--output=jsonpath={.metadata.uid}",
+        ])?;
+        (spec["accessModes"], spec["capacity"]) = (modes, size);
+        spec["claimRef"] = json!({"namespace": "default", "name": name, "uid": uid});
+        create("PersistentVolume", spec)
+    }
+
     /// Returns the node once it is as `wanted`.
     pub fn wait_for_node(&self, wanted: impl Fn(&Value) -> bool) -> Result<Value> {
         self.wait_for(&format!("node/{NODE}"), wanted)

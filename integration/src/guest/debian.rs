@@ -19,9 +19,12 @@ const PACKAGES: &str = "systemd,systemd-sysv,dbus,kmod,linux-image-cloud-amd64,t
     qemu-guest-agent,iproute2,iptables,libseccomp2,mount,procps,crun,passwd,uidmap,\
     nfs-kernel-server,bindfs,postgresql-17,fio";
 
-const HOOKS: [&str; 3] = [
+const HOOKS: [&str; 5] = [
     r#"--setup-hook=cp -R "$IMAGE_FILES/." "$1""#,
     r#"--customize-hook=chroot "$1" systemctl enable guest-agent.service"#,
+    // The checks start these servers themselves, and initdb would take minutes on an emulated CPU.
+    r#"--customize-hook=chroot "$1" systemctl disable nfs-server nfs-client.target nfs-blkmap rpcbind.service rpcbind.socket fsidd postgresql fio"#,
+    r#"--customize-hook=chroot "$1" setpriv --reuid postgres --regid postgres --init-groups /usr/lib/postgresql/17/bin/initdb --auth trust --locale C /var/lib/postgresql/template"#,
     // The first two are the building machine's. The generators only slow each daemon-reload.
     r#"--customize-hook=cd "$1" && rm -rf etc/resolv.conf etc/hostname usr/lib/systemd/system-generators"#,
 ];

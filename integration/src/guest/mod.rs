@@ -7,6 +7,7 @@ mod container;
 mod debian;
 pub mod demo;
 mod machine;
+pub mod nfs;
 mod node;
 mod payload;
 

@@ -112,7 +112,8 @@ impl Guest {
         self.finish(self.start(argv)?)
     }
 
-    fn start(&self, argv: &[&str]) -> Result<Job> {
+    /// For a program that goes on until [`Guest::finish`].
+    pub fn start(&self, argv: &[&str]) -> Result<Job> {
         self.machine.agent().start(argv, "")
     }
 

@@ -8,6 +8,7 @@ pub mod apt;
 mod cache;
 mod conda;
 pub mod critest;
+pub mod filesystem_suites;
 pub mod go;
 pub mod kubernetes;
 mod path;

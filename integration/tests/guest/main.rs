@@ -6,6 +6,7 @@ mod exclusive_cpus;
 mod install;
 mod kubelet;
 mod limits;
+mod nfs;
 mod plugins;
 mod settings;
 mod suite;
@@ -60,6 +61,7 @@ fn register(suite: &mut Suite) {
     suite.add(V2, limits::swap_max_only_lowers);
 
     suite.add_in_cluster(V2, userns::policy_keeps_old_data);
+    suite.add_in_cluster(V2, nfs::postgres_keeps_every_commit);
     suite.add_in_cluster(V2, kubelet::is_ready_on_the_shim);
     suite.add_in_cluster_for(V2, Plain, kubelet::pod_lifecycle);
     suite.add_in_cluster_for(V2, Plain, kubelet::registry_unavailable);

@@ -80,31 +80,13 @@ impl<'a> Stateful<'a> {
         create("Secret", "stringData", json!({"key": "hidden\n"}))?;
         create("ConfigMap", "data", json!({"key": "plain\n"}))?;
 
-        // No controller runs, so the claim is bound by hand.
-        let (size, modes) = (json!({"storage": "1Mi"}), json!(["ReadWriteOnce"]));
-        let claim =
-            json!({"accessModes": modes, "resources": {"requests": size}, "volumeName": name});
-        create("PersistentVolumeClaim", "spec", claim)?;
-        // Without a capacity here, the kubelet tries for ever to grow the volume.
-        let bound = json!({"status": {"phase": "Bound", "accessModes": modes, "capacity": size}});
-        let uid = cluster.kubectl(&[
-            "patch",
-            &format!("pvc/{name}"),
-            "--subresource=status",
-            &format!("--patch={bound}"),
-            "--output=jsonpath={.metadata.uid}",
-        ])?;
         let path = format!("/srv/{name}");
         guest.run(&["mkdir", "-p", &path])?;
         let any_node = json!({"key": "kubernetes.io/os", "operator": "Exists"});
-        let volume = json!({
-            "accessModes": modes,
-            "capacity": size,
+        cluster.bind_claim(name, json!({
             "local": {"path": path},
-            "claimRef": {"namespace": "default", "name": name, "uid": uid},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [{"matchExpressions": [any_node]}]}},
-        });
-        create("PersistentVolume", "spec", volume)?;
+        }))?;
 
         let mut manifest = Cluster::pod(name, handler);
         let spec = &mut manifest["spec"];

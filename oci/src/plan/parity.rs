@@ -26,6 +26,9 @@ pub struct Parity {
     pub with_submounts: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub image_volumes: Vec<String>,
+    /// The pod's sysctl `kernel.domainname`, which CRI-O loses in a user namespace.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub domain_name: Option<String>,
     /// They stand in for capabilities.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rlimits: BTreeMap<String, u64>,
@@ -36,7 +39,10 @@ pub struct Parity {
 
 impl Parity {
     pub(super) fn needs_wrapper(&self) -> bool {
-        !(self.devices.is_empty() && self.with_submounts.is_empty() && self.rlimits.is_empty())
+        !(self.devices.is_empty()
+            && self.with_submounts.is_empty()
+            && self.rlimits.is_empty()
+            && self.domain_name.is_none())
     }
 
     pub(super) fn edit_config(&self, config: &mut Value) -> Result<(), Malformed> {
@@ -49,6 +55,9 @@ impl Parity {
                 options.retain(|option| option != "idmap" && option != "ridmap");
                 options.push("ridmap".into());
             }
+        }
+        if let Some(name) = &self.domain_name {
+            config["domainname"] = json!(name);
         }
         self.edit_process(config, &["process"])
     }

@@ -36,12 +36,16 @@ pub struct UserNamespace {
     /// The mounts of the node's own files, which the pod may read and must not be root on.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unmapped: Vec<String>,
+    /// The mounts that the kernel cannot id-map, and that a FUSE layer serves.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub layered: Vec<String>,
     /// The runtime would shift the owners of the image's volumes twice, so the wrapper steps in.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unmaps_image_volumes: bool,
     #[serde(flatten)]
     pub parity: Parity,
-    /// Where the request's host paths lead, for those that are links. Only the request needs it.
+    /// What takes the place of the request's host paths: where a link leads, or a layer's mount.
+    /// Only the request needs it.
     #[serde(skip)]
     pub real_paths: BTreeMap<String, String>,
 }
@@ -73,6 +77,7 @@ impl UserNamespace {
         self.assigned
             || self.mounts_by_wrapper
             || !self.unmapped.is_empty()
+            || !self.layered.is_empty()
             || !self.real_paths.is_empty()
             || !self.parity.image_volumes.is_empty()
     }
@@ -85,6 +90,9 @@ impl fmt::Display for UserNamespace {
         write!(f, "host ids {ids} (from the {chooser})")?;
         if !self.unmapped.is_empty() {
             write!(f, ", unmapped {}", joined(&self.unmapped, ", "))?;
+        }
+        if !self.layered.is_empty() {
+            write!(f, ", through a FUSE layer {}", joined(&self.layered, ", "))?;
         }
         if self.mounts.is_empty() {
             return self.parity.fmt(f);
@@ -106,6 +114,7 @@ impl Part for UserNamespace {
 
     fn fits_format_1(&self) -> bool {
         !self.unmaps_image_volumes
+            && self.layered.is_empty()
             && !self.parity.needs_wrapper()
             && (!self.mounts_by_wrapper || self.unmapped.is_empty())
     }
@@ -181,6 +190,14 @@ impl Applied for UserNamespace {
         }
         self.parity.verify(process, mapping, report)?;
         let mounts = process.mounts()?;
+        for path in &self.layered {
+            let served = process.find(path)?.map(|file| mounts.is_layer(&file));
+            if served.transpose()? != Some(true) {
+                report.lacking.push(format!(
+                    "its volume {path} does not come through its FUSE layer"
+                ));
+            }
+        }
         for path in self.mounts.iter().map(|mount| &mount.path) {
             let mapped = process.find(path)?.map(|file| mounts.is_id_mapped(&file));
             if mapped.transpose()? != Some(true) {
@@ -203,6 +220,7 @@ fn map_mounts(config: &mut Value, plan: &UserNamespace, id: &RuntimeId) -> Resul
         if plan
             .unmapped
             .iter()
+            .chain(&plan.layered)
             .any(|path| destination == Path::new(path))
         {
             continue;
@@ -269,7 +287,8 @@ fn give_shm_to_root(config: &Value, plan: &UserNamespace) {
         .mounts
         .iter()
         .map(|mount| &mount.path)
-        .chain(&plan.unmapped);
+        .chain(&plan.unmapped)
+        .chain(&plan.layered);
     let mounts = config["mounts"].as_array().into_iter().flatten();
     let mut sources = mounts
         .filter(|mount| mount["destination"] == "/dev/shm")

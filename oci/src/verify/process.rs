@@ -5,7 +5,7 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use cri_shim_agent::cpu::CpuSet;
-use cri_shim_agent::userns::IdSpan;
+use cri_shim_agent::userns::{IdSpan, layers};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sys::stat::Mode;
@@ -136,15 +136,24 @@ fn status_line(status: &str, name: &str) -> io::Result<String> {
 pub(crate) struct MountTable(String);
 
 impl MountTable {
-    /// Whether the mount that holds `file` is id-mapped.
-    pub(crate) fn is_id_mapped(&self, file: &File) -> io::Result<bool> {
+    /// The line of the mount that holds `file`.
+    fn line_of(&self, file: &File) -> io::Result<&str> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
         let mount_id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
-        let options = self.0.lines().find_map(|line| {
-            let mut fields = line.split(' ');
-            (fields.next() == mount_id.map(str::trim)).then(|| fields.nth(4))?
-        });
-        let options = options.ok_or_else(|| io::Error::other("its mount is not in mountinfo"))?;
+        let line = self
+            .0
+            .lines()
+            .find(|line| line.split(' ').next() == mount_id.map(str::trim));
+        line.ok_or_else(|| io::Error::other("its mount is not in mountinfo"))
+    }
+
+    pub(crate) fn is_id_mapped(&self, file: &File) -> io::Result<bool> {
+        let options = self.line_of(file)?.split(' ').nth(5).unwrap_or_default();
         Ok(options.split(',').any(|option| option == "idmapped"))
+    }
+
+    pub(crate) fn is_layer(&self, file: &File) -> io::Result<bool> {
+        let superblock = self.line_of(file)?.split(" - ").nth(1).unwrap_or_default();
+        Ok(superblock.split(' ').next() == Some(layers::FILESYSTEM))
     }
 }

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use cri_shim_oci::plan::TRIPWIRE;
 use cri_shim_proto::cri::{self, ContainerConfig, PodSandboxConfig, PodSandboxStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -14,6 +15,7 @@ use crate::edits::{Pod, isolation_reason};
 use crate::machine::Machine;
 use crate::node::runtime::{Profile, Runtime};
 use crate::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
+use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
 
 #[derive(Serialize)]
@@ -94,12 +96,20 @@ impl<'a> Judge<'a> {
             Ok(plan) => pod.sandbox.assign(plan.range),
             Err(refusal) => return Ok(Some(refusal.to_string())),
         }
+        let layers = Layers::new(self.config);
         for listed in containers {
             let Some((status, info)) = self.runtime.inspect(&listed.id).await? else {
                 continue;
             };
             let mut container = ContainerConfig::deserialize(&info["config"])
                 .unwrap_or_else(|_| from_spec(status, &info));
+            // As the kubelet sent them.
+            container.mounts.retain(|mount| mount.container_path != TRIPWIRE);
+            for mount in &mut container.mounts {
+                if let Some(source) = layers.source_of(mount.host_path.as_ref()) {
+                    mount.host_path = source.display().to_string();
+                }
+            }
             container.metadata.clone_from(&listed.metadata);
             let context = container
                 .linux

@@ -9,10 +9,12 @@ use crate::config::LiveConfig;
 use crate::cri::layers::{self, Method, afterwards, pass_through, service};
 use crate::cri::{
     CreateContainer, Facts, Pulls, RestorePod, Router, RunPodSandbox, RuntimeStatus,
-    StartContainer, UpdateContainerResources,
+    StartContainer, StopPodSandbox, UpdateContainerResources,
 };
 use crate::edits::Edits;
-use crate::enforce::{Background, Limits, LostNamespaces, Neighbours, Reconciler, Verifier};
+use crate::enforce::{
+    Background, LayerKeeper, Limits, LostNamespaces, Neighbours, Reconciler, Verifier,
+};
 use crate::machine::Machine;
 use crate::node::capabilities::HandlerCapabilities;
 use crate::node::pod_watch::PodWatch;
@@ -54,6 +56,12 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
     edits.hosting.start();
     capabilities.refresh();
 
+    let layers = Arc::clone(&edits.layers);
+    let layer_keeper = wire!(LayerKeeper {
+        runtime,
+        layers,
+        background
+    });
     let limits = wire!(Limits { runtime, machine, pods, plans, edits; in_flight });
     let verifier = wire!(Verifier {
         runtime,
@@ -70,7 +78,7 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
         background
     });
     let reconciler = wire!(Reconciler {
-        config, runtime, pods, plans, edits, limits, verifier, neighbours, background; has_listed
+        config, runtime, pods, plans, edits, limits, verifier, neighbours, layer_keeper, background; has_listed
     });
     let state = wire!(StateReader { config, pods, edits; reading });
     let facts = wire!(Facts {
@@ -148,9 +156,15 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
     let pull = read_whole(&TEXT, images, service(pulls.clone(), Pulls::pull));
     let image_status = read_whole(&TEXT, images, service(pulls.clone(), Pulls::image_status));
     let collector = background.clone();
-    let ending = ServiceBuilder::new()
-        .layer(afterwards(move || collector.reconcile_soon()))
-        .service(pass_through(upstream.clone()));
+    let collecting = ServiceBuilder::new().layer(afterwards(move || collector.reconcile_soon()));
+    let ending = collecting.service(pass_through(upstream.clone()));
+    let stop = collecting
+        .layer(layers::refusals_to_statuses())
+        .layer(layers::whole_messages(upstream.clone()))
+        .service(service(
+            wire!(StopPodSandbox { layer_keeper }),
+            StopPodSandbox::call,
+        ));
     let removal = ServiceBuilder::new()
         .layer(afterwards(move || sandboxes.forget_all()))
         .service(ending.clone());
@@ -162,8 +176,13 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
         .route("RuntimeService/CreateContainer", redacted(create))
         .route("RuntimeService/StartContainer", edited(start))
         .route("RuntimeService/UpdateContainerResources", edited(update))
-        // These four stay on the proxy's thread, and so wait for no other.
+        // These stay on the proxy's thread, and so wait for no other.
         .route("RuntimeService/Status", status)
+        .route_if(
+            "RuntimeService/StopPodSandbox",
+            move |request| layers.may_exist() && !request.headers().contains_key("grpc-encoding"),
+            stop,
+        )
         .route("RuntimeService/StopPodSandbox", ending.clone())
         .route("RuntimeService/RemoveContainer", ending)
         .route("RuntimeService/RemovePodSandbox", removal)

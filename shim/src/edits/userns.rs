@@ -3,6 +3,7 @@
 mod container;
 mod host_paths;
 mod image_volumes;
+mod layers;
 mod parity;
 pub(super) mod rewrite;
 mod security;
@@ -26,11 +27,13 @@ use crate::node::runtime::{Family, Labels, Runtime};
 use crate::node::sandboxes::sent_mapping;
 use crate::refusal::Refusal;
 use crate::state::id_ranges::{Applicant, IdRanges, pod_key};
+use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
 use crate::state::pool::Pool;
 
 pub(super) struct Userns {
     ranges: Arc<IdRanges>,
+    layers: Arc<Layers>,
     runtime: Arc<Runtime>,
 }
 
@@ -77,9 +80,14 @@ pub(super) fn range_if_enforced(pod: &Pod) -> Option<IdRange> {
 }
 
 impl Userns {
-    pub(super) fn new(ranges: &Arc<IdRanges>, runtime: &Arc<Runtime>) -> Self {
+    pub(super) fn new(
+        ranges: &Arc<IdRanges>,
+        layers: &Arc<Layers>,
+        runtime: &Arc<Runtime>,
+    ) -> Self {
         Self {
             ranges: Arc::clone(ranges),
+            layers: Arc::clone(layers),
             runtime: Arc::clone(runtime),
         }
     }
@@ -160,7 +168,7 @@ impl Edit for Userns {
         plan: &mut Plan,
         _: &mut Reservation,
     ) -> Result<(), Refusal> {
-        plan.user_namespace = container::plan(pod, container).await?;
+        plan.user_namespace = container::plan(pod, container, &self.layers).await?;
         if let Some(planned) = &mut plan.user_namespace {
             image_volumes::plan(&self.runtime, pod, container, planned).await?;
         } else if is_enforced(pod) && !pod.dry_run && matches!(reason(pod), Ok(Some(_))) {

@@ -11,7 +11,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
-use super::{Background, Limits, Neighbours, Verifier};
+use super::{Background, LayerKeeper, Limits, Neighbours, Verifier};
 use crate::config::{Config, LiveConfig};
 use crate::edits::Edits;
 use crate::node::pod_watch::PodWatch;
@@ -19,7 +19,7 @@ use crate::node::runtime::Runtime;
 use crate::node::snapshot::is_running;
 use crate::refusal::Refusal;
 use crate::state::plans::Plans;
-use crate::threads::DISK;
+use crate::threads::{DISK, SERVICES};
 
 /// Catches what was made or removed behind the shim's back.
 const INTERVAL: Duration = Duration::from_secs(60);
@@ -36,6 +36,7 @@ pub(crate) struct Reconciler {
     pub(crate) limits: Arc<Limits>,
     pub(crate) verifier: Arc<Verifier>,
     pub(crate) neighbours: Arc<Neighbours>,
+    pub(crate) layer_keeper: Arc<LayerKeeper>,
     pub(crate) background: Background,
     /// Whether a pass has seen the runtime's containers yet.
     pub(crate) has_listed: AtomicBool,
@@ -44,6 +45,7 @@ pub(crate) struct Reconciler {
 impl Reconciler {
     pub(crate) async fn run(self: Arc<Self>) {
         DISK.spawn(remove_unfinished_files(self.config.get()));
+        SERVICES.spawn(Arc::clone(&self.layer_keeper).watch());
         let passes = async {
             loop {
                 self.pass().await;
@@ -69,6 +71,10 @@ impl Reconciler {
                 self.background
                     .job(name, async move { edit.collect(&policy).await }),
             );
+        }
+        if self.edits.layers.may_exist() {
+            let keeper = Arc::clone(&self.layer_keeper);
+            DISK.spawn(async move { keeper.check_all().await });
         }
         let (plans, runtime) = (Arc::clone(&self.plans), Arc::clone(&self.runtime));
         let copies = self.background.job("copies".into(), async move {

@@ -14,6 +14,7 @@ use std::sync::Mutex;
 use std::time::Duration;
 
 use cri_shim_agent::userns::host_paths::Source;
+use cri_shim_agent::userns::layers;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
@@ -52,16 +53,33 @@ pub(crate) enum Verdict {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Finding {
     pub(crate) verdict: Verdict,
-    /// Of a path that can be id-mapped: the filesystems that are mounted below it.
+    /// Its device and inode.
+    pub(crate) file: (u64, u64),
+    /// The filesystems that are mounted below it.
     pub(crate) submounts: Vec<(PathBuf, Verdict)>,
     /// Or why that is not known.
     pub(crate) source: Result<Source, String>,
+}
+
+impl Verdict {
+    /// Whether the kernel says no, and a FUSE layer can serve the filesystem.
+    pub(crate) fn takes_a_layer(&self) -> bool {
+        match self {
+            Self::Unsupported(filesystem) => layers::can_serve(filesystem),
+            verdict => *verdict == Self::AlreadyMapped,
+        }
+    }
+
+    pub(crate) fn can_be_shifted(&self) -> bool {
+        *self == Self::Mappable || self.takes_a_layer()
+    }
 }
 
 impl Finding {
     fn hung() -> Self {
         Self {
             verdict: Verdict::Hung,
+            file: (0, 0),
             submounts: Vec::new(),
             source: Err("it does not answer".into()),
         }
@@ -70,6 +88,7 @@ impl Finding {
     fn unknown(reason: String) -> Self {
         Self {
             verdict: Verdict::Unknown(reason.clone()),
+            file: (0, 0),
             submounts: Vec::new(),
             source: Err(reason),
         }

@@ -42,7 +42,12 @@ async fn only_its_owner_can_open_the_socket_and_it_keeps_few_capabilities() {
     let (sys_admin, setfcap) = (1 << 21, 1 << 31);
     let own = dac_override | dac_read_search | sys_ptrace;
     assert_eq!(set("CapEff:\t") & !own, 0);
-    assert_eq!(set("CapPrm:\t") & !(own | sys_admin | setfcap), 0);
+    let (chown, fowner, fsetid, setgid, setuid) = (1 << 0, 1 << 3, 1 << 4, 1 << 6, 1 << 7);
+    let for_layers = chown | fowner | fsetid | setgid | setuid;
+    assert_eq!(
+        set("CapPrm:\t") & !(own | sys_admin | setfcap | for_layers),
+        0
+    );
 }
 
 #[tokio::test]

@@ -11,6 +11,7 @@ mod root;
 mod soak;
 mod tiers;
 mod upgrade;
+mod volumes;
 
 use anyhow::Result;
 use clap::Parser;
@@ -34,6 +35,8 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Measure speed and memory, beside socat, HAProxy, nginx and a Go proxy
     Bench(bench::Options),
+    /// Compare the FUSE layer with the NFS mount below it, in the guest: POSIX suites, and speed
+    Volumes(volumes::Options),
     /// Build a .deb and a tarball of static binaries into target/packages
     Package(package::Options),
 }
@@ -48,6 +51,7 @@ fn main() -> Result<()> {
         Task::Upgrade => upgrade::run(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Volumes(options) => volumes::run(&options),
         Task::Package(options) => package::run(&options),
     }
 }

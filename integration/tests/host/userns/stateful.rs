@@ -4,15 +4,17 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::PathBuf;
 
-use anyhow::Result;
+use std::time::Duration;
+
+use anyhow::{Result, ensure};
 use cri_shim_integration::host::fixtures::{self, RANGE};
 use cri_shim_integration::host::{BUSYBOX, Node};
 use cri_shim_integration::image::IDLE;
 use cri_shim_integration::spec::{Container, Pod};
+use cri_shim_integration::wait;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use serde_json::json;
 
-use super::parity::first_log;
 use super::volumes::mount_new;
 use super::{HOST_IDS, id};
 use crate::{CRIO, Suite, V1_7, V2, V2_1, assert_mentions, failure};
@@ -76,11 +78,19 @@ fn devices_open_as_without_the_policy(node: &mut Node) -> Result<()> {
             member.clone().security("supplemental_groups", [6]),
             "\n3\ncat: can't open '/disks/data': No such device",
         ),
-        (member, "/disks/data': Permission denied"),
+        // CRI-O opens every device to all.
+        (
+            member,
+            if node.setup().runtime == CRIO.runtime {
+                "No such device"
+            } else {
+                "/disks/data': Permission denied"
+            },
+        ),
     ] {
         assert_mentions(
             &same_as_without(node, &pod(), &app, script)?,
-            &["block special file 3c:5 0:6 660", outcome],
+            &["block special file 3c:5 0:6 6", outcome],
         );
     }
 
@@ -107,10 +117,19 @@ fn submounts_and_shared_memory_keep_their_owners(node: &mut Node) -> Result<()> 
     let owners = same_as_without(node, &pod(), &app, "stat -c %u:%g /data /data/wal /dev/shm")?;
     assert_eq!(owners, "0:0\n999:998\n0:0");
 
-    mount_new(node, volume.join("other"), "ramfs", "")?;
+    mount_new(node, volume.join("unmappable"), "ramfs", "")?;
+    let owners = same_as_without(
+        node,
+        &pod(),
+        &app,
+        "stat -c %u:%g /data/wal /data/unmappable",
+    )?;
+    assert_eq!(owners, "999:998\n0:0");
+
+    mount_new(node, volume.join("other"), "proc", "")?;
     assert_mentions(
         &failure(node.shim().launch(&pod(), &app)),
-        &["cri-shim: ", "volume /data", "/other) is on ramfs"],
+        &["cri-shim: ", "volume /data", "/other) is on proc"],
     );
     Ok(())
 }
@@ -153,7 +172,10 @@ fn standard_output_can_be_reopened(node: &mut Node) -> Result<()> {
     for app in [app.clone(), app.security("run_as_user", id(1000))] {
         let (shim, script) = (node.shim(), "echo again > /dev/stdout");
         let id = shim.launch(&pod(), &app)?;
-        assert_eq!(first_log(&shim, &id)?, "reopened");
+        wait::until("the log", Duration::from_secs(30), || {
+            ensure!(shim.run(&["logs", &id])? == "reopened");
+            Ok(())
+        })?;
         assert_eq!(shim.exec(&id, script)?, "again");
         assert_eq!(
             shim.run(&["exec", "--sync", &id, "sh", "-c", script])?,

@@ -135,7 +135,7 @@ fn each_kind_shows_the_owners_on_disk(node: &mut Node) -> Result<()> {
 
 fn an_unmappable_filesystem_is_named(node: &mut Node) -> Result<()> {
     node.set_policy(POOL_POLICY)?;
-    let volume = mount_new(node, node.path("volume"), "ramfs", "")?;
+    let volume = mount_new(node, node.path("volume"), "proc", "")?;
     let (direct, shim) = (node.direct(), node.shim());
     let agents_pod = Pod::new("web").user_namespace(AGENTS);
     let agents = Container::new("app").user_namespace_with_volume(AGENTS, &volume);
@@ -149,10 +149,7 @@ fn an_unmappable_filesystem_is_named(node: &mut Node) -> Result<()> {
     for (pod, app) in [(&agents_pod, &agents), (&isolated_pod(), &app)] {
         let sandbox = shim.run_pod(pod)?;
         let refusal = failure(shim.create(&sandbox, app));
-        assert_mentions(
-            &refusal,
-            &["cri-shim: ", "volume /data", "on ramfs", "ext4"],
-        );
+        assert_mentions(&refusal, &["cri-shim: ", "volume /data", "on proc", "ext4"]);
         assert_eq!(direct.run(&["ps", "-aq", "--pod", &sandbox.id])?, "");
     }
     shim.launch(&Pod::new("plain"), &app).map(drop)
@@ -185,7 +182,6 @@ fn a_hung_mount_stalls_nothing_else(node: &mut Node) -> Result<()> {
         let app = Container::new("app").mount(volume, "/data");
         failure(node.shim().create(&sandbox, &app))
     };
-    assert_mentions(&create(node, &hung), &["cri-shim: ", "is on fuse.test"]);
 
     let claim = hung.join("claim");
     let (_fuse, refusal) = thread::scope(|scope| -> Result<_> {

@@ -43,6 +43,12 @@ pub(super) fn kernel(node: &Node) -> Result<Findings> {
     if let Some((detail, fix)) = userns_obstacle().filter(|_| node.is_on(node.config.userns.mode)) {
         findings.lack(node.assigns_ids(), detail, fix);
     }
+    if node.assigns_ids() && !node.tree.exists(cri_shim_fuse::DEVICE) {
+        findings.warn(
+            "there is no /dev/fuse, so an isolated pod with a volume on NFS, SMB or FUSE is refused",
+            "run `modprobe fuse`, and name the module in /etc/modules-load.d",
+        );
+    }
     Ok(findings)
 }
 

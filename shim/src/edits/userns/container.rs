@@ -7,16 +7,18 @@ use cri_shim_agent::userns::IdMapping;
 use cri_shim_oci::plan::{MappedMount, Parity, UserNamespace};
 use cri_shim_proto::cri::{ContainerConfig, Mount};
 
-use super::{host_paths, is_enforced, is_under_policy, parity, security, volumes};
+use super::{host_paths, is_enforced, is_under_policy, layers, parity, security, volumes};
 use crate::edits::Pod;
 use crate::node::runtime::Family;
 use crate::node::sandboxes::{mapping, sent_mapping};
 use crate::refusal::Refusal;
+use crate::state::layers::Layers;
 
 /// A container follows its sandbox, whatever the mode, the policy or the state is by now.
 pub(super) async fn plan(
     pod: &Pod,
     container: &ContainerConfig,
+    layers: &Layers,
 ) -> Result<Option<UserNamespace>, Refusal> {
     let (range, sent) = (
         pod.sandbox.range,
@@ -44,7 +46,7 @@ pub(super) async fn plan(
             let asks = |mount: &Mount| (!mount.uid_mappings.is_empty()).then(|| own.clone());
             UserNamespace {
                 assigned: true,
-                ..plan_mounts(pod, container, own.clone(), asks).await?
+                ..plan_mounts(pod, container, layers, own.clone(), asks).await?
             }
         }
         (own, Some(sent)) if range.is_none() => {
@@ -59,14 +61,14 @@ pub(super) async fn plan(
                 (!mount.uid_mappings.is_empty())
                     .then(|| mapping(&mount.uid_mappings, &mount.gid_mappings))
             };
-            plan_mounts(pod, container, sent, asked).await?
+            plan_mounts(pod, container, layers, sent, asked).await?
         }
         // The shim writes the mapping into the request, for every mount too.
         (Some(own), _) | (None, Some(own)) => {
             security::abilities(pod).admit_container(&security::of_container(container))?;
             UserNamespace {
                 assigned: true,
-                ..plan_mounts(pod, container, own.clone(), |_| Some(own.clone())).await?
+                ..plan_mounts(pod, container, layers, own.clone(), |_| Some(own.clone())).await?
             }
         }
     };
@@ -82,6 +84,7 @@ fn describe(mapping: &IdMapping) -> String {
 async fn plan_mounts(
     pod: &Pod,
     container: &ContainerConfig,
+    layers: &Layers,
     mapping: IdMapping,
     mapping_of: impl Fn(&Mount) -> Option<IdMapping>,
 ) -> Result<UserNamespace, Refusal> {
@@ -100,6 +103,7 @@ async fn plan_mounts(
         mounts: mounts.iter().filter_map(mapped).collect(),
         mounts_by_wrapper: false,
         unmapped: Vec::new(),
+        layered: Vec::new(),
         unmaps_image_volumes: false,
         parity: Parity::default(),
         real_paths: BTreeMap::new(),
@@ -120,6 +124,7 @@ async fn plan_mounts(
         abilities.admit_to_devices(&security)?;
         host_paths::restrict(pod, &mounts, &findings, &mut plan).await?;
     }
+    let layered = layers::choose(pod, &mounts, &findings, &mut plan);
     plan.mounts_by_wrapper = volumes::wrapper_maps(pod, &plan.mounts).await?;
     let is_mapped = |mount: &Mount| plan.mounts.iter().any(|m| m.path == mount.container_path);
     let found = mounts
@@ -134,5 +139,6 @@ async fn plan_mounts(
             .collect();
         plan.parity = parity::of_container(pod, container, with_submounts).await?;
     }
+    layers::provide(layers, pod, container, layered, &mut plan).await?;
     Ok(plan)
 }

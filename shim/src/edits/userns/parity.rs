@@ -27,7 +27,7 @@ pub(super) fn of_sandbox(pod: &Pod, mapping: &IdMapping) -> Result<Option<String
     let has_wrapper =
         pod.runtime.wrapper_run_dir(&pod.sandbox.handler).is_some() || pod.has_wrapper;
     if pod.config.sysctl(DOMAIN_NAME).is_some()
-        && pod.runtime.family == Family::Containerd
+        && pod.runtime.family != Family::Other
         && !has_wrapper
     {
         return Err(needs_wrapper(
@@ -59,6 +59,11 @@ pub(super) async fn of_container(
             .map(|(name, (value, _))| ((*name).into(), *value))
             .collect(),
         losses: effects.losses,
+        domain_name: pod
+            .config
+            .sysctl(DOMAIN_NAME)
+            .filter(|_| pod.has_wrapper && pod.runtime.family == Family::CriO)
+            .map(Into::into),
         with_submounts,
     };
     if pod.has_wrapper {

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use cri_shim_agent::userns::host_paths::Source;
+use cri_shim_fuse::DEVICE;
 use cri_shim_oci::plan::MappedMount;
 use cri_shim_proto::cri::Mount;
 use tracing::{debug, info};
@@ -44,7 +45,11 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
 pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>, Refusal> {
     if let Some(binds) = &pod.imagined_binds {
         let imagine = |mount: &&Mount| Finding {
-            verdict: Verdict::Mappable,
+            verdict: match mount.host_path.contains("/volumes/kubernetes.io~nfs/") {
+                true => Verdict::Unsupported("nfs".into()),
+                false => Verdict::Mappable,
+            },
+            file: (0, 0),
             submounts: Vec::new(),
             source: Ok(Source {
                 bound_from: binds
@@ -96,6 +101,14 @@ pub(super) fn check_filesystems<'a>(
             Verdict::Unsupported(filesystem) if filesystem == "tmpfs" => {
                 "is on tmpfs, which this kernel cannot id-map; that takes Linux 6.3".into()
             }
+            verdict if verdict.takes_a_layer() && !Path::new(DEVICE).exists() => format!(
+                "{}, so it takes a FUSE layer, and this node has no {DEVICE}; run `modprobe fuse`, or move it to a filesystem such as ext4, xfs or btrfs",
+                match verdict {
+                    Verdict::Unsupported(filesystem) =>
+                        format!("is on {filesystem}, which this kernel cannot id-map"),
+                    _ => "is an id-mapped mount already".into(),
+                }
+            ),
             Verdict::Unsupported(filesystem) => format!(
                 "is on {filesystem}, which this kernel cannot id-map; move it to a filesystem \
                  such as ext4, xfs or btrfs, or run the pod without a user namespace"

@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use composefs_ioctls::mount::mount_setattr_idmap;
 use cri_shim_agent::userns::host_paths::{Source, is_sub_path};
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, makedev, statx};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
@@ -58,13 +58,13 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
                 source(&path).map_err(|error| error.to_string()),
             );
             let mut submounts = Vec::new();
-            if let (Verdict::Mappable, Ok(source)) = (&verdict, &source) {
+            if let Ok(source) = &source {
                 for point in table.points_below(&source.real) {
                     submounts.push((point.into(), judge(point)));
                     // The rest would not change the answer.
                     if submounts
                         .last()
-                        .is_some_and(|(_, verdict)| *verdict != Verdict::Mappable)
+                        .is_some_and(|(_, verdict)| !verdict.can_be_shifted())
                     {
                         break;
                     }
@@ -75,6 +75,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
                 "{}",
                 serde_json::to_string(&Finding {
                     verdict,
+                    file: identity(&path).unwrap_or_default(),
                     submounts,
                     source
                 })?
@@ -82,6 +83,14 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
+}
+
+fn identity(path: &Path) -> Option<(u64, u64)> {
+    let found = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
+    Some((
+        makedev(found.stx_dev_major, found.stx_dev_minor),
+        found.stx_ino,
+    ))
 }
 
 /// Made by another process, since the one that enters it loses its powers over the node's mounts.

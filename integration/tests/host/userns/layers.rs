@@ -1,0 +1,433 @@
+//! A volume that the kernel cannot id-map comes through a FUSE layer. ramfs stands for NFS here;
+//! the guest has the real thing.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use cri_shim_integration::host::Node;
+use cri_shim_integration::host::fixtures::{self, POOL_POLICY, SECRET};
+use cri_shim_integration::spec::{Container, Pod};
+use cri_shim_integration::{layer, tools, wait, workspace};
+use nix::mount::{MsFlags, mount, umount};
+use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+
+use super::volumes::mount_new;
+use super::{AGENTS, id, isolated_pod};
+use crate::insight::report;
+use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const NONE: Option<&str> = None;
+
+pub(super) fn register(suite: &mut Suite) {
+    let all = [V1_7.with_wrapper(), V2, CRIO];
+    suite.add(files_keep_their_owners, &all);
+    suite.add(it_outlives_the_shim_and_ends_with_its_pod, &all);
+    suite.add(its_death_stops_the_container, &all);
+    suite.add(a_user_gains_no_right, &[V2]);
+    suite.add(there_is_no_way_out_or_in, &[V2]);
+    suite.add(locks_reach_the_filesystem_below, &[V2]);
+    suite.add(a_hung_server_stalls_its_volume_alone, &[V2]);
+    suite.add(a_long_walk_does_not_fill_it, &[V2]);
+    suite.add(without_the_device_the_pod_is_refused, &[V2]);
+}
+
+/// With root's `secret`, and 999's `rows` in a directory of its own.
+fn share(node: &mut Node) -> Result<PathBuf> {
+    node.set_policy(POOL_POLICY)?;
+    let (share, secret) = (
+        mount_new(node, node.path("share"), "ramfs", "mode=777")?,
+        fixtures::volume(node)?.join("secret"),
+    );
+    node.enter(|| {
+        fs::copy(secret, share.join("secret"))?;
+        fs::create_dir(share.join("db"))?;
+        fs::write(share.join("db/rows"), "old\n")?;
+        fs::set_permissions(share.join("db"), Permissions::from_mode(0o700))?;
+        Ok(["db", "db/rows"]
+            .iter()
+            .try_for_each(|name| chown(share.join(name), Some(999), Some(998)))?)
+    })?;
+    Ok(share)
+}
+
+fn app(name: &str, share: &Path, user: u32) -> Container {
+    Container::new(name)
+        .mount(share, "/data")
+        .security("run_as_user", id(user))
+        .security("run_as_group", id(user))
+}
+
+/// Runs a script as the node's root.
+fn on_node(node: &Node, script: &str) -> Result<String> {
+    node.run(&tools::busybox()?, &["sh", "-c", script])
+}
+
+/// The pid and the directory of each of the shim's layers.
+fn layers(node: &Node) -> Result<Vec<(String, PathBuf)>> {
+    node.enter(|| {
+        let layer = |process: fs::DirEntry| {
+            let line = fs::read_to_string(process.path().join("cmdline")).ok()?;
+            let dir = line
+                .strip_prefix("cri-shim\0serve-volume\0")?
+                .trim_end_matches('\0');
+            Some((process.file_name().into_string().ok()?, dir.into()))
+        };
+        Ok(fs::read_dir("/proc")?.flatten().filter_map(layer).collect())
+    })
+}
+
+fn none_is_left(node: &Node) -> Result<()> {
+    ensure!(layers(node)?.is_empty(), "a process is left");
+    ensure!(
+        !node.read("/proc/1/mountinfo")?.contains("shim-run-volumes"),
+        "a mount is left"
+    );
+    ensure!(
+        fs::read_dir(node.path("shim-run-volumes"))?.count() == 0,
+        "a directory is left"
+    );
+    Ok(())
+}
+
+fn files_keep_their_owners(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let (shim, script) = (
+        node.shim(),
+        "stat -c %u:%g /data/db/rows; cat /data/db/rows; echo new > /data/db/$(hostname)",
+    );
+    let ours = shim.launch(
+        &isolated_pod(),
+        &app("app", &share, 999).mount(&share.join("secret"), "/single"),
+    )?;
+    let kubelets = Container::new("app")
+        .user_namespace_with_volume(AGENTS, &share)
+        .security("run_as_user", id(999));
+    let kubelets = shim.launch(&Pod::new("other").user_namespace(AGENTS), &kubelets)?;
+    for (id, name, gid) in [(&ours, "web", 999), (&kubelets, "other", 0)] {
+        assert_ne!(shim.uid_range(id)?.0, 0);
+        assert_eq!(shim.exec(id, script)?, "999:998\nold");
+        let made = node.enter(|| Ok(share.join("db").join(name).metadata()?))?;
+        assert_eq!((made.uid(), made.gid(), made.len()), (999, gid, 4));
+    }
+    assert_eq!(
+        shim.exec(&ours, "stat -c '%u %F' /single")?,
+        "0 regular file"
+    );
+    assert_eq!(
+        shim.exec(&ours, "cp /bin/busybox /data/db/echo && /data/db/echo runs")?,
+        "runs"
+    );
+
+    let status = report(node, &["status"])?;
+    for container in status["containers"].as_array().context("no list")? {
+        assert_eq!(container["plan"]["user_namespace"]["layered"][0], "/data");
+    }
+    assert_eq!(status["pods_that_would_be_refused"], serde_json::json!([]));
+    Ok(())
+}
+
+fn it_outlives_the_shim_and_ends_with_its_pod(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let shim = node.shim();
+    let [stopped, forgotten] = [(); 2].map(|()| shim.run_pod(&isolated_pod()));
+    let (stopped, forgotten) = (stopped?, forgotten?);
+    let first = shim.launch_in(&stopped, &app("first", &share, 0))?;
+    shim.launch_in(&forgotten, &app("app", &share, 0))?;
+
+    node.kill_shim();
+    assert_eq!(node.direct().exec(&first, "cat /data/secret")?, SECRET);
+    node.direct().run(&["stopp", &forgotten.id])?;
+    node.start_shim()?;
+    node.await_log("ending a FUSE layer", 1)?;
+    shim.launch_in(&stopped, &app("second", &share, 0))?;
+    assert_eq!(layers(node)?.len(), 1, "a pod's containers share one");
+
+    shim.run(&["stopp", &stopped.id])?;
+    node.enter(|| Ok(umount(&share)?))?;
+    none_is_left(node)
+}
+
+fn its_death_stops_the_container(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let bystander = shim.launch_in(&sandbox, &Container::new("bystander"))?;
+    for (name, is_shim_down) in [("first", false), ("second", true)] {
+        let id = shim.launch_in(&sandbox, &app(name, &share, 0))?;
+        assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
+        if is_shim_down {
+            node.kill_shim();
+        }
+        on_node(node, &format!("kill -9 {}", layers(node)?[0].0))?;
+        if is_shim_down {
+            node.start_shim()?;
+        }
+        node.direct().await_exit(&id)?;
+        wait::until("the clean-up", PATIENCE, || none_is_left(node))?;
+    }
+    assert_eq!(shim.status(&bystander)?["state"], "CONTAINER_RUNNING");
+    Ok(())
+}
+
+fn a_user_gains_no_right(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let (shim, inner) = (node.shim(), fixtures::volume(node)?);
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let nesting = |app: Container| app.mount(&inner, "/data/db/nested");
+    let root = shim.launch_in(&sandbox, &nesting(app("root", &share, 0)))?;
+    let stranger = shim.launch_in(&sandbox, &app("stranger", &share, 1000))?;
+    let member = shim.launch_in(
+        &sandbox,
+        &app("member", &share, 1000).security("supplemental_groups", [2000]),
+    )?;
+    let powerless = app("powerless", &share, 0).security(
+        "capabilities",
+        serde_json::json!({"drop_capabilities": ["ALL"]}),
+    );
+    let powerless = shim.launch_in(&sandbox, &powerless)?;
+
+    shim.exec(&root, "cd /data; mkdir -m 2770 team; chgrp 2000 team; chmod 2770 team; mkfifo -m 600 pipe; cat db/rows")?;
+    assert_eq!(
+        shim.exec(
+            &member,
+            "touch /data/team/new; stat -c %u:%g /data/team/new"
+        )?,
+        "1000:2000"
+    );
+    for (id, script) in [
+        (&stranger, "cat /data/secret"),
+        (&stranger, "stat /data/db/rows"),
+        (&stranger, "ls /data/team"),
+        (&powerless, "cat /data/db/rows"),
+    ] {
+        assert_mentions(&failure(shim.exec(id, script)), &["Permission denied"]);
+    }
+    assert_mentions(
+        &failure(shim.exec(&stranger, "chown 1000 /data/secret")),
+        &["not permitted"],
+    );
+
+    let _reader = shim.spawn(&[
+        "exec",
+        &root,
+        "sh",
+        "-c",
+        "exec 3<>/data/pipe; touch /ready; cat <&3 > /heard",
+    ])?;
+    wait::until("the reader", PATIENCE, || {
+        shim.exec(&root, "test -e /ready")
+    })?;
+    shim.exec(&stranger, "echo intruder 1<>/data/pipe")?;
+    shim.exec(&root, "echo owner > /data/pipe")?;
+    let heard = wait::until("the pipe", PATIENCE, || {
+        shim.exec(&root, "test -s /heard && cat /heard")
+    })?;
+    assert_eq!(heard, "owner");
+
+    // Being refused must not take another container's mount away.
+    failure(shim.exec(&stranger, "ls /data/db/nested"));
+    assert_eq!(shim.exec(&root, "cat /data/db/nested/secret")?, SECRET);
+    Ok(())
+}
+
+fn there_is_no_way_out_or_in(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let outside = fixtures::volume(node)?;
+    node.enter(|| {
+        symlink(&outside, share.join("link"))?;
+        mknod(
+            &share.join("zero"),
+            SFlag::S_IFCHR,
+            Mode::from_bits_truncate(0o666),
+            makedev(1, 5),
+        )?;
+        Ok(mount(
+            NONE,
+            &share,
+            NONE,
+            MsFlags::MS_REMOUNT | MsFlags::MS_BIND | MsFlags::MS_NOSUID,
+            NONE,
+        )?)
+    })?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let id = shim.launch_in(&sandbox, &app("app", &share, 0))?;
+    let reader = shim.launch_in(
+        &sandbox,
+        &app("reader", &share, 0).mount_option("readonly", true),
+    )?;
+    assert_mentions(
+        &failure(shim.exec(&id, "cat /data/link/secret")),
+        &["No such file"],
+    );
+    assert_mentions(
+        &failure(shim.exec(&id, "head -c 1 /data/zero")),
+        &["Permission denied"],
+    );
+    assert_mentions(
+        &failure(shim.exec(&reader, "touch /data/new")),
+        &["Read-only"],
+    );
+    assert_mentions(
+        &shim.exec(&id, "grep ' /data ' /proc/self/mountinfo")?,
+        &["nosuid,nodev"],
+    );
+    shim.exec(&id, "chown -h 7 /data/link")?;
+    assert_eq!(outside.metadata()?.uid(), 0);
+
+    let (pid, dir) = layers(node)?.remove(0);
+    assert_mentions(
+        &node.read(&format!("/proc/{pid}/status"))?,
+        &["CapPrm:\t00000000802000df", "NoNewPrivs:\t1"],
+    );
+    assert_eq!(dir.metadata()?.mode() & 0o777, 0o700);
+    let as_another_user = node.enter(|| {
+        let mount = File::open(dir.join("mount"))?;
+        rustix::thread::set_thread_uid(rustix::fs::Uid::from_raw(999))?;
+        Ok(rustix::fs::openat(
+            mount,
+            "db",
+            rustix::fs::OFlags::RDONLY,
+            rustix::fs::Mode::empty(),
+        )
+        .err())
+    })?;
+    assert_eq!(as_another_user, Some(rustix::io::Errno::ACCESS));
+    failure(on_node(node, &format!("rm -rf {}/mount", dir.display())));
+    assert_eq!(shim.exec(&id, "cat /data/db/rows")?, "old");
+    Ok(())
+}
+
+fn locks_reach_the_filesystem_below(node: &mut Node) -> Result<()> {
+    use nix::fcntl::{FcntlArg, fcntl};
+    use rustix::fs::{FlockOperation, fcntl_lock, flock};
+
+    let share = share(node)?;
+    node.shim()
+        .launch(&isolated_pod(), &app("app", &share, 0))?;
+    let through = layers(node)?[0].1.join("mount/secret");
+    let open =
+        |path: &Path| node.enter(|| Ok(File::options().read(true).write(true).open(path)?));
+    let (below, above) = (open(&share.join("secret"))?, open(&through)?);
+    let is_locked = || -> Result<bool> {
+        let mut asked = nix::libc::flock {
+            l_type: nix::libc::F_WRLCK.try_into()?,
+            l_whence: 0,
+            l_start: 0,
+            l_len: 0,
+            l_pid: 0,
+        };
+        fcntl(&below, FcntlArg::F_OFD_GETLK(&mut asked))?;
+        Ok(i32::from(asked.l_type) != nix::libc::F_UNLCK)
+    };
+    fcntl_lock(&above, FlockOperation::NonBlockingLockExclusive)?;
+    assert!(is_locked()?);
+    drop(open(&through)?);
+    assert!(
+        !is_locked()?,
+        "closing any descriptor ends a process's locks"
+    );
+
+    flock(&below, FlockOperation::LockExclusive)?;
+    assert!(flock(&above, FlockOperation::NonBlockingLockShared).is_err());
+    // More waiters than the layer has threads.
+    let waiters = (0..20)
+        .map(|_| open(&through))
+        .collect::<Result<Vec<_>>>()?;
+    let waiters = Vec::from_iter(
+        waiters
+            .into_iter()
+            .map(|file| std::thread::spawn(move || flock(&file, FlockOperation::LockExclusive))),
+    );
+    assert_eq!(node.read(&through.to_string_lossy())?, SECRET);
+    drop(below);
+    waiters
+        .into_iter()
+        .try_for_each(|waiter| Ok(waiter.join().expect("it panicked")?))
+}
+
+/// Another layer, stopped, stands for the server.
+fn a_hung_server_stalls_its_volume_alone(node: &mut Node) -> Result<()> {
+    let (share, server) = (share(node)?, node.path("server"));
+    fs::create_dir(&server)?;
+    fs::write(server.join("layer.json"), layer::spec(&share, 0))?;
+    let serve = format!(
+        "{} serve-volume {} >/dev/null 2>&1 & echo $!",
+        workspace::product("cri-shim")?.display(),
+        server.display()
+    );
+    let server_pid = on_node(node, &serve)?;
+    wait::until("the server", PATIENCE, || {
+        Ok(server.join("outcome").metadata()?)
+    })?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let id = shim.launch_in(
+        &sandbox,
+        &app("app", &server.join("mount"), 0).mount(&share, "/healthy"),
+    )?;
+    assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
+
+    on_node(node, &format!("kill -STOP {server_pid}"))?;
+    let _stalled = shim.spawn(&["exec", &id, "cat", "/data/db/rows"])?;
+    wait::until("the stall", PATIENCE, || {
+        shim.exec(&id, "grep -q request_wait_answer /proc/*/wchan")
+    })?;
+    assert_eq!(shim.exec(&id, "cat /healthy/secret")?, SECRET);
+    shim.run(&["stopp", &sandbox.id])?;
+    none_is_left(node)
+}
+
+fn a_long_walk_does_not_fill_it(node: &mut Node) -> Result<()> {
+    const DIRECTORIES: usize = 30_000;
+    let share = share(node)?;
+    node.enter(|| {
+        Ok((0..DIRECTORIES).try_for_each(|name| {
+            fs::create_dir_all(share.join(format!("many/{}/{name}", name % 100)))
+        })?)
+    })?;
+    let id = node
+        .shim()
+        .launch(&isolated_pod(), &app("app", &share, 0))?;
+    let walked = node.shim().exec(
+        &id,
+        "cd /data/db; find /data/many -maxdepth 2 -mindepth 2 -type d | wc -l; cat rows; /bin/pwd",
+    )?;
+    assert_eq!(walked, format!("{DIRECTORIES}\nold\n/data/db"));
+    let descriptors: usize =
+        on_node(node, &format!("ls /proc/{}/fd | wc -l", layers(node)?[0].0))?.parse()?;
+    assert!(descriptors < DIRECTORIES / 2, "{descriptors}");
+    Ok(())
+}
+
+fn without_the_device_the_pod_is_refused(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let sandbox = node.shim().run_pod(&isolated_pod())?;
+    node.enter(|| {
+        mount(Some("test"), "/dev", Some("tmpfs"), MsFlags::empty(), NONE)?;
+        Ok(mknod(
+            "/dev/null",
+            SFlag::S_IFCHR,
+            Mode::from_bits_truncate(0o666),
+            makedev(1, 3),
+        )?)
+    })?;
+    let refusal = failure(node.shim().create(&sandbox, &app("app", &share, 0)));
+    assert_mentions(
+        &refusal,
+        &["cri-shim: ", "volume /data", "on ramfs", "no /dev/fuse"],
+    );
+    let doctor = node.run(
+        &workspace::product("cri-shim")?,
+        &["doctor", "--config=shim.toml"],
+    );
+    assert_mentions(
+        &doctor.unwrap_or_else(|error| format!("{error:#}")),
+        &["there is no /dev/fuse"],
+    );
+    Ok(())
+}
