@@ -44,10 +44,10 @@ fn main() -> Result<(), Box<dyn Error>> {
         .btree_map(".")
         .skip_debug([".runtime.v1.AuthConfig", ".runtime.v1.PullImageRequest"])
         .compile_fds(compiler.file_descriptor_set())?;
-    plugin_apis()
+    other_apis()
 }
 
-fn plugin_apis() -> Result<(), Box<dyn Error>> {
+fn other_apis() -> Result<(), Box<dyn Error>> {
     let compile = |file: &str| {
         println!("cargo::rerun-if-changed={file}");
         protox::compile([file], ["."])
@@ -60,6 +60,9 @@ fn plugin_apis() -> Result<(), Box<dyn Error>> {
     };
     builder(true).compile_fds(compile("device_plugin.proto")?)?;
     builder(false).compile_fds(compile("plugin_registration.proto")?)?;
+
+    println!("cargo::rerun-if-changed=containerd");
+    builder(false).compile_fds(compile("containerd/leases.proto")?)?;
 
     let mut dra = compile("dra.proto")?;
     builder(false).compile_fds(dra.clone())?;

@@ -4,7 +4,9 @@ mod attempts;
 mod cause;
 mod chain;
 mod classify;
+mod denial;
 mod history;
+pub mod progress;
 mod redact;
 mod rules;
 mod shorten;
@@ -12,6 +14,7 @@ mod subject;
 
 pub use self::attempts::{Attempt, Attempts};
 pub use self::cause::Cause;
+pub use self::denial::Sent;
 pub use self::history::{History, LastFailure};
 pub use self::redact::{Credentials, Redactor};
 
@@ -36,6 +39,16 @@ pub struct Failure {
 impl Failure {
     /// Reads the runtime's `message`. If `image` is empty, the name is looked for in there.
     pub fn explain(image: &str, message: &[u8], redactor: &Redactor) -> Self {
+        Self::explain_pull(image, message, redactor, None)
+    }
+
+    /// The same, where it may be known what the request has `sent`.
+    pub fn explain_pull(
+        image: &str,
+        message: &[u8],
+        redactor: &Redactor,
+        sent: Option<Sent>,
+    ) -> Self {
         // Before redaction, so that a password which is also a common word cannot sway it.
         let fault = classify(&String::from_utf8_lossy(message)).map(|finding| finding.fault);
         let message = redactor.text(message);
@@ -50,7 +63,19 @@ impl Failure {
             let (cause, text) = (None, shorten(&message, room, || None).into_owned());
             return Self { image, cause, text };
         };
-        let mut text = format!("{}: {}", fault.cause(), fault.advice(&image));
+        let on_denial = || {
+            let earlier =
+                denial::earlier_advice(Cause::split_prefix(&message).1).map(str::to_owned);
+            sent.map(|sent| sent.advice(&image)).or(earlier)
+        };
+        let advice = (fault.cause() == Cause::Unauthorized)
+            .then(on_denial)
+            .flatten();
+        let mut text = format!(
+            "{}: {}",
+            fault.cause(),
+            advice.unwrap_or_else(|| fault.advice(&image))
+        );
         let detail = match message.strip_prefix(&text) {
             Some(explained_before) => explained_before.trim_start_matches([':', ' ']),
             None => Cause::split_prefix(&message).1,

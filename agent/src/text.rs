@@ -13,3 +13,14 @@ pub fn joined(items: impl IntoIterator<Item = impl fmt::Display>, glue: &str) ->
 pub fn excerpt(text: &str) -> String {
     text.chars().take(450).collect()
 }
+
+/// Bytes in the largest binary unit that they fill, such as `1.5Gi`.
+pub fn size(bytes: u64) -> String {
+    let power = bytes.checked_ilog(1024).unwrap_or(0);
+    let unit = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power as usize];
+    let tenths = ((u128::from(bytes) * 20) >> (10 * power)).div_ceil(2);
+    match (tenths / 10, tenths % 10) {
+        (whole, 0) => format!("{whole}{unit}"),
+        (whole, tenth) => format!("{whole}.{tenth}{unit}"),
+    }
+}

@@ -44,6 +44,8 @@ pub(crate) struct OpenFile {
 #[derive(Default)]
 pub(crate) struct Opens {
     files: Vec<Fd>,
+    /// How many of them execve has opened.
+    running: usize,
     /// With the identity under which the kernel uses it.
     backing: Option<(Arc<BackingId>, Identity)>,
     /// The kernel was told times that writes may since have changed.
@@ -125,6 +127,12 @@ impl Volume {
     ) -> Result<OwnedFd> {
         if node.kind != FileType::RegularFile {
             return Err(Errno::STALE);
+        }
+        // For an open that is not for writing, the kernel would see this only after the truncation.
+        if flags & (OFlags::RWMODE | OFlags::TRUNC) == OFlags::TRUNC
+            && node.state().opens.running > 0
+        {
+            return Err(Errno::TXTBSY);
         }
         if flags.contains(FOR_EXEC) {
             fs::accessat(CWD, path_of(found), Access::EXEC_OK, AtFlags::EACCESS)?;
@@ -210,6 +218,7 @@ impl Volume {
             opens.backing = backing.map(|backing| (Arc::new(backing), caller.identity.clone()));
         }
         opens.files.push(Arc::clone(&fd));
+        opens.running += usize::from(flags.contains(FOR_EXEC));
         let is_direct = match &opens.backing {
             Some((_, identity)) => *identity != caller.identity,
             // Only the filesystem below knows where the end is.
@@ -279,6 +288,7 @@ impl Volume {
         let backing = {
             let opens = &mut file.node.state().opens;
             opens.files.retain(|other| !Arc::ptr_eq(other, &file.fd));
+            opens.running -= usize::from(file.flags.contains(FOR_EXEC));
             opens.backing.take_if(|_| opens.files.is_empty())
         };
         let assumed = file.opener.with(CapabilitySet::SYS_ADMIN).assume();

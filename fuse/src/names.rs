@@ -227,21 +227,37 @@ impl Volume {
 
     /// Returns the names that the kernel must be made to forget once it has moved them: it keeps a
     /// name cached even in a directory that not all may search.
-    pub(crate) fn rename<'a>(&self, from: (INodeNo, &'a OsStr), to: (INodeNo, &'a OsStr), flags: RenameFlags) -> Result<Vec<(INodeNo, &'a OsStr)>> {
-        let (source, target) = ((self.parent(from.0)?, plain(from.1)?), (self.parent(to.0)?, plain(to.1)?));
-        let replaced = flags.is_empty().then(|| self.let_go(&target.0.fd, to.1)).flatten();
+    pub(crate) fn rename<'a>(
+        &self,
+        from: (INodeNo, &'a OsStr),
+        to: (INodeNo, &'a OsStr),
+        flags: RenameFlags,
+    ) -> Result<Vec<(INodeNo, &'a OsStr)>> {
+        let (source, target) = (
+            (self.parent(from.0)?, plain(from.1)?),
+            (self.parent(to.0)?, plain(to.1)?),
+        );
+        let replaced = flags
+            .is_empty()
+            .then(|| self.let_go(&target.0.fd, to.1))
+            .flatten();
         fs::renameat_with(&source.0.fd, from.1, &target.0.fd, to.1, flags)?;
         if let Some((node, is_last)) = replaced {
             node.state().is_removed = is_last;
         }
-        let (mut hidden, may_be_cached) = (Vec::new(), source.0.is_open_to_all || target.0.is_open_to_all);
+        let (mut hidden, may_be_cached) = (
+            Vec::new(),
+            source.0.is_open_to_all || target.0.is_open_to_all,
+        );
         let exchanged = flags.contains(RenameFlags::EXCHANGE).then_some(source);
         for (parent, name) in [target].into_iter().chain(exchanged) {
             parent.node.state().has_cached_entries |= parent.is_open_to_all;
             if may_be_cached && !parent.is_open_to_all && !self.expire_all_names() {
                 hidden.push((parent.node.id, name));
             }
-            let moved = glance(&parent.fd, name).ok().and_then(|found| lock(&self.nodes).find(Key::of(&found)));
+            let moved = glance(&parent.fd, name)
+                .ok()
+                .and_then(|found| lock(&self.nodes).find(Key::of(&found)));
             if let Some(moved) = moved.filter(|moved| moved.kind != FileType::Directory) {
                 moved.state().place = Place::Named(parent.node, name.into());
             }

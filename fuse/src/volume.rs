@@ -105,12 +105,18 @@ impl Volume {
 
     /// Makes the kernel check every cached name at its next use. That takes Linux 6.16.
     pub(crate) fn expire_all_names(&self) -> bool {
-        self.kernel.get().is_some_and(|kernel| kernel.inc_epoch().is_ok())
+        self.kernel
+            .get()
+            .is_some_and(|kernel| kernel.inc_epoch().is_ok())
     }
 
     /// The same for one name, while no request holds its directory. That takes Linux 6.2.
     pub(crate) fn expire_name(&self, parent: INodeNo, name: &OsStr) {
-        if self.kernel.get().is_none_or(|kernel| kernel.expire_entry(parent, name).is_err()) {
+        if self
+            .kernel
+            .get()
+            .is_none_or(|kernel| kernel.expire_entry(parent, name).is_err())
+        {
             let _ = self.prune();
         }
     }

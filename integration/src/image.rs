@@ -25,7 +25,7 @@ pub struct Blob {
 }
 
 impl Blob {
-    fn new(media_type: &'static str, bytes: Vec<u8>) -> Self {
+    pub(crate) fn new(media_type: &'static str, bytes: Vec<u8>) -> Self {
         let digest = format!("sha256:{:x}", Sha256::digest(&bytes));
         Self {
             media_type,
@@ -34,11 +34,11 @@ impl Blob {
         }
     }
 
-    fn json(media_type: &'static str, value: &Value) -> Self {
+    pub(crate) fn json(media_type: &'static str, value: &Value) -> Self {
         Self::new(media_type, value.to_string().into_bytes())
     }
 
-    fn descriptor(&self) -> Value {
+    pub(crate) fn descriptor(&self) -> Value {
         json!({"mediaType": self.media_type, "digest": self.digest, "size": self.bytes.len()})
     }
 }
@@ -201,7 +201,12 @@ fn layer(name: &str) -> Result<Vec<u8>> {
     Ok(tar.into_inner()?)
 }
 
-fn add_file(tar: &mut Builder<impl Write>, path: &str, mode: u32, bytes: &[u8]) -> Result<()> {
+pub(crate) fn add_file(
+    tar: &mut Builder<impl Write>,
+    path: &str,
+    mode: u32,
+    bytes: &[u8],
+) -> Result<()> {
     let mut header = header(EntryType::Regular, mode, bytes.len());
     Ok(tar.append_data(&mut header, path, bytes)?)
 }

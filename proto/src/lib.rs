@@ -21,6 +21,27 @@ pub mod cri {
     include!(concat!(env!("OUT_DIR"), "/fields.rs"));
 }
 
+/// containerd's own services, which are on the same socket as its CRI.
+pub mod containerd {
+    pub mod content {
+        pub mod v1 {
+            include!(concat!(
+                env!("OUT_DIR"),
+                "/containerd.services.content.v1.rs"
+            ));
+        }
+    }
+
+    pub mod leases {
+        pub mod v1 {
+            include!(concat!(
+                env!("OUT_DIR"),
+                "/containerd.services.leases.v1.rs"
+            ));
+        }
+    }
+}
+
 /// The device plugin API, `v1beta1`.
 pub mod device_plugin {
     include!(concat!(env!("OUT_DIR"), "/v1beta1.rs"));

@@ -44,6 +44,8 @@ struct Entry {
 pub(crate) struct Subject {
     pub(crate) pod: String,
     pub(crate) container: String,
+    #[serde(skip)]
+    pub(crate) pod_uid: String,
 }
 
 /// One call as `cri-shim status` shows it.
@@ -122,9 +124,15 @@ pub(crate) fn subject() -> Subject {
     with_current(|entry| entry.subject.clone()).unwrap_or_default()
 }
 
-pub(crate) fn is_about(pod: &str, container: &str) {
-    let (pod, container) = (pod.to_owned(), container.to_owned());
-    with_current(|entry| entry.subject = Subject { pod, container });
+pub(crate) fn is_about(pod: &str, pod_uid: &str, container: &str) {
+    let [pod, pod_uid, container] = [pod, pod_uid, container].map(str::to_owned);
+    with_current(|entry| {
+        entry.subject = Subject {
+            pod,
+            container,
+            pod_uid,
+        }
+    });
 }
 
 /// Names whom `work` waits for. Unless told, a call waits for the runtime.

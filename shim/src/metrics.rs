@@ -1,6 +1,7 @@
 //! Prometheus metrics. No label's value comes from a pod or a caller.
 
 mod calls;
+mod pulls;
 
 use std::sync::LazyLock;
 
@@ -10,13 +11,14 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
 pub(crate) use self::calls::{Measured, method_label};
+pub(crate) use self::pulls::{count_pulled_bytes, time_pull};
 use crate::activity;
 use crate::config::Mode;
 
 type Labels = Vec<(&'static str, &'static str)>;
 
 /// By name, with its help.
-const COUNTERS: [(&str, &str); 10] = [
+const COUNTERS: [(&str, &str); 11] = [
     ("edits", "Parts of plans, enforced or only audited"),
     (
         "refusals",
@@ -51,6 +53,10 @@ const COUNTERS: [(&str, &str); 10] = [
         "layer_losses",
         "Containers that were stopped because their FUSE layer had died",
     ),
+    (
+        "pull_stalls",
+        "Times that a pull has not moved for a minute",
+    ),
 ];
 
 static COUNTS: LazyLock<[Family<Labels, Counter>; COUNTERS.len()]> =
@@ -67,6 +73,7 @@ pub(crate) enum Event {
     Unverified(&'static str),
     LogLineDropped,
     LayerLost,
+    PullStall,
 }
 
 pub(crate) fn count(event: Event) {
@@ -81,6 +88,7 @@ pub(crate) fn count(event: Event) {
         unverified,
         dropped_lines,
         layer_losses,
+        stalls,
     ] = &*COUNTS;
     let (family, labels) = match event {
         Event::Edit(feature, mode) => (edits, vec![("feature", feature), ("mode", mode.name())]),
@@ -95,6 +103,7 @@ pub(crate) fn count(event: Event) {
         Event::PullFailure(cause) => (pulls, vec![("cause", cause)]),
         Event::Unverified(reason) => (unverified, vec![("reason", reason)]),
         Event::LayerLost => (layer_losses, Vec::new()),
+        Event::PullStall => (stalls, Vec::new()),
         Event::LogLineDropped => (dropped_lines, Vec::new()),
     };
     family.get_or_create(&labels).inc();
@@ -110,6 +119,7 @@ pub(crate) fn count_edits<'a>(parts: impl Iterator<Item = &'a dyn Part>, mode: M
 pub(crate) fn registry() -> Registry {
     let mut registry = Registry::with_prefix("cri_shim");
     calls::register(&mut registry);
+    pulls::register(&mut registry);
     for ((name, help), family) in COUNTERS.into_iter().zip(&*COUNTS) {
         registry.register(name, help, family.clone());
     }

@@ -81,7 +81,7 @@ impl Attempts {
                 delay = LONGEST_DELAY.min(last.delay * factor);
             }
             let same_round =
-                pause <= SAME_ROUND && last.credentials.or(attempt.credentials).is_some();
+                pause <= SAME_ROUND && last.credentials.and(attempt.credentials).is_some();
             if same_round && failure.cause.is_some() && failure.cause == last.failure.cause {
                 failure = last.failure;
             }

@@ -58,6 +58,9 @@ const STAGES: &[(Stage, &[Pattern])] = &[
     (Stage::Unpack, &[
         Starts("failed to extract layer"), Has("adding layer with blob"), Starts("applylayer "),
         Has("processing tar file"), Starts("unpacking failed"), Starts("failed to register layer"),
+        Is("initializing decompression"),
+        Is("setting up to decompress blob"),
+        Is("computing layer diffid"),
     ]),
     (Stage::Policy, &[Has("source image rejected")]),
 ];
@@ -132,6 +135,33 @@ const WORDINGS: &[(Fault, &[Pattern])] = &[
         Has("layers from manifest don't match"), Starts("uncompressed digest of layer "),
         Starts("blob size mismatch"), Starts("file integrity checksum failed"),
         Starts("corrupted -- "),
+        Starts("size mismatch when copying "),
+        Starts("read exceeds expected size "),
+        Starts("invalid content size "),
+        Starts("invalid descriptor size "),
+        Is("invalid descriptor digest"),
+        Has("reports negative content size"),
+        Starts("image config has only "),
+        Starts("invalid digest supplied when reading blob"),
+        Starts("invalid digest specification "),
+        Starts("invalid digest to convert"),
+        Starts("invalid blob checksum"),
+        Is("invalid manifest checksum"),
+        Starts("toc and tar-split metadata "),
+        Starts("unhandled tar header type "),
+        Is("invalid whiteout name"),
+        Is("invalid aufs hardlink"),
+        Starts("invalid hardlink \""),
+        Starts("invalid symlink \""),
+        Starts("duplicates of file paths not supported"),
+        Is("bzip2 data invalid"),
+        // The words of zstd.
+        Is("corrupt block"),
+        Is("frame size does not match size on stream"),
+        Is("frame size exceeded"),
+        Is("reserved bit set on frame header"),
+        Starts("literal output size mismatch"),
+        Starts("compressed block size too large"),
     ]),
     (Fault::Format, &[
         Has("unsupported docker v2s2 media type"), Starts("unexpected media type "),
@@ -139,6 +169,7 @@ const WORDINGS: &[(Fault, &[Pattern])] = &[
         Starts("unsupported manifest "), Starts("unimplemented manifest "),
         Starts("unsupported layer media type"), Starts("rejecting ambiguous manifest"),
         Starts("unsupported mime type"),
+        Starts("unsupported compression format"),
         Is("no processor for media-type"), Is("mismatched image rootfs and manifest layers"),
         Starts("number of layers and diffids don't match"), Has("schema 1 image"),
         Is("schema 1 not supported"), Has("is no longer supported since containerd"),
@@ -222,9 +253,17 @@ const STAGED_WORDINGS: &[(Stage, Fault, &[Pattern])] = &[
     (Stage::Download, Fault::ServerError, &[
         Is("service unavailable"), Is("internal server error"),
     ]),
-    // The last two are the words of igzip and zstd.
+    // From the second on, these are the words of igzip, zstd, xz and the tar readers.
     (Stage::Unpack, Fault::Damaged, &[
         Has("unexpected eof"), Has("error encountered while decompress"), Is("invalid input"),
+        Is("block too small"),
+        Is("unexpected block size"),
+        Is("window size exceeded"),
+        Is("unknown dictionary"),
+        Is("corruption detected"),
+        Is("compressed data is corrupt"),
+        Is("invalid archive"),
+        Has("\" is outside of \""),
     ]),
 ];
 

@@ -95,7 +95,8 @@ fn a_round_of_credentials_gets_one_text_while_the_cause_is_the_same() {
     let mut node = Node::new();
     let first = node.fail("pod", "a", "denied: request 1");
     assert_eq!(node.fail("pod", "b", "unauthorized: request 2"), first);
-    assert_eq!(node.fail("pod", "", "denied: request 3"), first);
+    // The kubelet pulls without credentials only when it has none.
+    assert!(node.fail("pod", "", "denied: request 3").ends_with('3'));
     assert!(node.fail("other", "b", "denied: request 4").ends_with('4'));
     node.wait(10);
     assert!(node.fail("pod", "a", "denied: request 5").ends_with('5'));

@@ -149,6 +149,23 @@ impl Cluster {
         })
     }
 
+    /// The messages of a pod's Events with this reason, once there is one.
+    pub fn await_events(&self, namespace: &str, pod: &str, reason: &str) -> Result<Vec<String>> {
+        let selector = format!("--field-selector=involvedObject.name={pod},reason={reason}");
+        wait::until(reason, PATIENCE, || {
+            let messages = self.kubectl(&[
+                "get",
+                "events",
+                "--namespace",
+                namespace,
+                &selector,
+                r#"--output=jsonpath={range .items[*]}{.message}{"\n"}{end}"#,
+            ])?;
+            ensure!(!messages.is_empty(), "there is no such Event");
+            Ok(messages.lines().map(Into::into).collect())
+        })
+    }
+
     /// Returns when the kubelet has confirmed that the pod's containers are gone.
     pub fn delete_pod(&self, name: &str) -> Result<()> {
         let timeout = format!("--timeout={}s", PATIENCE.as_secs());

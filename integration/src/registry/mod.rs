@@ -3,6 +3,7 @@
 //! The repository's name chooses the fault, so one registry serves all tests of a node at once.
 //! A client that speaks TLS gets an untrusted certificate.
 
+pub mod layered;
 pub mod stand_ins;
 mod tls;
 
@@ -162,6 +163,10 @@ fn answer(stream: TcpStream, images: &Images) -> io::Result<()> {
         return reply.empty(if path.is_empty() { 200 } else { 404 }, "");
     };
 
+    if let Some(names) = repository.strip_prefix(layered::PREFIX) {
+        return layered::answer(&mut reply, &images.busybox, names, wanted)
+            .map_err(io::Error::other);
+    }
     let fault = Fault::of(repository);
     let stand_in = stand_ins::image(repository).map_err(io::Error::other)?;
     let image = match (repository, fault) {

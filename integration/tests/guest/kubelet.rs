@@ -6,6 +6,7 @@ use cri_shim_integration::wait;
 use serde_json::{Value, json};
 
 use crate::limits::{self, MIB, UNRESERVED_CPUS};
+use crate::settings;
 
 /// `[userns] pool` in the guest's `config.toml`.
 pub(crate) const POOL: std::ops::Range<u64> = 1 << 20..8 << 20;
@@ -139,6 +140,30 @@ pub(crate) fn registry_unavailable(
         "the message in back-off is {back_off:?}"
     );
     cluster.delete_pod(&name)
+}
+
+pub(crate) fn a_stalled_pull_gives_events(guest: &Guest, cluster: &Cluster) -> Result<()> {
+    let with_api =
+        |config: &str| format!("{config}\n[pods]\nkubeconfig = '/etc/kubernetes/kubeconfig'");
+    settings::SHIM.while_changed(guest, with_api, || {
+        let mut pod = Cluster::pod("stalled", Handler::Plain);
+        pod["spec"]["containers"][0]["image"] = "registry.test/layers/a2stall:1".into();
+        cluster.create(&pod)?;
+        for reason in ["PullProgress", "PullStalled"] {
+            let messages = cluster.await_events("default", "stalled", reason)?;
+            ensure!(
+                messages.len() <= 2 && messages[0].contains("1Mi of 2Mi"),
+                "{messages:?}"
+            );
+        }
+        cluster
+            .kubectl(&["delete", "pod", "--wait=false", "stalled"])
+            .map(drop)
+    })?;
+    // The shim's restart has ended the pull, which held up all others.
+    cluster
+        .kubectl(&["delete", "pod", "--ignore-not-found", "stalled"])
+        .map(drop)
 }
 
 /// Creates the pod and returns the main process of its container.

@@ -65,6 +65,7 @@ fn register(suite: &mut Suite) {
     suite.add_in_cluster(V2, kubelet::is_ready_on_the_shim);
     suite.add_in_cluster_for(V2, Plain, kubelet::pod_lifecycle);
     suite.add_in_cluster_for(V2, Plain, kubelet::registry_unavailable);
+    suite.add_in_cluster(V2, kubelet::a_stalled_pull_gives_events);
     suite.add_in_cluster_for(V2, Plain, kubelet::user_namespace);
     suite.add_in_cluster_for(V1_7, Wrapped, kubelet::user_namespace);
     suite.add_in_cluster(V1_7, swap::matches_the_kubelets_and_follows_a_resize);

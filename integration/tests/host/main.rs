@@ -17,6 +17,7 @@ mod no_harm;
 mod node;
 mod plugins;
 mod proxy;
+mod pull_progress;
 mod pulls;
 mod recovery;
 mod upgrade;
@@ -50,6 +51,7 @@ fn main() -> ExitCode {
         exclusive_cpus::register,
         insight::register,
         pulls::register,
+        pull_progress::register,
         fail_closed::register,
         no_harm::register,
         recovery::register,

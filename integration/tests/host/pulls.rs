@@ -13,6 +13,7 @@ use crate::{CRIO, Suite, V1_6, V1_7, V2, assert_mentions, assert_omits, failure}
 
 pub(crate) fn register(suite: &mut Suite) {
     suite.add(each_fault_is_named, &[V1_6, V1_7, V2, CRIO]);
+    suite.add(a_denial_says_what_was_sent, &[V1_7, V2, CRIO]);
     suite.add(a_stall_is_a_timeout, &[V1_7, V2]); // 1.6.20 waits for ever.
     suite.add(the_callers_timeout_is_not_the_pulls, &[V1_6]);
     suite.add(a_signed_url_loses_its_query, &[V1_6, V1_7]); // 2.x hides the values itself.
@@ -57,6 +58,31 @@ fn each_fault_is_named(node: &mut Node) -> Result<()> {
         let error = failure(node.shim().run(&["pull", &image]));
         assert_mentions(&error, &[&named(reason)]);
         assert_omits(&error, SIGNATURE);
+    }
+    Ok(())
+}
+
+fn a_denial_says_what_was_sent(node: &mut Node) -> Result<()> {
+    // Its claims are {"exp":1000000000}.
+    let (image, claims) = (image_with(Fault::EchoedLogin), "eyJleHAiOjEwMDAwMDAwMDB9");
+    let error = failure(node.shim().run(&["pull", &image]));
+    assert_mentions(
+        &error,
+        &[&(named("Unauthorized") + "no credentials were sent for the registry 127.0.0.1:5000")],
+    );
+
+    let rejected =
+        named("Unauthorized") + "credentials were rejected by the registry 127.0.0.1:5000";
+    let error = failure(node.shim().run(&["pull", "--creds=me:hunter2", &image]));
+    assert_mentions(&error, &[&format!("{rejected}; ")]);
+    let error = failure(node.shim().run(&[
+        "pull",
+        &format!("--creds=me:e30.{claims}.c2ln"),
+        &format!("{image}2"),
+    ]));
+    assert_mentions(&error, &[&rejected, "expired at 2001-09-09T01:46:40Z"]);
+    for secret in [claims, "hunter2"] {
+        assert_omits(&(node.shim_log() + &error), secret);
     }
     Ok(())
 }

@@ -51,17 +51,6 @@ pub(crate) fn inert(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n' && c != '\t', " ")
 }
 
-/// Bytes in the largest binary unit that they fill, such as `1.5Gi`.
-pub(crate) fn size(bytes: u64) -> String {
-    let power = bytes.checked_ilog(1024).unwrap_or(0);
-    let unit = ["", "Ki", "Mi", "Gi", "Ti", "Pi", "Ei"][power as usize];
-    let tenths = ((u128::from(bytes) * 20) >> (10 * power)).div_ceil(2);
-    match (tenths / 10, tenths % 10) {
-        (whole, 0) => format!("{whole}{unit}"),
-        (whole, tenth) => format!("{whole}.{tenth}{unit}"),
-    }
-}
-
 /// Aligned columns, one line a row whatever the cells hold.
 pub(crate) fn table<const N: usize>(
     head: [&str; N],

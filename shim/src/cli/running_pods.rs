@@ -104,7 +104,9 @@ impl<'a> Judge<'a> {
             let mut container = ContainerConfig::deserialize(&info["config"])
                 .unwrap_or_else(|_| from_spec(status, &info));
             // As the kubelet sent them.
-            container.mounts.retain(|mount| mount.container_path != TRIPWIRE);
+            container
+                .mounts
+                .retain(|mount| mount.container_path != TRIPWIRE);
             for mount in &mut container.mounts {
                 if let Some(source) = layers.source_of(mount.host_path.as_ref()) {
                     mount.host_path = source.display().to_string();

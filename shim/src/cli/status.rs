@@ -4,6 +4,7 @@
 
 mod containers;
 mod text;
+mod watch;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -24,6 +25,7 @@ use crate::daemon::state::{self, DaemonState};
 use crate::edits::Edits;
 use crate::install::live::{block_on, within};
 use crate::machine::Machine;
+use crate::node::pulls_in_progress::PullInProgress;
 use crate::node::runtime::Runtime;
 use crate::proxy::{Request, Upstream};
 use crate::state::plans::Plans;
@@ -39,9 +41,13 @@ const RUNTIME_LIMIT: Duration = Duration::from_secs(15);
 #[command(after_help = "Examples:
   sudo cri-shim status
   sudo cri-shim status -o json
+  sudo cri-shim status --watch
 
 Exits with 1 only if the state files cannot be read.")]
 pub(crate) struct Args {
+    /// Show only the pulls in progress, anew each second; on a terminal, as bars
+    #[arg(short, long)]
+    watch: bool,
     #[command(flatten)]
     config: ConfigFile,
     #[command(flatten)]
@@ -60,7 +66,14 @@ struct Status {
     pods_to_recreate: Vec<Stale>,
     pods_that_would_be_refused: Vec<Stale>,
     pools: Vec<Pool>,
-    pulls: History,
+    pulls: Pulls,
+}
+
+#[derive(Serialize)]
+struct Pulls {
+    in_progress: Vec<PullInProgress>,
+    #[serde(flatten)]
+    failed: History,
 }
 
 #[derive(Serialize)]
@@ -86,6 +99,9 @@ impl<T> From<Result<T>> for Peer<T> {
 
 pub(crate) fn run(args: &Args) -> Result<ExitCode> {
     let loaded = args.config.load_or_last_good()?;
+    if args.watch {
+        return watch::run(&args.sockets.over(&loaded.config).listen, args.output);
+    }
     let status = gather(&args.sockets.over(&loaded.config), loaded.error)?;
     args.output.print(&status, text::describe)?;
     Ok(ExitCode::SUCCESS)
@@ -121,6 +137,11 @@ fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
             },
         ),
     };
+    let in_progress = daemon
+        .answer
+        .as_mut()
+        .map(|state| std::mem::take(&mut state.pulls_in_progress))
+        .unwrap_or_default();
     Ok(Status {
         pools: match &mut daemon.answer {
             Some(state) => std::mem::take(&mut state.pools),
@@ -132,7 +153,10 @@ fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
         containers: found.containers,
         pods_to_recreate: found.to_recreate,
         pods_that_would_be_refused: found.would_be_refused,
-        pulls: pull_history::read(&config.run_dir)?,
+        pulls: Pulls {
+            in_progress,
+            failed: pull_history::read(&config.run_dir)?,
+        },
     })
 }
 

@@ -77,7 +77,7 @@ impl Facts {
     }
 
     async fn complete(&self, mut pod: Pod, container: &str) -> Result<Pod, Refusal> {
-        activity::is_about(&pod.name(), container);
+        activity::is_about(&pod.name(), pod.config.uid(), container);
         let Sandbox { id, handler, .. } = &pod.sandbox;
         pod.has_wrapper = self
             .runtime

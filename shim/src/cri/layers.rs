@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cri_shim_proto::cri::PodSandboxMetadata;
 use tonic::Status;
 use tower::Layer;
 use tower::layer::layer_fn;
@@ -11,6 +12,7 @@ use super::{Pulls, router};
 use crate::activity::{self, Call, Subject};
 use crate::config::Mode;
 use crate::metrics::{self, Event, Measured};
+use crate::node::events::{self, Reason};
 use crate::proxy::{Reply, Request, Response, Route, Shared, UnaryCall, Upstream};
 use crate::refusal::Refusal;
 use crate::threads::Threads;
@@ -79,7 +81,14 @@ pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
     let report = |refusal: Refusal| {
         if !matches!(refusal, Refusal::Status(_)) {
             metrics::count(Event::Refusal(Mode::Enforce));
-            let (Subject { pod, container }, method) = (activity::subject(), activity::method());
+            let (
+                Subject {
+                    pod,
+                    container,
+                    pod_uid,
+                },
+                method,
+            ) = (activity::subject(), activity::method());
             warn!(
                 method,
                 pod,
@@ -87,6 +96,13 @@ pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
                 reason = refusal.to_string(),
                 "refused"
             );
+            let (namespace, name) = pod.split_once('/').unwrap_or_default();
+            let pod = PodSandboxMetadata {
+                name: name.into(),
+                uid: pod_uid,
+                namespace: namespace.into(),
+            };
+            events::report(&pod, &container, Reason::Refused, &refusal.to_string());
         }
         Status::from(refusal)
     };

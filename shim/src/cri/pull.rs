@@ -2,32 +2,46 @@
 
 use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
-use std::time::Instant;
+use std::time::{Duration, Instant, SystemTime};
 
-use cri_shim_agent::pull::{Attempts, Cause, Credentials, Failure, Redactor};
-use cri_shim_proto::cri::{AuthConfig, ImageStatusRequest, PullImageRequest};
+use cri_shim_agent::pull::{Attempts, Cause, Credentials, Failure, Redactor, Sent};
+use cri_shim_proto::cri::{AuthConfig, ImageSpec, ImageStatusRequest, PullImageRequest};
+use tokio::time::timeout;
 use tonic::{Code, Status};
 use tracing::{debug, info};
 
 use crate::activity;
 use crate::config::{LiveConfig, Mode};
 use crate::metrics::{self, Event};
+use crate::node::pulls_in_progress::PullsInProgress;
+use crate::node::runtime::Runtime;
 use crate::proxy::{Reply, Request, UnaryCall};
 use crate::refusal::Refusal;
 use crate::state::pull_history::PullHistory;
 use crate::sync::lock;
 
+const SIZE_TIMEOUT: Duration = Duration::from_secs(30);
+
 pub(crate) struct Pulls {
     config: LiveConfig,
     attempts: Mutex<Attempts>,
     history: PullHistory,
+    runtime: Arc<Runtime>,
+    pub(crate) in_progress: Arc<PullsInProgress>,
 }
 
 impl Pulls {
-    pub(crate) fn new(config: &LiveConfig) -> Self {
+    pub(crate) fn new(config: &LiveConfig, runtime: &Arc<Runtime>) -> Self {
+        let pulling = config
+            .get()
+            .image_endpoint
+            .is_none()
+            .then(|| Arc::clone(runtime));
         Self {
             config: config.clone(),
             attempts: Mutex::default(),
+            runtime: Arc::clone(runtime),
+            in_progress: Arc::new(PullsInProgress::new(pulling)),
             history: PullHistory::open(&config.get().run_dir),
         }
     }
@@ -53,12 +67,13 @@ impl Pulls {
     pub(crate) async fn pull(self: Arc<Self>, call: UnaryCall) -> Result<Reply, Refusal> {
         // A malformed request is the runtime's to refuse.
         let request: PullImageRequest = call.decode().unwrap_or_default();
-        let image = request.image.unwrap_or_default().image;
+        let spec = request.image.unwrap_or_default();
+        let image = spec.image.clone();
         let auth = request.auth.unwrap_or_default();
         let credentials = credentials(&auth);
         let pod = request.sandbox_config.and_then(|config| config.metadata);
         let pod = pod.unwrap_or_default();
-        activity::is_about(&format!("{}/{}", pod.namespace, pod.name), "");
+        activity::is_about(&format!("{}/{}", pod.namespace, pod.name), &pod.uid, "");
         let pod_key = format!("{}/{}/{}", pod.namespace, pod.name, pod.uid);
 
         let attempt = lock(&self.attempts).begin(&pod_key, &image, &credentials, Instant::now());
@@ -73,16 +88,27 @@ impl Pulls {
 
         // A caller that cancels ends this future here, so nothing below counts that against a pull.
         let deadline = call.deadline();
-        let mut reply = call.forward().await?;
         let redactor = Redactor::new(&credentials);
+        let name = Failure::image_name(&image, &redactor);
+        let mut listed = self.in_progress.begin(name.clone(), pod);
+        let reply = call.forward().await;
+        listed.result = if reply.as_ref().is_ok_and(|reply| reply.code() == Code::Ok) {
+            "succeeded"
+        } else {
+            "failed"
+        };
+        drop(listed);
+        let mut reply = reply?;
         if reply.code() == Code::Ok {
             lock(&self.attempts).succeeded(attempt);
-            self.history.pulled(&Failure::image_name(&image, &redactor));
+            self.history.pulled(&name);
+            self.count_bytes(spec);
             return Ok(reply);
         }
 
         let now = Instant::now();
-        let failure = Failure::explain(&image, &reply.error_bytes(), &redactor);
+        let sent = Sent::of(&credentials, SystemTime::now());
+        let failure = Failure::explain_pull(&image, &reply.error_bytes(), &redactor, Some(sent));
         let caller_gave_up = deadline.is_some_and(|deadline| now >= deadline);
         let runtime_is_down = failure.cause.is_none() && reply.code() == Code::Unavailable;
         let failure = (!caller_gave_up && !runtime_is_down).then(|| {
@@ -109,6 +135,18 @@ impl Pulls {
             self.amend(&mut reply, failure, &redactor)?;
         }
         Ok(reply)
+    }
+
+    /// In the background, and only for a scraper.
+    fn count_bytes(&self, image: ImageSpec) {
+        let (runtime, config) = (Arc::clone(&self.runtime), self.config.get());
+        if config.metrics_address.is_some() {
+            tokio::spawn(async move {
+                if let Ok(Ok(Some(size))) = timeout(SIZE_TIMEOUT, runtime.image_size(image)).await {
+                    metrics::count_pulled_bytes(size);
+                }
+            });
+        }
     }
 
     fn record(&self, failure: &Failure) {

@@ -48,7 +48,7 @@ impl StartContainer {
         let lock = self.plans.lock(&planned.id).await;
         let mut plan = self.plans.read(&planned)?;
         drop(lock);
-        activity::is_about(&plan.pod, &plan.container);
+        activity::is_about(&plan.pod, &plan.pod_uid, &plan.container);
         if plan.user_namespace.is_some() {
             // The last shim may have died between the create and this same check.
             let profile = self.facts.profile().await?;

@@ -99,7 +99,7 @@ impl UpdateContainerResources {
         let facts = self.manifest(&planned, resources).await?;
         let _lock = self.plans.lock(&planned.id).await;
         let before = self.plans.read(&planned)?;
-        activity::is_about(&before.pod, &before.container);
+        activity::is_about(&before.pod, &before.pod_uid, &before.container);
         let mut after = before.clone();
         let update = Update {
             resources,

@@ -20,6 +20,22 @@ pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, st
             number(state.calls_in_flight.len()),
         ),
         (
+            "pulls_in_progress",
+            "Pulls that have not ended",
+            number(state.pulls_in_progress.len()),
+        ),
+        (
+            "pulls_stalled",
+            "Those of them that have not moved for a minute",
+            number(
+                state
+                    .pulls_in_progress
+                    .iter()
+                    .filter(|pull| pull.stalled)
+                    .count(),
+            ),
+        ),
+        (
             "config_is_stale",
             "1 while the file is bad and an earlier one is in force",
             state.config_error.is_some().into(),

@@ -17,6 +17,7 @@ use crate::enforce::{
 };
 use crate::machine::Machine;
 use crate::node::capabilities::HandlerCapabilities;
+use crate::node::events;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::Runtime;
 use crate::node::sandboxes::Sandboxes;
@@ -50,9 +51,10 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
     let edits = Arc::new(Edits::new(&at_start, &runtime, &machine, &plans));
     let (cpus, pulls, background) = (
         &edits.cpus,
-        Arc::new(Pulls::new(config)),
+        Arc::new(Pulls::new(config, &runtime)),
         Background::default(),
     );
+    events::start(&at_start.pods);
     edits.hosting.start();
     capabilities.refresh();
 
@@ -80,7 +82,7 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
     let reconciler = wire!(Reconciler {
         config, runtime, pods, plans, edits, limits, verifier, neighbours, layer_keeper, background; has_listed
     });
-    let state = wire!(StateReader { config, pods, edits; reading });
+    let state = wire!(StateReader { config, pods, edits, pulls; reading });
     let facts = wire!(Facts {
         config,
         runtime,

@@ -12,9 +12,11 @@ use tonic::body::Body;
 
 use crate::activity::{self, InFlight};
 use crate::config::{IsolationPolicy, LiveConfig};
+use crate::cri::Pulls;
 use crate::cri::layers::service;
 use crate::edits::Edits;
 use crate::node::pod_watch::PodWatch;
+use crate::node::pulls_in_progress::PullInProgress;
 use crate::proxy::{Response, Route};
 use crate::state::pool::Pool;
 use crate::threads::DISK;
@@ -41,6 +43,8 @@ pub(crate) struct DaemonState {
     pub(crate) pod_watch_is_failing: bool,
     pub(crate) calls_in_flight: Vec<InFlight>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) pulls_in_progress: Vec<PullInProgress>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) pools: Vec<Pool>,
 }
 
@@ -48,6 +52,7 @@ pub(super) struct StateReader {
     pub(super) config: LiveConfig,
     pub(super) pods: Arc<PodWatch>,
     pub(super) edits: Arc<Edits>,
+    pub(super) pulls: Arc<Pulls>,
     /// Held while the state files are read, so that a disk which hangs takes one thread.
     pub(super) reading: Arc<Mutex<()>>,
 }
@@ -65,6 +70,7 @@ impl StateReader {
             awaiting_restart,
             pod_watch_is_failing: self.pods.is_failing(),
             calls_in_flight: activity::in_flight(),
+            pulls_in_progress: self.pulls.in_progress.list(),
             pools: pools.unwrap_or_default(),
         }
     }

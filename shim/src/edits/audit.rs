@@ -9,6 +9,7 @@ use tracing::{info, warn};
 use super::{Pod, SandboxPlan};
 use crate::config::Mode;
 use crate::metrics::{self, Event};
+use crate::node::events::Reason;
 use crate::refusal::Refusal;
 
 pub(super) fn as_enforced(pod: &Pod) -> Pod {
@@ -19,7 +20,12 @@ pub(super) fn as_enforced(pod: &Pod) -> Pod {
     }
 }
 
-pub(super) fn report_refusal(pod: &Pod, refusal: &Refusal) {
+pub(super) fn report_refusal(pod: &Pod, container: &str, refusal: &Refusal) {
+    pod.report(
+        container,
+        Reason::WouldBeRefused,
+        &format!("audit: in enforce mode, cri-shim would refuse {refusal}"),
+    );
     metrics::count(Event::Refusal(Mode::Audit));
     warn!(
         pod = pod.name(),
@@ -39,14 +45,14 @@ pub(super) fn report_sandbox(
             info!(pod = pod.name(), %range, "audit: would assign host ids");
         }
         Ok(_) => {}
-        Err(refusal) => report_refusal(pod, &refusal),
+        Err(refusal) => report_refusal(pod, "", &refusal),
     }
 }
 
 pub(super) fn report_container(pod: &Pod, audited: Result<Plan, Refusal>, enforced: &mut Plan) {
     let audited = match audited {
         Ok(audited) => audited,
-        Err(refusal) => return report_refusal(pod, &refusal),
+        Err(refusal) => return report_refusal(pod, &enforced.container, &refusal),
     };
     enforced.unenforced.clone_from(&audited.unenforced);
     let in_force = Vec::from_iter(enforced.parts().map(ToString::to_string));

@@ -86,7 +86,7 @@ impl Hosting {
                 "audit: would allocate"
             );
             if let Err(refusal) = self.check(pod, container).await {
-                audit::report_refusal(pod, &about(refusal));
+                audit::report_refusal(pod, container.name(), &about(refusal));
             }
         }
         Ok(None)

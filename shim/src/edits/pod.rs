@@ -9,6 +9,7 @@ use cri_shim_oci::{OciRuntime, RuntimeId};
 use cri_shim_proto::cri::{ContainerConfig, LinuxContainerResources, PodSandboxConfig};
 
 use crate::config::{Config, Mode};
+use crate::node::events::{self, Reason};
 use crate::node::runtime::{HandlerKind, Labels, Profile};
 use crate::node::sandboxes::Sandbox;
 use crate::refusal::Refusal;
@@ -68,6 +69,13 @@ impl Pod {
     pub(crate) fn name(&self) -> String {
         let metadata = self.config.metadata.clone().unwrap_or_default();
         format!("{}/{}", metadata.namespace, metadata.name)
+    }
+
+    /// Gives it an Event.
+    pub(super) fn report(&self, container: &str, reason: Reason, message: &str) {
+        if let Some(metadata) = &self.config.metadata {
+            events::report(metadata, container, reason, message);
+        }
     }
 
     /// The mode of an edit, given what its own section sets.

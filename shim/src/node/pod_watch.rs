@@ -1,9 +1,8 @@
 //! Follows this node's pods on the API server, and keeps their [`PodFacts`] alone.
 
-mod failure;
+pub(super) mod failure;
 
 use std::collections::HashMap;
-use std::error::Error;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
@@ -13,14 +12,13 @@ use std::time::{Duration, Instant};
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::Pod;
 use futures_util::StreamExt;
-use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::core::params::WatchParams;
 use kube::core::{Request, WatchEvent};
-use kube::{Client, Config};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
+use super::api_server::{self, Failure};
 use crate::threads::SERVICES;
 use crate::{activity, config};
 
@@ -126,15 +124,12 @@ async fn follow(kubeconfig: &Path, node: &str, state: &watch::Sender<State>) {
     }
 }
 
-/// Reads the kubeconfig each time, since the kubelet rotates the certificate that it names.
 async fn watch_once(
     kubeconfig: &Path,
     node: &str,
     version: &mut String,
     state: &watch::Sender<State>,
-) -> Result<(), Box<dyn Error + Send + Sync>> {
-    let file = Kubeconfig::read_from(kubeconfig)?;
-    let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
+) -> Result<(), Failure> {
     let is_fresh = version == FROM_SCRATCH;
     let mut params = WatchParams::default()
         .fields(&format!("spec.nodeName={node}"))
@@ -143,7 +138,7 @@ async fn watch_once(
     // on an older etcd.
     params.bookmarks = !is_fresh;
     let request = Request::new("/api/v1/pods").watch(&params, version)?;
-    let client = Client::try_from(config)?;
+    let client = api_server::client(kubeconfig).await?;
     let mut events = pin!(client.request_events::<Pod>(request).await?);
 
     state.send_modify(|state| {

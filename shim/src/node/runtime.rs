@@ -1,5 +1,6 @@
 //! The questions that the shim asks the runtime on its own behalf.
 
+mod downloads;
 mod handler;
 mod listing;
 mod oci_features;
@@ -19,6 +20,7 @@ use serde_json::Value;
 use tonic::{Code, Status};
 use tracing::info;
 
+pub(crate) use self::downloads::Downloads;
 pub(crate) use self::handler::{HandlerKind, kind_of};
 pub(crate) use self::profile::{Family, Profile, release};
 pub(crate) use self::sandbox::CRI_O_HANDLER;
@@ -212,18 +214,35 @@ impl Runtime {
         }))
     }
 
+    async fn image_status(
+        &self,
+        image: Option<cri::ImageSpec>,
+        verbose: bool,
+    ) -> Result<cri::ImageStatusResponse, Status> {
+        let origin = Uri::from_static("http://localhost");
+        let mut client = ImageServiceClient::with_origin(self.upstream()?.clone(), origin);
+        Ok(if_known(
+            client
+                .image_status(cri::ImageStatusRequest { image, verbose })
+                .await,
+        )?
+        .unwrap_or_default())
+    }
+
+    pub(crate) async fn image_size(&self, image: cri::ImageSpec) -> Result<Option<u64>, Status> {
+        Ok(self
+            .image_status(Some(image), false)
+            .await?
+            .image
+            .map(|image| image.size))
+    }
+
     /// The paths that an image declares with `VOLUME`.
     pub(crate) async fn image_volumes(
         &self,
         image: Option<cri::ImageSpec>,
     ) -> Result<Vec<String>, Status> {
-        let origin = Uri::from_static("http://localhost");
-        let mut client = ImageServiceClient::with_origin(self.upstream()?.clone(), origin);
-        let request = cri::ImageStatusRequest {
-            image,
-            verbose: true,
-        };
-        let reply = if_known(client.image_status(request).await)?.unwrap_or_default();
+        let reply = self.image_status(image, true).await?;
         let info = info_document(&reply.info, "info");
         let volumes = info["imageSpec"]["config"]["Volumes"].as_object();
         Ok(volumes

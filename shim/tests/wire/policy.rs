@@ -88,7 +88,7 @@ async fn an_images_volume_is_refused_where_it_would_belong_to_nobody() {
         answer_version(&rig, "containerd", release);
         let info = json!({"imageSpec": {"config": {"Volumes": {"/var/lib/db": {}}}}});
         let info = [("info".into(), info.to_string())].into();
-        rig.answer("ImageStatus", &ImageStatusResponse { info });
+        rig.answer("ImageStatus", &ImageStatusResponse { info, image: None });
         rig.kill_and_restart_shim().await;
         let id = RunPodSandboxResponse {
             pod_sandbox_id: "pod1".into(),

@@ -264,7 +264,8 @@ async fn status_outlives_the_daemon_and_drops_an_image_once_it_is_pulled() {
     );
 
     rig.relay(PULL, &request("pod", ""), b"").await;
-    let expected = json!({"failures_by_cause": {"Unauthorized": 2}, "images": []});
+    let expected =
+        json!({"in_progress": [], "failures_by_cause": {"Unauthorized": 2}, "images": []});
     pulls_once(&rig, |pulls| *pulls == expected).await;
 }
 

@@ -132,7 +132,14 @@ impl Route {
     /// Runs a script in the directory, as the root of a pod that would use this route.
     fn run(&self, guest: &Guest, script: &str) -> Result<String> {
         let maps = ["users", "groups"].map(|kind| format!("--map-{kind}=0:{FIRST_HOST_ID}:65536"));
-        let namespace = ["unshare", &maps[0], &maps[1], "--setuid=0", "--setgid=0"];
+        let namespace = [
+            "unshare",
+            "--mount",
+            &maps[0],
+            &maps[1],
+            "--setuid=0",
+            "--setgid=0",
+        ];
         let shell = ["sh", "-c", &format!("cd {} && {script}", self.dir)];
         guest.run(&[if self.is_shifted { &namespace[..] } else { &[] }, &shell].concat())
     }

@@ -12,6 +12,7 @@ use anyhow::{Result, ensure};
 use cri_shim_integration::{layer, wait, workspace};
 use fastrand::Rng;
 use libtest_mimic::Trial;
+use nix::libc::{EACCES, EISDIR, ENOTDIR, EPERM};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{Access, AtFlags, CWD, FlockOperation, Gid, Mode, OFlags, Uid, XattrFlags};
@@ -168,6 +169,14 @@ impl Side {
         let (names, slot) = ([self.name(), self.name()], self.random.usize(..2));
         let (what, result) = self.operate(&names, user, slot);
         set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+        // Where a removal is both forbidden and of the wrong type, POSIX allows either error.
+        let removes = ["rmdir", "unlink", "rename"]
+            .iter()
+            .any(|verb| what.starts_with(verb));
+        let result = result.map_err(|error| match error.raw_os_error() {
+            Some(EPERM | ENOTDIR | EISDIR) if removes => io::Error::from_raw_os_error(EACCES),
+            _ => error,
+        });
         Ok(format!(
             "user {user}: {what} {names:?} slot {slot} => {:?}",
             result.map_err(|error| error.raw_os_error())

@@ -1,9 +1,10 @@
 //! An explanation for people.
 
 use cri_shim_agent::swap::{Swap, SwapControl, SwapSource};
+use cri_shim_agent::text::size;
 
 use super::{Explained, Explanation, NodeFacts};
-use crate::cli::output::{inert, size};
+use crate::cli::output::inert;
 
 pub(super) fn describe(explanation: &Explanation) -> String {
     let node = &explanation.node;

@@ -1,11 +1,13 @@
 //! The status for people.
 
 use cri_shim_agent::pull::History;
+use cri_shim_agent::text::size;
 
 use super::Status;
 use super::containers::Container;
 use crate::cli::output::{inert, table};
 use crate::cli::running_pods::Stale;
+use crate::node::pulls_in_progress::PullInProgress;
 use crate::state::pool::Pool;
 
 pub(super) fn describe(status: &Status) -> String {
@@ -23,7 +25,8 @@ pub(super) fn describe(status: &Status) -> String {
             .map(|pool| describe_pool(pool, &status.containers))
             .collect(),
         calls(status),
-        pulls(&status.pulls),
+        pulls_in_progress(&status.pulls.in_progress),
+        pulls(&status.pulls.failed),
     ];
     let filled = sections
         .iter()
@@ -179,6 +182,36 @@ fn calls(status: &Status) -> String {
     table(
         ["CALL IN FLIGHT", "POD", "CONTAINER", "SECONDS", "WAITS FOR"],
         rows,
+    )
+}
+
+pub(super) fn pulls_in_progress(pulls: &[PullInProgress]) -> String {
+    if pulls.is_empty() {
+        return "Pulls in progress: none".into();
+    }
+    let bytes = |bytes: Option<u64>| bytes.map_or("-".into(), size);
+    let row = |pull: &PullInProgress| {
+        [
+            pull.image.clone(),
+            pull.pod.clone(),
+            pull.seconds.to_string(),
+            pull.state().into(),
+            bytes(pull.bytes_done),
+            bytes(pull.bytes_total),
+            bytes(pull.bytes_per_second),
+        ]
+    };
+    table(
+        [
+            "PULL IN PROGRESS",
+            "POD",
+            "SECONDS",
+            "STATE",
+            "DONE",
+            "TOTAL",
+            "PER SECOND",
+        ],
+        pulls.iter().map(row),
     )
 }
 

@@ -9,7 +9,7 @@ use std::iter::successors;
 use kube::client::AuthError;
 use kube::config::{KubeconfigError, LoadDataError};
 
-pub(super) fn describe(error: &(dyn Error + 'static)) -> String {
+pub(in crate::node) fn describe(error: &(dyn Error + 'static)) -> String {
     let chain = || successors(Some(error), |&error| error.source());
     chain()
         .find_map(without_secrets)
