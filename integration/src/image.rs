@@ -1,4 +1,5 @@
-//! One-layer OCI images made from a static busybox, so that no test needs a public registry.
+//! One-layer OCI images: the shim's own, and those of a static busybox, so that no test needs a
+//! public registry.
 
 use std::fs::{self, File};
 use std::io::Write;
@@ -71,13 +72,21 @@ impl Image {
 
     /// busybox with `name` in `/etc/image`, so that it shares no blob with another variant.
     pub fn variant(name: &str) -> Result<Self> {
-        let layer = Blob::new("application/vnd.oci.image.layer.v1.tar", layer(name)?);
+        Self::of(
+            layer(name)?,
+            &json!({"Env": ["PATH=/bin"], "Cmd": ["/bin/sh", "-c", IDLE]}),
+        )
+    }
+
+    /// One with this tar archive as its layer, and these settings.
+    pub(crate) fn of(layer: Vec<u8>, settings: &Value) -> Result<Self> {
+        let layer = Blob::new("application/vnd.oci.image.layer.v1.tar", layer);
         let config = Blob::json(
             "application/vnd.oci.image.config.v1+json",
             &json!({
                 "architecture": architecture(),
                 "os": "linux",
-                "config": {"Env": ["PATH=/bin"], "Cmd": ["/bin/sh", "-c", IDLE]},
+                "config": settings,
                 "rootfs": {"type": "layers", "diff_ids": [layer.digest]},
             }),
         );
@@ -154,7 +163,7 @@ impl Image {
     /// Writes an archive that `ctr images import` stores as `reference` (`host/name:tag`).
     pub fn write_archive(&self, reference: &str, path: &Path) -> Result<()> {
         let mut entry = self.manifest.descriptor();
-        entry["annotations"] = json!({"io.containerd.image.name": reference});
+        entry["annotations"] = json!({"io.containerd.image.name": reference, "org.opencontainers.image.ref.name": reference.rsplit(':').next()});
         let index = json!({"schemaVersion": 2, "manifests": [entry]}).to_string();
         let mut tar = Builder::new(File::create(path)?);
         let layout = br#"{"imageLayoutVersion":"1.0.0"}"#;

@@ -1,4 +1,4 @@
-//! Packs a pair of binaries into a .deb and a tarball, with units, manuals and checksums.
+//! Packs a pair of binaries into a .deb, an rpm, a tarball and an image, with units, manuals and checksums.
 //!
 //! The same binaries and `SOURCE_DATE_EPOCH` give the same bytes.
 
@@ -7,14 +7,17 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use rpm::{BuildConfig, CompressionType, FileOptions, PackageBuilder};
+use serde_json::json;
 
+use crate::image::{Image, add_file};
 use crate::process::Run;
 use crate::workspace;
 
 const PROGRAMS: [&str; 2] = ["cri-shim", "cri-shim-oci"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
-/// The files of both packages, laid out under a prefix such as `/usr`.
+/// The files of every package, laid out under a prefix such as `/usr`.
 pub struct Contents {
     stage: tempfile::TempDir,
     is_static: bool,
@@ -97,6 +100,65 @@ impl Contents {
         Ok(file)
     }
 
+    pub fn rpm(&self, out: &Path) -> Result<PathBuf> {
+        let (root, packaging) = (
+            self.stage.path().join("rpm"),
+            workspace::root().join("packaging"),
+        );
+        copy(&self.prefix().join("."), &root)?;
+        write_units(&root, "/usr")?;
+        move_zsh_completions(&root)?;
+        even_out_modes(&root)?;
+        let (architecture, script) = (std::env::consts::ARCH, |name: &str| {
+            fs::read_to_string(packaging.join("rpm").join(name))
+        });
+        let mut builder = PackageBuilder::new(
+            "cri-shim",
+            VERSION,
+            "Apache-2.0",
+            architecture,
+            "Proxy between the kubelet and containerd or CRI-O",
+        );
+        builder
+            .using_config(
+                BuildConfig::v4()
+                    .compression(CompressionType::Gzip)
+                    .source_date(epoch().parse::<u32>()?),
+            )
+            .post_install_script(script("post")?)
+            .pre_uninstall_script(script("preun")?)
+            .post_uninstall_script(script("postun")?)
+            .with_file(
+                packaging.join("config.toml"),
+                FileOptions::new("/etc/cri-shim/config.toml")
+                    .permissions(0o644)
+                    .config()
+                    .noreplace(),
+            )?;
+        // Files only, since it must not own directories such as /usr/bin.
+        let files = Command::new("find")
+            .args([".", "-type", "f", "-printf", "%P\\n"])
+            .current_dir(&root)
+            .read()?;
+        for file in files.lines() {
+            builder.with_file(root.join(file), FileOptions::new(format!("/usr/{file}")))?;
+        }
+        let file = out.join(format!("cri-shim-{VERSION}-1.{architecture}.rpm"));
+        builder.build()?.write_file(&file)?;
+        Ok(file)
+    }
+
+    /// The Helm chart's image, as an OCI archive.
+    pub fn image_archive(&self, out: &Path) -> Result<PathBuf> {
+        let file = out.join(format!(
+            "cri-shim-{VERSION}-{}.oci.tar",
+            std::env::consts::ARCH
+        ));
+        image(&self.prefix().join("bin"))?
+            .write_archive(&format!("docker.io/library/cri-shim:{VERSION}"), &file)?;
+        Ok(file)
+    }
+
     /// To be unpacked into `/usr/local`.
     pub fn tarball(&self, out: &Path) -> Result<PathBuf> {
         let name = format!("cri-shim-{VERSION}-linux-{}", std::env::consts::ARCH);
@@ -106,9 +168,7 @@ impl Contents {
         );
         copy(&self.prefix().join("."), &root)?;
         write_units(&root, "/usr/local")?;
-        // Where zsh looks under /usr/local.
-        let zsh = root.join("share/zsh");
-        fs::rename(zsh.join("vendor-completions"), zsh.join("site-functions"))?;
+        move_zsh_completions(&root)?;
         even_out_modes(&root)?;
         Command::new("tar")
             .args(["--sort=name", "--owner=0", "--group=0", "--numeric-owner"])
@@ -118,6 +178,43 @@ impl Contents {
             .read()?;
         Ok(file)
     }
+}
+
+/// The two programs and nothing else. Those of a debug build also get their libraries.
+pub fn image(bin_dir: &Path) -> Result<Image> {
+    let mut tar = tar::Builder::new(Vec::new());
+    for program in PROGRAMS {
+        add_file(
+            &mut tar,
+            &format!("usr/bin/{program}"),
+            0o755,
+            &fs::read(bin_dir.join(program))?,
+        )?;
+    }
+    let libraries = Command::new("ldd")
+        .arg(bin_dir.join(PROGRAMS[0]))
+        .read()
+        .unwrap_or_default();
+    for library in libraries
+        .split_whitespace()
+        .filter(|word| word.starts_with('/'))
+    {
+        add_file(&mut tar, &library[1..], 0o755, &fs::read(library)?)?;
+    }
+    // The manager runs the node's own systemctl, by this PATH.
+    Image::of(
+        tar.into_inner()?,
+        &json!({"Entrypoint": ["/usr/bin/cri-shim"], "Env": ["PATH=/usr/sbin:/usr/bin:/sbin:/bin"]}),
+    )
+}
+
+/// To where zsh looks, outside Debian's own packages.
+fn move_zsh_completions(prefix: &Path) -> Result<()> {
+    let zsh = prefix.join("share/zsh");
+    Ok(fs::rename(
+        zsh.join("vendor-completions"),
+        zsh.join("site-functions"),
+    )?)
 }
 
 /// Writes `SHA256SUMS` beside `files`, which are in `out`.

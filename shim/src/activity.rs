@@ -3,6 +3,7 @@
 use std::borrow::Cow;
 use std::future::poll_fn;
 use std::pin::pin;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -17,6 +18,8 @@ static CALLS: Mutex<Calls> = Mutex::new(Calls {
     in_flight: Slab::new(),
     last_began: None,
 });
+
+static KUBELET_CONNECTIONS: AtomicUsize = AtomicUsize::new(0);
 
 tokio::task_local! {
     /// The call that this task works on.
@@ -168,6 +171,34 @@ pub(crate) fn in_flight() -> Vec<InFlight> {
     let mut calls: Vec<_> = lock(&CALLS).in_flight.iter().map(describe).collect();
     calls.sort_by(|a, b| b.seconds.total_cmp(&a.seconds));
     calls
+}
+
+/// Counted for as long as it lives. Health checks and crictl call the shim too, so calls alone do
+/// not show that the kubelet does.
+pub(crate) struct KubeletConnection(());
+
+impl KubeletConnection {
+    /// `None` if the process is no kubelet, and holds none.
+    pub(crate) fn of(pid: i32) -> Option<Self> {
+        let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
+        ["kubelet", "kubelite", "k3s"]
+            .iter()
+            .any(|start| name.starts_with(start))
+            .then(|| {
+                KUBELET_CONNECTIONS.fetch_add(1, Ordering::Relaxed);
+                Self(())
+            })
+    }
+}
+
+impl Drop for KubeletConnection {
+    fn drop(&mut self) {
+        KUBELET_CONNECTIONS.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+pub(crate) fn kubelet_connections() -> usize {
+    KUBELET_CONNECTIONS.load(Ordering::Relaxed)
 }
 
 pub(crate) fn last_call() -> Option<Instant> {

@@ -16,9 +16,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::daemon;
 use crate::node::mount_probe;
 use crate::state::layers;
+use crate::{daemon, fleet};
 
 /// A proxy between the kubelet and containerd or CRI-O.
 ///
@@ -53,6 +53,8 @@ enum Command {
     Install(install::InstallArgs),
     /// Take the shim off this node
     Uninstall(install::UninstallArgs),
+    #[command(name = fleet::COMMAND, hide = true, subcommand)]
+    ManageNode(fleet::Args),
     /// Show who provides each feature on this node, and what is wrong with it
     Doctor(doctor::Args),
     #[command(hide = true)]
@@ -71,6 +73,7 @@ pub fn run() -> ExitCode {
         Command::Cdi(args) => cdi::run(args),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall(&args),
+        Command::ManageNode(args) => fleet::run(args),
         Command::Doctor(args) => doctor::run(&args),
         Command::WriteManuals(args) => manuals::run(&args, Cli::command()),
     };

@@ -19,7 +19,7 @@ use cri_shim_proto::cri::ContainerConfig;
 pub(crate) use self::cpu::is_kubelets;
 pub(crate) use self::edit::{Edit, SandboxPlan};
 pub(crate) use self::hosting::Hosting;
-pub(crate) use self::pod::{Pod, Update};
+pub(crate) use self::pod::{IMAGINED_REMOTE, Pod, Update};
 pub(crate) use self::userns::isolation_reason;
 use crate::config::{Config, Mode};
 use crate::machine::Machine;

@@ -5,11 +5,13 @@
 
 pub(crate) mod clients;
 pub(crate) mod dependents;
+pub(crate) mod guard;
 mod handlers;
+pub(crate) mod kinds;
 pub(crate) mod links;
 pub(crate) mod live;
-pub(crate) mod owner;
 pub(crate) mod planner;
+pub(crate) mod reapply;
 pub(crate) mod record;
 pub(crate) mod steps;
 mod text;
@@ -22,7 +24,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, bail};
 
 use self::clients::{Kubelet, Service};
+use self::kinds::rancher::Rancher;
 use self::tree::Tree;
+use self::unit::Unit;
 use crate::config::{self, Config};
 use crate::node::runtime::Family;
 use crate::proxy::USUAL_SOCKETS;
@@ -74,6 +78,13 @@ pub(crate) fn runtime_socket(
             return Ok(endpoint.path().into());
         }
     }
+    if let Some(rancher) = Rancher::find(tree)? {
+        return Ok(rancher
+            .own_endpoint(tree)?
+            .parse::<config::Endpoint>()?
+            .path()
+            .into());
+    }
     let mut found = Vec::from_iter(USUAL_SOCKETS.into_iter().filter(|path| tree.exists(path)));
     if found.is_empty() {
         // In a root where nothing runs, only its files show a runtime.
@@ -100,7 +111,19 @@ fn family_by_name(socket: &Path) -> Family {
     }
 }
 
-pub(crate) fn runtime_unit(family: Family) -> &'static str {
+/// What the runtime looks for its programs in.
+pub(crate) fn runtime_environment(tree: &Tree, family: Family) -> Result<Unit> {
+    match Rancher::find(tree)?.filter(|rancher| {
+        rancher
+            .containerd_file(tree)
+            .is_ok_and(|file| file.is_some())
+    }) {
+        Some(rancher) => Ok(Unit::default().with_path_before(&rancher.bin_dir())),
+        None => Unit::read(tree, runtime_unit(family)),
+    }
+}
+
+fn runtime_unit(family: Family) -> &'static str {
     match family {
         Family::CriO => "crio.service",
         _ => "containerd.service",

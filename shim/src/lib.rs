@@ -4,6 +4,8 @@
 
 mod cli;
 
+mod fleet;
+
 mod install;
 
 mod daemon;

@@ -9,6 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::{Value, json};
 
 use super::PATIENCE;
+use crate::wait;
 
 /// A command that has been started in the guest.
 #[must_use]
@@ -32,6 +33,26 @@ impl Agent {
         };
         agent.call("guest-ping", json!({}))?;
         Ok(agent)
+    }
+
+    /// Reboots the guest, and waits until its agent answers again. A call may be lost meanwhile.
+    pub(super) fn reboot(&mut self) -> Result<()> {
+        let boot_id = |agent: &mut Self| {
+            agent
+                .start(&["cat", "/proc/sys/kernel/random/boot_id"], "")
+                .and_then(|job| agent.finish(job))
+        };
+        let before = boot_id(self)?;
+        let _ending = self.start(&["sh", "-c", "sleep 1; sync; systemctl reboot --force"], "")?;
+        self.port
+            .get_ref()
+            .set_read_timeout(Some(Duration::from_secs(10)))?;
+        let booted = wait::until("the reboot", PATIENCE, || {
+            ensure!(boot_id(self)? != before, "it has not begun");
+            Ok(())
+        });
+        self.port.get_ref().set_read_timeout(Some(PATIENCE))?;
+        booted
     }
 
     pub(super) fn start(&mut self, argv: &[&str], stdin: &str) -> Result<Job> {

@@ -1,6 +1,6 @@
 //! A one-node cluster: etcd and the API server beside QEMU, the kubelet in the guest.
 //!
-//! There is no scheduler and no controller, so a pod names its node.
+//! Unless a check starts them, there is no scheduler and no controller, so a pod names its node.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -104,6 +104,45 @@ impl Cluster {
             .read()
     }
 
+    /// Runs helm on the release `cri-shim`, in the namespace of that name.
+    pub fn helm(&self, args: &[&str]) -> Result<String> {
+        let mut helm = Command::new(kubernetes::helm()?);
+        helm.args(["--kubeconfig=kubeconfig", "--namespace=cri-shim"])
+            .args(args);
+        helm.env("HOME", &self.dir).current_dir(&self.dir).read()
+    }
+
+    /// What a DaemonSet needs. They run until the result is dropped.
+    pub fn start_controllers(&self) -> Result<impl Sized + use<>> {
+        let [manager, scheduler] = kubernetes::controllers()?;
+        let start = |program: PathBuf, args: &[&str]| {
+            let log = self
+                .dir
+                .join(program.file_name().unwrap_or_default())
+                .with_extension("log");
+            let common = [
+                "--kubeconfig=kubeconfig",
+                "--leader-elect=false",
+                "--secure-port=0",
+            ];
+            Daemon::spawn_quiet(
+                tethered(program)
+                    .args(common)
+                    .args(args)
+                    .current_dir(&self.dir),
+                log,
+            )
+        };
+        let controllers = "--controllers=daemonset-controller,garbage-collector-controller,root-ca-certificate-publisher-controller";
+        Ok([
+            start(
+                manager,
+                &[controllers, &format!("--root-ca-file={AUTHORITY}")],
+            )?,
+            start(scheduler, &[])?,
+        ])
+    }
+
     pub fn create(&self, object: &Value) -> Result<()> {
         fs::write(self.dir.join("object.json"), object.to_string())?;
         // Validation would download the whole API schema each time.
@@ -200,6 +239,8 @@ fn start_api_server(dir: &Path) -> Result<Daemon> {
         &format!("--advertise-address={OUTSIDE_ADDRESS}"),
         "--cert-dir=certificates",
         "--token-auth-file=tokens",
+        "--authorization-mode=RBAC",
+        "--allow-privileged",
         "--service-account-issuer=https://cluster.test",
         "--service-account-key-file=accounts.key",
         "--service-account-signing-key-file=accounts.key",

@@ -26,7 +26,7 @@ const TOPOLOGY: &str = "4,sockets=1,cores=2,threads=2";
 const MEMORY: &str = "3G";
 const SWAP_BYTES: u64 = 1 << 30;
 /// Go programs start in half the time when their idle threads do not spin on emulated CPUs.
-const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 panic=-1 mitigations=off \
+const KERNEL_ARGUMENTS: &str = "root=/dev/vda rw console=ttyS0 mitigations=off \
     no_timer_check systemd.getty_auto=no systemd.hostname=guest systemd.setenv=GOMAXPROCS=1";
 
 const KVM: [&str; 4] = ["-accel", "kvm", "-cpu", "host"];
@@ -69,7 +69,7 @@ impl Hardware {
                 command
             }
         };
-        command.args(["-nodefaults", "-no-user-config", "-no-reboot"]);
+        command.args(["-nodefaults", "-no-user-config"]);
         command.args(["-display", "none", "-m", MEMORY, "-smp", TOPOLOGY]);
         command.arg("-kernel").arg(self.image.join("vmlinuz"));
         command
@@ -83,7 +83,7 @@ impl Hardware {
             return Ok(false);
         }
         let mut qemu = self.qemu();
-        qemu.args(KVM).args(["-append", "panic=-1"]);
+        qemu.args(KVM).args(["-no-reboot", "-append", "panic=-1"]);
         let mut probe = Daemon::spawn_quiet(&mut qemu, scratch.join("kvm.log"))?;
         let outcome = wait::until("KVM", Duration::from_secs(15), || {
             probe.outcome()?.context("the kernel still runs")

@@ -37,6 +37,7 @@ pub fn provision() -> Result<()> {
 pub fn provision_cluster() -> Result<()> {
     provision()?;
     kubernetes::kubelet()?;
+    kubernetes::helm()?;
     kubernetes::provision_control_plane()
 }
 

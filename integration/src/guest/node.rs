@@ -59,18 +59,34 @@ impl Guest {
         Ok(guest)
     }
 
-    fn set_up(&self, registry_port: u16) -> Result<()> {
+    /// What every boot needs. Nothing in the guest starts containerd or the kubelet by itself.
+    fn bring_up(&self) -> Result<()> {
         let address = format!("{GUEST_ADDRESS}/24");
         let steps: [&[&str]; _] = [
             &["mount", "-o", "ro", "/dev/vdb", "/usr/local"],
-            &["cp", "-R", "/usr/local/overlay/.", "/"],
-            &["useradd", "--system", "kubelet"],
             &["mkswap", "/dev/vdc"],
             &["swapon", "/dev/vdc"],
             &["modprobe", "--all", "virtio_net", "overlay"],
             &["ip", "address", "add", &address, "dev", "eth0"],
             &["ip", "link", "set", "eth0", "up"],
             &["ip", "route", "add", "default", "via", OUTSIDE_ADDRESS],
+        ];
+        steps
+            .into_iter()
+            .try_for_each(|step| self.run(step).map(drop))
+    }
+
+    /// The root filesystem keeps its files.
+    pub fn reboot(&self) -> Result<()> {
+        self.machine.agent().reboot()?;
+        self.bring_up()
+    }
+
+    fn set_up(&self, registry_port: u16) -> Result<()> {
+        self.bring_up()?;
+        let steps: [&[&str]; _] = [
+            &["cp", "-R", "/usr/local/overlay/.", "/"],
+            &["useradd", "--system", "kubelet"],
             &["systemctl", "daemon-reload"],
             &["systemctl", "start", "cri-shim.socket"],
         ];

@@ -21,6 +21,8 @@ use crate::image::{Blob, Image};
 /// The secret in the query of the URL that [`Fault::SignedRedirect`] redirects to.
 pub const SIGNATURE: &str = "5ec2e75ec2e75ec2e75ec2e75ec2e7";
 
+static PRODUCT: OnceLock<Image> = OnceLock::new();
+
 /// A way for a pull to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Fault {
@@ -100,6 +102,11 @@ impl Registry {
         Ok(registry)
     }
 
+    /// Makes every registry of this process serve `image` as the repository `cri-shim`.
+    pub fn publish_product(image: Image) {
+        PRODUCT.get_or_init(|| image);
+    }
+
     pub fn address(&self) -> SocketAddr {
         self.address
     }
@@ -176,6 +183,7 @@ fn answer(stream: TcpStream, images: &Images) -> io::Result<()> {
         (_, Some(_)) => &images.faulty,
         ("busybox", None) => &images.busybox,
         ("pause", None) => &images.pause,
+        ("cri-shim", None) if let Some(image) = PRODUCT.get() => image,
         _ if let Some(image) = &stand_in => image,
         _ => return reply.empty(404, ""),
     };

@@ -17,6 +17,23 @@ pub fn api_server() -> Result<PathBuf> {
     fitting("kube-apiserver", is_pinned).map_or_else(|| fetched("kube-apiserver"), Ok)
 }
 
+/// The controller manager and the scheduler.
+pub fn controllers() -> Result<[PathBuf; 2]> {
+    let [manager, scheduler] = ["kube-controller-manager", "kube-scheduler"]
+        .map(|name| fitting(name, is_pinned).map_or_else(|| fetched(name), Ok));
+    Ok([manager?, scheduler?])
+}
+
+pub fn helm() -> Result<PathBuf> {
+    if let Some(helm) = on_path("helm") {
+        return Ok(helm);
+    }
+    let installed = cached("helm", |dir| conda::install(&["kubernetes-helm"], dir));
+    Ok(installed
+        .context("cannot get helm: put it on PATH")?
+        .join("env/bin/helm"))
+}
+
 pub fn kubectl() -> Result<PathBuf> {
     on_path("kubectl").map_or_else(|| fetched("kubectl"), Ok)
 }

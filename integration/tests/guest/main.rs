@@ -3,6 +3,7 @@
 mod devices;
 mod doctor;
 mod exclusive_cpus;
+mod helm;
 mod install;
 mod kubelet;
 mod limits;
@@ -74,8 +75,9 @@ fn register(suite: &mut Suite) {
     }
     suite.add_in_cluster(V1_7, plugins::cdi_device_arrives);
     suite.add_in_cluster(V1_7, doctor::finds_each_fault);
-    // Keep it last: it leaves the node without the shim.
+    // Keep them last: each leaves the node without the shim.
     suite.add_in_cluster(V1_7, install::whole_life);
+    suite.add_in_cluster(V1_7, helm::whole_life);
 }
 
 fn main() -> Result<ExitCode> {

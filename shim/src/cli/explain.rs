@@ -2,6 +2,7 @@
 
 mod documents;
 mod kubelet;
+mod summary;
 mod text;
 
 use std::path::PathBuf;
@@ -13,9 +14,11 @@ use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::quantity::parse_bytes;
 use cri_shim_agent::swap::SwapControl;
 use cri_shim_oci::Plan;
-use cri_shim_proto::cri::{ContainerConfig, PodSandbox, PodSandboxConfig};
+use cri_shim_proto::cri::{ContainerConfig, Mount, PodSandbox, PodSandboxConfig};
 use serde::Serialize;
 
+use self::documents::Input;
+use self::summary::Summary;
 use super::dry_run::DryRun;
 use super::output::Output;
 use crate::config::{Config, ConfigFile, Mode};
@@ -34,6 +37,7 @@ const SANDBOX_ID: &str = "explained";
 #[command(after_help = "Examples:
   cri-shim explain -f deployment.yaml
   kubectl get pods -o yaml | cri-shim explain -f - --memory 16Gi --swap 4Gi --cgroup v2
+  helm template db ./chart | cri-shim explain -n tenant-a -f -
   cri-shim explain -f pod.json -f container.json -o json
 
 Exits with 3 if the shim would refuse a pod or a container, and with 1 on bad input.")]
@@ -41,6 +45,9 @@ pub(crate) struct Args {
     /// Kubernetes manifests, or crictl's pod and container files; - is standard input
     #[arg(short, long = "file", visible_alias = "filename", value_name = "FILE", required = true, num_args = 1..)]
     files: Vec<PathBuf>,
+    /// For manifests that name none [default: default]
+    #[arg(short, long)]
+    namespace: Option<String>,
     /// The node's memory, such as 16Gi [default: this machine's]
     #[arg(long, value_name = "SIZE", value_parser = parse_bytes)]
     memory: Option<u64>,
@@ -73,6 +80,8 @@ struct Subject {
     binds: Option<Labels>,
     /// What had to be assumed about it.
     notes: Vec<String>,
+    /// What only the node knows of a volume, by its mounts' host path.
+    volume_notes: Labels,
 }
 
 #[derive(Serialize)]
@@ -82,6 +91,7 @@ struct Explanation {
     /// Documents that hold no pod.
     skipped: Vec<String>,
     notes: Vec<String>,
+    summary: Summary,
 }
 
 #[derive(Serialize)]
@@ -106,7 +116,11 @@ struct Explained {
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let config = args.config.load()?;
-    let (subjects, skipped) = documents::read(&args.files)?;
+    let Input {
+        subjects,
+        skipped,
+        mut notes,
+    } = documents::read(&args.files, args.namespace.as_deref())?;
     let mut node = Machine::detect();
     (node.memory, node.swap) = (args.memory, args.swap);
     node.swap_control = match args.cgroup {
@@ -120,13 +134,16 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         "--memory must be more than 0, such as 16Gi"
     );
 
-    let mut containers = Vec::new();
+    let (mut containers, mut summary) = (Vec::new(), Summary::default());
     block_on(async {
         for subject in &subjects {
-            containers.extend(explain(subject, &config, &node).await?);
+            let explained = explain(subject, &config, &node).await?;
+            summary.add(&explained, &config);
+            containers.extend(explained);
         }
         Ok(())
     })?;
+    notes.extend(note_on_audit(&config, &node)?);
     let explanation = Explanation {
         node: NodeFacts {
             memory_bytes: capacity.memory,
@@ -135,7 +152,8 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
         },
         containers,
         skipped,
-        notes: note_on_audit(&config, &node)?,
+        notes,
+        summary,
     };
     args.output.print(&explanation, text::describe)?;
     let refuses = explanation.containers.iter().any(|c| c.refusal.is_some());
@@ -220,6 +238,19 @@ async fn explain(
             notes.push("its hosted devices and claims depend on their plugins and drivers".into());
         }
         let (plan, refusal) = (outcome.clone().ok(), outcome.err());
+        if plan
+            .as_ref()
+            .is_some_and(|plan| plan.user_namespace.is_some())
+        {
+            let note = |mount: &Mount| {
+                Some(format!(
+                    "{} {}",
+                    mount.container_path,
+                    subject.volume_notes.get(&mount.host_path)?
+                ))
+            };
+            notes.extend(container.mounts.iter().filter_map(note));
+        }
         let swap = plan.as_ref().and_then(Plan::held_swap);
         explained.push(Explained {
             namespace: metadata.namespace.clone(),

@@ -8,9 +8,11 @@ use serde::Serialize;
 
 use super::output::{Output, inert, print, table};
 use crate::install::dependents::Dependent;
+use crate::install::kinds::{self, Found};
+use crate::install::reapply::Reapply;
 use crate::install::steps::{self, Action, Steps};
 use crate::install::tree::Tree;
-use crate::install::{self, live, owner};
+use crate::install::{self, live};
 
 /// Apart from failure, so that a roll-out can tell "not this node, or not yet" from a fault.
 const REFUSED: u8 = 3;
@@ -21,13 +23,17 @@ const REFUSED: u8 = 3;
   sudo cri-shim install
   cri-shim install --root ./image --no-wrapper
 
-Exit codes: 0 done; 1 failed, and rolled back; 3 another system owns the node's files.")]
+Exit codes: 0 done; 1 failed, and rolled back; 3 the node is of a kind on which an edit would not last.")]
 pub(crate) struct InstallArgs {
     #[command(flatten)]
     options: Options,
     /// Leave the runtime's configuration alone, and do not restart it
     #[arg(long)]
     no_wrapper: bool,
+    /// Only put back the edits that were overwritten. It runs before each start of the kubelet, and
+    /// fails only if an enforced isolation policy cannot be kept
+    #[arg(long, conflicts_with = "no_wrapper")]
+    reapply: bool,
 }
 
 #[derive(clap::Args)]
@@ -69,18 +75,22 @@ struct Report {
 
 pub(crate) fn install(args: &InstallArgs) -> Result<ExitCode> {
     let options = &args.options;
+    if args.reapply {
+        return options.reapply();
+    }
     let _lock = steps::lock(options.root())?;
     let tree = Tree::at(options.root());
-    if let Some(owner) = owner::of(&tree) {
-        return options.refuse(Vec::new(), owner);
-    }
+    let kind = match kinds::detect(&tree)? {
+        Found::Supported(kind) => kind,
+        Found::Refused(why) => return options.refuse(Vec::new(), why),
+    };
     let live = options.root.is_none();
     ensure!(
         !live || live::has_systemd(),
         "systemd does not run here; use --root to write the files alone"
     );
     options.check_user()?;
-    let steps = install::planner::plan(tree, live, !args.no_wrapper)?;
+    let steps = install::planner::plan(tree, &kind, live, !args.no_wrapper)?;
     options.carry_out(&steps, Vec::new())
 }
 
@@ -123,32 +133,59 @@ impl Options {
         Ok(ExitCode::from(REFUSED))
     }
 
+    fn reapply(&self) -> Result<ExitCode> {
+        self.check_user()?;
+        let mut actions = Vec::new();
+        let report = &mut |action| actions.push(self.announce(action));
+        let mut reapply = Reapply {
+            root: self.root(),
+            live: self.root.is_none(),
+            dry_run: self.dry_run,
+            report,
+            notes: Vec::new(),
+        };
+        reapply.run()?;
+        let notes = reapply.notes;
+        self.conclude(actions, notes, Vec::new())
+    }
+
     fn carry_out(&self, steps: &Steps, dependents: Vec<Dependent>) -> Result<ExitCode> {
         let mut actions = Vec::new();
-        let mut announce = |action: Action| {
-            if self.output.is_text() {
-                let mark = if self.dry_run { " (dry run)" } else { "" };
-                let line = action.line().replace(char::is_control, " ");
-                let diff = inert(action.diff.as_deref().unwrap_or_default());
-                // A terminal that has gone must not stop the work halfway.
-                let _ = print(&format!("{line}{mark}\n{diff}"));
-            }
-            actions.push(action);
-        };
+        let mut announce = |action| actions.push(self.announce(action));
         match self.dry_run {
             true => steps.preview().into_iter().for_each(announce),
             false => steps.run(&mut announce)?,
         }
+        self.conclude(actions, steps.notes.clone(), dependents)
+    }
+
+    fn announce(&self, action: Action) -> Action {
+        if self.output.is_text() {
+            let mark = if self.dry_run { " (dry run)" } else { "" };
+            let line = action.line().replace(char::is_control, " ");
+            let diff = inert(action.diff.as_deref().unwrap_or_default());
+            // A terminal that has gone must not stop the work halfway.
+            let _ = print(&format!("{line}{mark}\n{diff}"));
+        }
+        action
+    }
+
+    fn conclude(
+        &self,
+        actions: Vec<Action>,
+        notes: Vec<String>,
+        dependents: Vec<Dependent>,
+    ) -> Result<ExitCode> {
         let report = Report {
             dry_run: self.dry_run,
             actions,
-            notes: steps.notes.clone(),
+            notes,
             dependents,
             refusal: None,
         };
         self.output.print(&report, |report| {
             let notes = report.notes.iter().map(|note| format!("note: {note}\n"));
-            let verdict = match (steps.is_empty(), self.dry_run) {
+            let verdict = match (report.actions.is_empty(), self.dry_run) {
                 (true, _) => "Nothing to change.",
                 (false, true) => "Nothing was changed (dry run)",
                 (false, false) => "Done.",

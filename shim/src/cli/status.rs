@@ -13,27 +13,23 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use cri_shim_agent::pull::History;
 use cri_shim_oci::RunDir;
-use http_body_util::BodyExt;
 use serde::Serialize;
-use tokio::net::UnixStream;
 
 use self::containers::{Container, Found, Inspector};
 use super::output::Output;
 use super::running_pods::Stale;
-use crate::config::{Config, ConfigFile, Endpoint, SocketFlags};
-use crate::daemon::state::{self, DaemonState};
+use crate::config::{Config, ConfigFile, SocketFlags};
+use crate::daemon::state::DaemonState;
 use crate::edits::Edits;
-use crate::install::live::{block_on, within};
+use crate::install::live::{ask_daemon, block_on, within};
 use crate::machine::Machine;
 use crate::node::pulls_in_progress::PullInProgress;
 use crate::node::runtime::Runtime;
-use crate::proxy::{Request, Upstream};
+use crate::proxy::Upstream;
 use crate::state::plans::Plans;
 use crate::state::pool::Pool;
 use crate::state::pull_history;
 
-/// For the daemon's answer, which waits for nobody.
-const DAEMON_LIMIT: Duration = Duration::from_secs(2);
 /// For all that the runtime is asked.
 const RUNTIME_LIMIT: Duration = Duration::from_secs(15);
 
@@ -170,17 +166,4 @@ fn stored_pools(config: &Config) -> Result<Vec<Pool>> {
         &Arc::new(Plans::new(config)),
     );
     block_on(async { Ok(edits.pools(config).await) })
-}
-
-pub(super) fn ask_daemon(socket: &Endpoint) -> Result<DaemonState> {
-    let mut request = Request::default();
-    *request.uri_mut() = format!("http://localhost{}", state::PATH).parse()?;
-    let body = within(DAEMON_LIMIT, socket, async {
-        // Dialled first for its plain error; the proxy's own speaks of the runtime.
-        let dialled = UnixStream::connect(socket.path()).await;
-        dialled.map_err(|error| tonic::Status::unavailable(format!("{socket}: {error}")))?;
-        let daemon = Upstream::new(Some(socket.clone()), Vec::new())?;
-        daemon.send(request).await?.into_body().collect().await
-    })?;
-    serde_json::from_slice(&body.to_bytes()).with_context(|| format!("{socket} is not cri-shim's"))
 }

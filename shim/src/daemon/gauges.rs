@@ -36,6 +36,11 @@ pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, st
             ),
         ),
         (
+            "kubelet_connections",
+            "0 while the kubelet is down, or goes round the shim",
+            number(state.kubelet_connections),
+        ),
+        (
             "config_is_stale",
             "1 while the file is bad and an earlier one is in force",
             state.config_error.is_some().into(),

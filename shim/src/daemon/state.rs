@@ -41,6 +41,7 @@ pub(crate) struct DaemonState {
     /// Keys that have changed in the file and count from the next start.
     pub(crate) awaiting_restart: Vec<String>,
     pub(crate) pod_watch_is_failing: bool,
+    pub(crate) kubelet_connections: usize,
     pub(crate) calls_in_flight: Vec<InFlight>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub(crate) pulls_in_progress: Vec<PullInProgress>,
@@ -69,6 +70,7 @@ impl StateReader {
             unisolated_pods: self.edits.id_ranges.unisolated_pods(),
             awaiting_restart,
             pod_watch_is_failing: self.pods.is_failing(),
+            kubelet_connections: activity::kubelet_connections(),
             calls_in_flight: activity::in_flight(),
             pulls_in_progress: self.pulls.in_progress.list(),
             pools: pools.unwrap_or_default(),

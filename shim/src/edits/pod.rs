@@ -14,6 +14,9 @@ use crate::node::runtime::{HandlerKind, Labels, Profile};
 use crate::node::sandboxes::Sandbox;
 use crate::refusal::Refusal;
 
+/// In the host path of an imagined volume that is on a file server.
+pub(crate) const IMAGINED_REMOTE: &str = "/volumes/remote~";
+
 /// A pod, and what will run its containers.
 #[derive(Clone)]
 pub(crate) struct Pod {

@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use super::kinds::rancher::Rancher;
 use super::text;
 use super::tree::Tree;
 use super::unit::{self, Unit};
@@ -61,11 +62,19 @@ pub(crate) struct Kubelet {
     flag_files: Vec<PathBuf>,
     /// The main file, then the drop-ins. A later one wins.
     config_files: Vec<PathBuf>,
+    rancher: Option<Rancher>,
 }
 
 impl Kubelet {
     /// As it would next start; `None` if the node has none.
     pub(crate) fn on_disk(tree: &Tree) -> Result<Option<Self>> {
+        if let Some(rancher) = Rancher::find(tree)?.filter(|rancher| !rancher.units.is_empty()) {
+            let kubelet = Self::new(tree, rancher.kubelet_args(tree)?, Vec::new())?;
+            return Ok(Some(Self {
+                rancher: Some(rancher),
+                ..kubelet
+            }));
+        }
         let Unit { args, files, .. } = Unit::read(tree, KUBELET_UNIT)?;
         if !args.is_empty() {
             return Self::new(tree, args, files).map(Some);
@@ -101,11 +110,21 @@ impl Kubelet {
             args,
             flag_files,
             config_files,
+            rancher: None,
         })
     }
 
     pub(crate) fn root_dir(&self) -> &Path {
         Path::new(unit::flag(&self.args, &["--root-dir"]).unwrap_or("/var/lib/kubelet"))
+    }
+
+    pub(crate) fn kubeconfig(&self) -> Option<&str> {
+        unit::flag(&self.args, &["--kubeconfig"])
+    }
+
+    /// The files that the shim has only to redirect it.
+    pub(super) fn own_files(&self) -> Vec<PathBuf> {
+        self.rancher.iter().flat_map(Rancher::own_files).collect()
     }
 
     pub(crate) fn max_pods(&self, tree: &Tree) -> Result<u32> {
@@ -132,7 +151,10 @@ impl Kubelet {
         }
         match (value.filter(|value| !value.is_empty()), service) {
             (Some(value), _) => value.parse().context("the kubelet's endpoint"),
-            (None, Service::Runtime) => Ok(KUBELET_DEFAULT.parse()?),
+            (None, Service::Runtime) => match &self.rancher {
+                Some(rancher) => Ok(rancher.own_endpoint(tree)?.parse()?),
+                None => Ok(KUBELET_DEFAULT.parse()?),
+            },
             (None, Service::Image) => self.endpoint(tree, Service::Runtime),
         }
     }
@@ -140,7 +162,10 @@ impl Kubelet {
     /// Those that are overridden count too: an upgrade may bring them back.
     pub(crate) fn mentions(&self, tree: &Tree) -> Result<Vec<Mention>> {
         let mut mentions = Vec::new();
-        for service in [Service::Runtime, Service::Image] {
+        for service in [Service::Runtime, Service::Image]
+            .into_iter()
+            .filter(|_| self.rancher.is_none())
+        {
             let [flag, key, _] = service.names();
             for file in &self.flag_files {
                 let text = tree.read(file)?.unwrap_or_default();
@@ -164,6 +189,15 @@ impl Kubelet {
             let kubelet = Self::on_disk(tree)?.context("the kubelet's files are gone")?;
             Ok(tree.same(kubelet.endpoint(tree, Service::Runtime)?.path(), socket))
         };
+        if let Some(rancher) = &self.rancher {
+            rancher.redirect(tree, socket)?;
+            ensure!(
+                arrived(tree)?,
+                "the unit's own --kubelet-arg overrides the shim's files; add --kubelet-arg=container-runtime-endpoint={} to it",
+                url(socket)
+            );
+            return Ok(());
+        }
         if !arrived(tree)?
             && let Some(main) = self.config_files.first()
         {

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use toml_edit::{DocumentMut, Item, Table, TableLike};
-use wildmatch::WildMatch;
 
+use super::kinds::rancher::Rancher;
 use super::text;
 use super::tree::Tree;
 use super::unit::{self, Unit};
@@ -17,6 +17,10 @@ use crate::node::runtime::Family;
 
 pub(super) const CONTAINERD_FILE: &str = "/etc/containerd/config.toml";
 pub(super) const CRI_O_DIR: &str = "/etc/crio";
+const V2_PLUGIN: &str = "io.containerd.grpc.v1.cri";
+const V3_PLUGIN: &str = "io.containerd.cri.v1.runtime";
+/// The shim's own file, where the main one is written anew at every start.
+const DROP_IN: &str = "90-cri-shim.toml";
 const RUNC_TYPE: &str = "io.containerd.runc.v2";
 
 type Source = (PathBuf, DocumentMut);
@@ -30,15 +34,101 @@ pub(super) struct Handler {
     family: Family,
     /// containerd's own default, which no file mentions yet.
     built_in: bool,
+    /// For a file that is still to be made.
+    version: i64,
 }
 
-/// The handlers in force. `is_2x`: the running containerd is known to be 2.0 or later.
-pub(super) fn read(tree: &Tree, family: Family, is_2x: bool) -> Result<Vec<Handler>> {
-    let files = files(tree, family)?;
-    match family {
-        Family::Containerd => Ok(containerd(&files, main_version(&files)?, is_2x)),
-        _ => Ok(cri_o(&files)),
+/// The handlers to edit. `is_2x` is known only of a containerd that runs.
+pub(super) fn read(tree: &Tree, family: Family, is_2x: Option<bool>) -> Result<Vec<Handler>> {
+    let mut files = files(tree, family)?;
+    if family != Family::Containerd {
+        return Ok(cri_o(&files));
     }
+    let main_version = main_version(&files)?;
+    files
+        .iter()
+        .try_for_each(|file| check_tables(file, main_version))?;
+    // NVIDIA's installer writes its file anew from the others, so the edit must be in those too.
+    let in_force = containerd(&files, main_version, is_2x);
+    let is_nvidias = |file: &Path| {
+        file.file_name()
+            .is_some_and(|name| name.to_string_lossy().contains("nvidia"))
+    };
+    let main = files.remove(0);
+    files.retain(|(file, _)| !is_nvidias(file));
+    files.insert(0, main);
+    let mut beneath = containerd(&files, main_version, is_2x);
+    beneath.retain(|handler| {
+        in_force.iter().any(|own| {
+            own.name == handler.name && own.file != handler.file && own.binary == handler.binary
+        })
+    });
+    Ok(beneath.into_iter().chain(in_force).collect())
+}
+
+/// The main file of k3s's or RKE2's own containerd.
+pub(super) fn embedded_file(tree: &Tree) -> Result<Option<PathBuf>> {
+    Rancher::find(tree)?.map_or(Ok(None), |rancher| rancher.containerd_file(tree))
+}
+
+/// Where the shim may put a file that this main file imports.
+pub(super) fn drop_in(tree: &Tree, main: &Path) -> Result<Option<PathBuf>> {
+    let document = parse(tree, main)?;
+    Ok(imports(main, &document)
+        .find(|pattern| pattern.ends_with("*.toml"))
+        .map(|pattern| pattern.with_file_name(DROP_IN)))
+}
+
+/// A containerd without its CRI plugin, as Docker's package sets it up, serves no kubelet.
+pub(super) fn require_cri(tree: &Tree) -> Result<()> {
+    for (file, document) in files(tree, Family::Containerd).unwrap_or_default() {
+        let disabled = document
+            .get("disabled_plugins")
+            .and_then(Item::as_array)
+            .into_iter()
+            .flatten();
+        let is_cri = |name: &&str| {
+            ["cri", V2_PLUGIN].contains(name) || name.starts_with("io.containerd.cri.")
+        };
+        if let Some(name) = disabled.filter_map(|name| name.as_str()).find(is_cri) {
+            bail!(
+                "containerd's CRI plugin is disabled; take {name:?} out of disabled_plugins in {}, and restart containerd",
+                file.display()
+            );
+        }
+    }
+    Ok(())
+}
+
+/// Some releases ignore such a table and some convert it, so no edit is right for all.
+fn check_tables((file, document): &Source, main_version: i64) -> Result<()> {
+    ensure!(
+        version(document).unwrap_or(main_version.min(2)) != 3
+            || has_handlers(document, V3_PLUGIN)
+            || !has_handlers(document, V2_PLUGIN),
+        "{} has `version = 3` but defines its handlers under {V2_PLUGIN}; move them to {V3_PLUGIN}, or use --no-wrapper",
+        file.display()
+    );
+    Ok(())
+}
+
+fn has_handlers(document: &DocumentMut, plugin: &str) -> bool {
+    lookup(document.as_item(), &table(plugin)).is_some()
+}
+
+fn table(plugin: &str) -> [&str; 4] {
+    ["plugins", plugin, "containerd", "runtimes"]
+}
+
+/// The flags that tell the runtime's own program where its files are.
+pub(super) fn file_flags(tree: &Tree, family: Family) -> Result<Vec<String>> {
+    let args = Unit::read(tree, super::runtime_unit(family))?.args;
+    let named =
+        |names: [&str; 2]| unit::flag(&args, &names).map(|value| format!("{}={value}", names[0]));
+    Ok([["--config", "-c"], ["--config-dir", "-d"]]
+        .into_iter()
+        .filter_map(named)
+        .collect())
 }
 
 /// Also those that a later file overrides, into which other installers may have copied a link.
@@ -46,7 +136,7 @@ pub(super) fn every_definition(tree: &Tree, family: Family) -> Result<Vec<Handle
     let (files, mut handlers) = (files(tree, family)?, Vec::new());
     for file in files.chunks(1) {
         handlers.extend(match family {
-            Family::Containerd => containerd(file, main_version(&files).unwrap_or(2), false),
+            Family::Containerd => containerd(file, main_version(&files).unwrap_or(2), None),
             _ => cri_o(file),
         });
     }
@@ -57,7 +147,10 @@ fn files(tree: &Tree, family: Family) -> Result<Vec<Source>> {
     let args = Unit::read(tree, super::runtime_unit(family))?.args;
     let named = |names, usual: &str| PathBuf::from(unit::flag(&args, names).unwrap_or(usual));
     match family {
-        Family::Containerd => with_imports(tree, named(&["--config", "-c"], CONTAINERD_FILE)),
+        Family::Containerd => with_imports(
+            tree,
+            embedded_file(tree)?.unwrap_or_else(|| named(&["--config", "-c"], CONTAINERD_FILE)),
+        ),
         Family::CriO => {
             let main = named(&["--config", "-c"], "/etc/crio/crio.conf");
             let drop_ins = tree.walk(named(&["--config-dir", "-d"], "/etc/crio/crio.conf.d"))?;
@@ -94,27 +187,43 @@ fn with_imports(tree: &Tree, main: PathBuf) -> Result<Vec<Source>> {
             continue;
         }
         let document = parse(tree, &file)?;
-        let imports = document.get("imports").and_then(Item::as_array);
-        for import in imports.into_iter().flatten().filter_map(|i| i.as_str()) {
-            let pattern = file.parent().unwrap_or(&file).join(import);
-            let mut matches = vec![PathBuf::from("/")];
-            for name in &pattern {
-                let glob = WildMatch::new(&name.to_string_lossy());
-                let fits = |path: &PathBuf| {
-                    glob.matches(&path.file_name().unwrap_or_default().to_string_lossy())
-                };
-                for dir in std::mem::take(&mut matches) {
-                    match name.as_encoded_bytes().contains(&b'*') {
-                        true => matches.extend(tree.list(dir)?.into_iter().filter(fits)),
-                        false => matches.push(dir.join(name)),
-                    }
-                }
-            }
-            pending.extend(matches);
+        for pattern in imports(&file, &document) {
+            pending.extend(expand(tree, &pattern)?);
         }
         loaded.push((file, document));
     }
     Ok(loaded)
+}
+
+fn imports<'a>(file: &'a Path, document: &'a DocumentMut) -> impl Iterator<Item = PathBuf> + 'a {
+    let listed = document
+        .get("imports")
+        .and_then(Item::as_array)
+        .into_iter()
+        .flatten();
+    listed.filter_map(|import| Some(file.parent()?.join(import.as_str()?)))
+}
+
+/// Only a path with a `*` is a pattern, and then as Go's `filepath.Glob` reads it.
+fn expand(tree: &Tree, pattern: &Path) -> Result<Vec<PathBuf>> {
+    if !pattern.to_string_lossy().contains('*') {
+        return Ok(vec![pattern.into()]);
+    }
+    let mut matches = vec![PathBuf::from("/")];
+    for name in pattern.iter().map(|name| name.to_string_lossy()) {
+        let glob = glob::Pattern::new(&name.replace("**", "*").replace("[^", "[!"));
+        let glob =
+            glob.with_context(|| format!("the import {} is no pattern", pattern.display()))?;
+        let fits =
+            |path: &PathBuf| glob.matches(&path.file_name().unwrap_or_default().to_string_lossy());
+        for dir in std::mem::take(&mut matches) {
+            match name.contains(['*', '?', '[']) {
+                true => matches.extend(tree.list(dir)?.into_iter().filter(fits)),
+                false => matches.push(dir.join(&*name)),
+            }
+        }
+    }
+    Ok(matches)
 }
 
 fn version(document: &DocumentMut) -> Option<i64> {
@@ -137,19 +246,37 @@ fn main_version(files: &[Source]) -> Result<i64> {
     }
 }
 
-fn containerd(files: &[Source], main_version: i64, is_2x: bool) -> Vec<Handler> {
+fn containerd(files: &[Source], main_version: i64, is_2x: Option<bool>) -> Vec<Handler> {
+    // 2.x converts each older file by itself, and a new table in it wins over an old one.
     let table_in = |document: &DocumentMut| {
-        let plugin = match version(document).unwrap_or(main_version) {
-            ..=2 => "io.containerd.grpc.v1.cri",
-            _ => "io.containerd.cri.v1.runtime",
+        let is_new = match version(document) {
+            Some(3..) => true,
+            _ if is_2x == Some(false) => false,
+            _ if has_handlers(document, V3_PLUGIN) => true,
+            _ if has_handlers(document, V2_PLUGIN) => false,
+            own => own.unwrap_or(main_version) > 2,
         };
-        vec!["plugins", plugin, "containerd", "runtimes"]
+        Vec::from(table(if is_new { V3_PLUGIN } else { V2_PLUGIN }))
     };
     // 2.x merges the files key by key. In 1.x the last file with a CRI section is all that counts.
-    let merges = is_2x || main_version > 2;
-    let has_section =
-        |(_, file): &Source| !merges && lookup(file.as_item(), &table_in(file)[..2]).is_some();
-    let files = &files[files.iter().rposition(has_section).unwrap_or(0)..];
+    let has_section = |(_, file): &Source| lookup(file.as_item(), &table_in(file)[..2]).is_some();
+    let last = files.iter().rposition(has_section).unwrap_or(0);
+    // 1.x would not start if that file left its default handler out.
+    let lacks_default = |(_, file): &Source| {
+        let default = string(
+            file.as_item(),
+            &["plugins", V2_PLUGIN, "containerd", "default_runtime_name"],
+        )
+        .unwrap_or("runc");
+        has_handlers(file, V2_PLUGIN)
+            && !entries(file, &table(V2_PLUGIN))
+                .iter()
+                .any(|(name, _)| *name == default)
+    };
+    let has_new_table = |(_, file): &Source| table_in(file)[1] == V3_PLUGIN;
+    let merges =
+        is_2x.unwrap_or_else(|| files.iter().any(has_new_table) || lacks_default(&files[last]));
+    let files = &files[if merges { 0 } else { last }..];
 
     let handler = |name: &str, (file, document): &Source, built_in| Handler {
         name: name.into(),
@@ -158,6 +285,7 @@ fn containerd(files: &[Source], main_version: i64, is_2x: bool) -> Vec<Handler> 
         table: table_in(document),
         family: Family::Containerd,
         built_in,
+        version: version(document).unwrap_or(main_version),
     };
     let mut found = BTreeMap::<&str, (Handler, Option<&str>, Option<&str>)>::new();
     for source @ (_, document) in files {
@@ -202,6 +330,7 @@ fn cri_o(files: &[Source]) -> Vec<Handler> {
                 table: table.clone(),
                 family: Family::CriO,
                 built_in: false,
+                version: 0,
             };
             // Such a handler gets whatever the default one has, the wrapper included.
             match entry.get("inherit_default_runtime").and_then(Item::as_bool) {
@@ -214,6 +343,14 @@ fn cri_o(files: &[Source]) -> Vec<Handler> {
 }
 
 impl Handler {
+    /// The same handler, to be set in another file.
+    pub(super) fn in_file(self, file: &Path) -> Self {
+        Self {
+            file: file.into(),
+            ..self
+        }
+    }
+
     pub(super) fn set_binary(&self, tree: &mut Tree, binary: &Path) -> Result<()> {
         let original = tree.read(&self.file)?.unwrap_or_default();
         let edited = self.edited(&original, binary);
@@ -225,7 +362,7 @@ impl Handler {
         let binary = binary.to_str().context("the binary's path is not UTF-8")?;
         let mut document = text::toml(original)?;
         if document.is_empty() {
-            document.insert("version", toml_edit::value(2));
+            document.insert("version", toml_edit::value(self.version));
         }
         let mut entry = document.as_item_mut();
         for key in self.table.iter().copied().chain([self.name.as_str()]) {

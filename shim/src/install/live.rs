@@ -8,14 +8,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use http_body_util::BodyExt;
+use tokio::net::UnixStream;
 use tonic::Status;
 
+use super::kinds;
+use super::tree::Tree;
 use crate::config::{Config, Endpoint};
-use crate::node::runtime::{Profile, Runtime};
-use crate::proxy::Upstream;
+use crate::daemon::state::{self, DaemonState};
+use crate::node::runtime::{Family, Profile, Runtime};
+use crate::proxy::{Request, Upstream};
 
 /// For a few calls that a healthy runtime answers in milliseconds.
 const CALL_LIMIT: Duration = Duration::from_secs(30);
+/// For the daemon's answer, which waits for nobody.
+const DAEMON_LIMIT: Duration = Duration::from_secs(2);
 /// For a service to come back, on a full node.
 const START_LIMIT: Duration = Duration::from_secs(180);
 
@@ -53,11 +60,75 @@ pub(crate) fn profile(socket: &Path, config: &Config) -> Result<Arc<Profile>> {
     ask(socket, config, Runtime::profile)
 }
 
+pub(crate) fn ask_daemon(socket: &Endpoint) -> Result<DaemonState> {
+    let mut request = Request::default();
+    *request.uri_mut() = format!("http://localhost{}", state::PATH).parse()?;
+    let body = within(DAEMON_LIMIT, socket, async {
+        // Dialled first for its plain error; the proxy's own speaks of the runtime.
+        let dialled = UnixStream::connect(socket.path()).await;
+        dialled.map_err(|error| tonic::Status::unavailable(format!("{socket}: {error}")))?;
+        let daemon = Upstream::new(Some(socket.clone()), Vec::new())?;
+        daemon.send(request).await?.into_body().collect().await
+    })?;
+    serde_json::from_slice(&body.to_bytes()).with_context(|| format!("{socket} is not cri-shim's"))
+}
+
+/// Whether a kubelet's own process is connected to the shim, and has been answered.
+pub(crate) fn require_kubelet(socket: &Endpoint) -> Result<DaemonState> {
+    let state = ask_daemon(socket)?;
+    ensure!(
+        state.kubelet_connections > 0,
+        "no kubelet is connected to the shim; see the kubelet's journal"
+    );
+    Ok(state)
+}
+
+/// Not otherwise: a reload makes systemd apply its own idea of every container's cgroup.
+pub(super) fn reload_if_needed(unit: &str) -> Result<()> {
+    if property(unit, "NeedDaemonReload")? == "yes" || property(unit, "LoadState")? != "loaded" {
+        systemctl(&["daemon-reload"])?;
+    }
+    Ok(())
+}
+
+/// The one of these units that runs.
+pub(super) fn active(units: &[&'static str]) -> Result<Option<&'static str>> {
+    let runs = |unit| is_active(unit).map(|runs| runs.then_some(unit)).transpose();
+    units.iter().copied().find_map(runs).transpose()
+}
+
+pub(crate) fn kubelet_is_active(tree: &Tree) -> bool {
+    has_systemd()
+        && kinds::kubelet_units(tree)
+            .and_then(|units| active(&units))
+            .is_ok_and(|unit| unit.is_some())
+}
+
+/// Has the running runtime's own program read its files, and returns what it makes of them.
+pub(super) fn dump_config(unit: &str, family: Family, flags: &[String]) -> Result<String> {
+    let mut program = Command::new(format!("/proc/{}/exe", property(unit, "MainPID")?));
+    program
+        .args(flags)
+        .arg("config")
+        .args((family == Family::Containerd).then_some("dump"));
+    let output = program
+        .stdin(Stdio::null())
+        .output()
+        .with_context(|| format!("cannot run the program of {unit}"))?;
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    ensure!(
+        output.status.success(),
+        "{unit} would not accept its edited files: {}",
+        complaint.trim()
+    );
+    Ok(String::from_utf8_lossy(&output.stdout).into())
+}
+
 pub(crate) fn has_systemd() -> bool {
     Path::new("/run/systemd/system").is_dir()
 }
 
-pub(super) fn systemctl(args: &[&str]) -> Result<String> {
+pub(crate) fn systemctl(args: &[&str]) -> Result<String> {
     let mut command = Command::new("systemctl");
     let output = command.args(args).stdin(Stdio::null()).output();
     let output = output.context("cannot run systemctl")?;
@@ -74,7 +145,7 @@ pub(super) fn property(unit: &str, name: &str) -> Result<String> {
     systemctl(&["show", "--value", "--property", name, unit])
 }
 
-pub(super) fn is_active(unit: &str) -> Result<bool> {
+pub(crate) fn is_active(unit: &str) -> Result<bool> {
     Ok(["active", "reloading"].contains(&property(unit, "ActiveState")?.as_str()))
 }
 
@@ -91,7 +162,7 @@ pub(super) fn check_restartable(unit: &str) -> Result<()> {
 }
 
 /// Retries `attempt` for as long as a service may take to start.
-pub(super) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {

@@ -1,23 +1,24 @@
 //! The steps of `install`: the shim first, then the runtime, and the kubelet only when both work.
 
+mod wrapper;
+
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
-use cri_shim_oci::wrapper::{self, Settings};
 
 use super::clients::{self, KUBELET_UNIT, Kubelet, Service, url};
+use super::kinds::{self, Kind};
 use super::record::Record;
-use super::steps::{Job, Phase, Steps};
+use super::steps::{Check, Job, Phase, Steps};
 use super::tree::{Entry, Tree};
-use super::unit::{self, Unit};
 use super::{
-    CONFIG_FILE, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SERVICE_UNIT, SOCKET, SOCKET_UNIT, handlers,
-    links, live, text,
+    CONFIG_FILE, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SERVICE_UNIT, SOCKET, SOCKET_UNIT, guard,
+    handlers, live, text, unit,
 };
-use crate::config::{Config, ConfigFile};
-use crate::node::runtime::{Family, HandlerKind, kind_of, release};
+use crate::config::{Config, ConfigFile, Endpoint};
+use crate::node::runtime::{Family, Profile, release};
 
 const UNITS: [(&str, &str); 2] = [
     (
@@ -32,20 +33,21 @@ const UNITS: [(&str, &str); 2] = [
 const DEFAULT_CONFIG: &str = include_str!("../../../packaging/config.toml");
 const PACKAGED_PROGRAM: &str = "/usr/bin/cri-shim";
 
-struct Planner {
-    tree: Tree,
-    /// Whether the tree is the running node's, so that services are restarted.
+pub(super) struct Planner {
+    pub(super) tree: Tree,
+    /// Whether services are to be restarted.
     live: bool,
     config: Arc<Config>,
-    record: Record,
+    pub(super) record: Record,
     program: PathBuf,
     runtime: PathBuf,
-    family: Family,
-    is_containerd_2x: bool,
-    notes: Vec<String>,
+    pub(super) family: Family,
+    is_containerd_2x: Option<bool>,
+    embedded_check: Option<Check>,
+    pub(super) notes: Vec<String>,
 }
 
-pub(crate) fn plan(tree: Tree, live: bool, with_wrapper: bool) -> Result<Steps> {
+pub(crate) fn plan(tree: Tree, kind: &Kind, live: bool, with_wrapper: bool) -> Result<Steps> {
     let config = super::service_config(&tree)?;
     if live {
         // Or the defaults would be written over a file that has lost its policy by accident.
@@ -53,19 +55,21 @@ pub(crate) fn plan(tree: Tree, live: bool, with_wrapper: bool) -> Result<Steps> 
     }
     let kubelet = Kubelet::on_disk(&tree)?;
     let runtime = super::runtime_socket(&tree, &config, kubelet.as_ref())?;
+    if super::family_by_name(&runtime) == Family::Containerd {
+        handlers::require_cri(&tree)?;
+    }
     let profile = live.then(|| live::profile(&runtime, &config)).transpose()?;
-    let version = (profile.as_ref()).and_then(|profile| profile.name.strip_prefix("containerd "));
     let mut planner = Planner {
-        record: Record::load(&tree)?,
-        program: program(&tree, live)?,
-        family: (profile.as_ref()).map_or(super::family_by_name(&runtime), |p| p.family),
-        is_containerd_2x: version.is_some_and(|version| release(version) >= [2, 0, 0]),
-        config: Arc::new(config),
-        notes: Vec::new(),
-        tree,
         live,
-        runtime,
+        ..Planner::new(tree, config, runtime, profile.as_deref(), live)?
     };
+    if let Some(when) = kind.rewritten.filter(|_| kind.rancher.is_none()) {
+        planner.notes.push(format!(
+            "{} writes its files anew {when}; the edits are put back before the kubelet starts",
+            kind.name
+        ));
+    }
+    planner.pin_runtime()?;
     let mut phases = vec![planner.shim()?];
     if with_wrapper {
         phases.push(planner.wrapper()?);
@@ -74,6 +78,7 @@ pub(crate) fn plan(tree: Tree, live: bool, with_wrapper: bool) -> Result<Steps> 
 
     let mut during = planner.record.clone();
     (phases.iter().flat_map(|phase| &phase.changes)).for_each(|change| during.add(change));
+    during.without_wrapper = !with_wrapper;
     let mut after = during.clone();
     after.to_restart.retain(|_| !live);
     Ok(Steps {
@@ -95,7 +100,7 @@ fn program(tree: &Tree, live: bool) -> Result<PathBuf> {
     let is_roots = |path: &Path| {
         (path.metadata()).is_ok_and(|file| only_root_writes(file.uid(), file.gid(), file.mode()))
     };
-    let wrapper = program.with_file_name(wrapper::NAME);
+    let wrapper = program.with_file_name(cri_shim_oci::wrapper::NAME);
     if let Some(path) = (program.ancestors().chain([&*wrapper])).find(|path| !is_roots(path)) {
         bail!(
             "{} is missing or not root's alone, and the node would run what is there as root; \
@@ -113,6 +118,29 @@ fn only_root_writes(owner: u32, group: u32, mode: u32) -> bool {
 }
 
 impl Planner {
+    /// One that stages files and restarts nothing. `is_this_node` holds unless there is a `--root`.
+    pub(super) fn new(
+        tree: Tree,
+        config: Config,
+        runtime: PathBuf,
+        profile: Option<&Profile>,
+        is_this_node: bool,
+    ) -> Result<Self> {
+        let version = profile.and_then(|profile| profile.name.strip_prefix("containerd "));
+        Ok(Self {
+            record: Record::load(&tree)?,
+            program: program(&tree, is_this_node)?,
+            family: profile.map_or(super::family_by_name(&runtime), |profile| profile.family),
+            is_containerd_2x: version.map(|version| release(version) >= [2, 0, 0]),
+            config: Arc::new(config),
+            embedded_check: None,
+            notes: Vec::new(),
+            live: false,
+            tree,
+            runtime,
+        })
+    }
+
     fn socket(&self) -> &'static Path {
         Path::new(match self.family {
             Family::CriO => CRI_O_NAMED_SOCKET,
@@ -124,8 +152,7 @@ impl Planner {
         self.live && (changed || self.record.to_restart.contains(unit))
     }
 
-    fn shim(&mut self) -> Result<Phase> {
-        self.pin_runtime()?;
+    pub(super) fn shim(&mut self) -> Result<Phase> {
         self.write_units()?;
         let mut changes = self.tree.take_changes();
         let restart = self.needs_restart(SERVICE_UNIT, !changes.is_empty());
@@ -198,83 +225,16 @@ impl Planner {
         Ok(())
     }
 
-    fn wrapper(&mut self) -> Result<Phase> {
-        let unit_name = super::runtime_unit(self.family);
-        let unit = Unit::read(&self.tree, unit_name)?;
-        let handlers = handlers::read(&self.tree, self.family, self.is_containerd_2x)?;
-        if handlers.is_empty() {
-            let why = "no file of containerd's or CRI-O's defines a handler";
-            (self.notes).push(format!("{why}, so none has the wrapper"));
-        }
-        let wrapper = self.program.with_file_name(wrapper::NAME);
-        let (mut phase, mut wrapped, mut changed) = (Phase::default(), Vec::new(), false);
-        for handler in handlers {
-            let name = &handler.name;
-            let found = (handler.binary.as_ref()).and_then(|b| unit.which(&self.tree, b));
-            let binary = found.clone().or(handler.binary.clone());
-            let is_wrapped = (binary.as_ref()).is_some_and(|b| links::is_wrapper(&self.tree, b));
-            let runtime = match binary {
-                Some(link) if is_wrapped => {
-                    self.refresh_link(&link, &wrapper)?;
-                    continue;
-                }
-                Some(binary) if kind_of(&self.tree.on_disk(&binary)) == HandlerKind::Plain => {
-                    binary
-                }
-                _ => {
-                    (self.notes).push(format!("handler {name} is not runc or crun, and stays"));
-                    continue;
-                }
-            };
-            if self.live && found.is_none() {
-                (self.notes).push(format!("handler {name} lacks its binary, and stays"));
-                continue;
-            }
-            let link = links::path(name, &runtime)?;
-            // A released link of ours, which somebody has copied back into the runtime's file.
-            let runtime =
-                match self.tree.is_link(&runtime) && runtime.starts_with(super::CONFIG_DIR) {
-                    true => self.tree.resolve(runtime)?,
-                    false => runtime,
-                };
-            (phase.lasting).insert(link.clone(), Entry::Link(runtime.clone()));
-            let run_dir = self.config.run_dir.clone();
-            let settings = Settings { runtime, run_dir };
-            links::make(&mut self.tree, &link, &wrapper, &settings)?;
-            handler.set_binary(&mut self.tree, &link)?;
-            wrapped.push(handler.name);
-            changed = true;
-        }
-        phase.changes = self.tree.take_changes();
-        if self.needs_restart(unit_name, changed) {
-            ensure!(
-                live::is_active(unit_name)?,
-                "the runtime is not {unit_name}, so install cannot restart it; use --no-wrapper"
-            );
-            live::check_restartable(unit_name)?;
-            phase.job = Some(Job::Restart(unit_name));
-            let (runtime, config) = (self.runtime.clone(), Arc::clone(&self.config));
-            phase.check = Some(Box::new(move || check_wrapped(&runtime, &config, &wrapped)));
-        }
-        Ok(phase)
-    }
-
-    /// Follows a change of `run_dir`, or of where the programs are.
-    fn refresh_link(&mut self, link: &Path, wrapper: &Path) -> Result<()> {
-        let mut settings = links::settings(&self.tree, link)?;
-        let is_stale = settings.run_dir != self.config.run_dir || !self.tree.same(link, wrapper);
-        if is_stale && link.starts_with(super::CONFIG_DIR) {
-            settings.run_dir.clone_from(&self.config.run_dir);
-            links::make(&mut self.tree, link, wrapper, &settings)?;
-        }
-        Ok(())
-    }
-
-    fn clients(&mut self, kubelet: Option<Kubelet>) -> Result<Phase> {
+    pub(super) fn clients(&mut self, kubelet: Option<Kubelet>) -> Result<Phase> {
         let (socket, mut phase) = (self.socket(), Phase::default());
-        let is_active = self.live && live::is_active(KUBELET_UNIT)?;
+        let units = kinds::kubelet_units(&self.tree)?;
+        let active = if self.live {
+            live::active(&units)?
+        } else {
+            None
+        };
         ensure!(
-            !self.live || is_active || live::kubelet_args().is_none() || kubelet.is_some(),
+            !self.live || active.is_some() || live::kubelet_args().is_none(),
             "a kubelet runs here, but not as {KUBELET_UNIT}; see docs/install.md#by-hand"
         );
         match kubelet {
@@ -289,38 +249,36 @@ impl Planner {
                     self.runtime.display()
                 );
                 kubelet.redirect(&mut self.tree, &self.runtime, socket)?;
+                guard::write(&mut self.tree, &self.program)?;
             }
         }
         phase.changes = self.tree.take_changes();
-        if self.needs_restart(KUBELET_UNIT, !phase.changes.is_empty()) && is_active {
-            phase.job = Some(Job::Restart(KUBELET_UNIT));
+        // The drop-in alone takes no restart, only a reload.
+        let is_redirected = phase
+            .changes
+            .iter()
+            .any(|change| !guard::is_one(&change.path));
+        if let Some(unit) = active {
+            let embedded = self.embedded_check.take();
+            let endpoint = Endpoint::at(socket);
+            // Its files may have been edited since it started.
+            let is_bypassed =
+                live::connections(|path| path == socket)? == 0 && live::is_active(SOCKET_UNIT)?;
+            if self.needs_restart(unit, is_redirected || embedded.is_some() || is_bypassed) {
+                phase.job = Some(Job::Restart(unit));
+            }
             phase.check = Some(Box::new(move || {
-                live::wait_for("the kubelet to connect to the shim", || {
-                    let connections = live::connections(|path| path == socket)?;
-                    ensure!(connections > 0, "see `journalctl -u kubelet`");
-                    Ok(())
-                })
+                live::reload_if_needed(unit)?;
+                live::wait_for("the kubelet to call through the shim", || {
+                    live::require_kubelet(&endpoint)
+                })?;
+                embedded.as_ref().map_or(Ok(()), |check| check())
             }));
         }
         clients::redirect_crictl(&mut self.tree, &self.runtime, socket)?;
         phase.changes.extend(self.tree.take_changes());
         Ok(phase)
     }
-}
-
-/// By the runtime's own account, which also catches a file that it turned out not to read.
-fn check_wrapped(runtime: &Path, config: &Config, handlers: &[String]) -> Result<()> {
-    let profile = live::wait_for("the runtime", || live::profile(runtime, config))?;
-    // CRI-O shows its handlers only from 1.33.
-    for handler in handlers.iter().filter(|_| profile.family != Family::CriO) {
-        ensure!(
-            profile.wrapper_run_dir(handler).is_some(),
-            "after its restart, {} does not call the wrapper for handler {handler}; \
-             use --no-wrapper, and see docs/install.md#by-hand",
-            profile.name
-        );
-    }
-    Ok(())
 }
 
 #[cfg(test)]

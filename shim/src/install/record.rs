@@ -18,6 +18,9 @@ pub(crate) struct Record {
     /// Units whose files may be newer than their processes. If a run is killed, the next one
     /// finds the files done, and still restarts these.
     pub(super) to_restart: BTreeSet<String>,
+    /// So that `--reapply` leaves it out too.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub(super) without_wrapper: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]

@@ -13,7 +13,7 @@ use super::record::Record;
 use super::tree::{Change, Entry, Tree};
 use super::{SERVICE_UNIT, SOCKET_UNIT};
 
-type Check = Box<dyn Fn() -> Result<()>>;
+pub(super) type Check = Box<dyn Fn() -> Result<()>>;
 
 pub(crate) struct Steps {
     pub(super) tree: Tree,
@@ -27,6 +27,8 @@ pub(crate) struct Steps {
 #[derive(Default)]
 pub(super) struct Phase {
     pub(super) changes: Vec<Change>,
+    /// Shows that the service will accept its files, before it is restarted.
+    pub(super) precheck: Option<Check>,
     pub(super) job: Option<Job>,
     /// Shows that the job did what it was meant to.
     pub(super) check: Option<Check>,
@@ -53,7 +55,7 @@ pub(crate) struct Action {
 }
 
 impl Action {
-    fn of_change(change: &Change) -> Self {
+    pub(super) fn of_change(change: &Change) -> Self {
         let (action, link_to) = match (&change.before, &change.after) {
             (_, Entry::Link(target)) => ("link", Some(target.display().to_string())),
             (_, Entry::Absent) => ("remove", None),
@@ -81,7 +83,7 @@ impl Action {
         action
     }
 
-    fn of_job(job: Job) -> Self {
+    pub(super) fn of_job(job: Job) -> Self {
         let (action, unit) = match job {
             Job::StartShim => ("start", SERVICE_UNIT),
             Job::StopShim => ("stop", SERVICE_UNIT),
@@ -110,14 +112,10 @@ impl Job {
             Self::StopShim => ("stop", &[SOCKET_UNIT, SERVICE_UNIT][..]),
             Self::Restart(unit) => ("restart", std::slice::from_ref(unit)),
         };
-        // Not otherwise: a reload makes systemd apply its own idea of every container's cgroup.
-        for unit in units {
-            if verb != "stop"
-                && (live::property(unit, "NeedDaemonReload")? == "yes"
-                    || live::property(unit, "LoadState")? != "loaded")
-            {
-                systemctl(&["daemon-reload"])?;
-            }
+        if verb != "stop" {
+            units
+                .iter()
+                .try_for_each(|unit| live::reload_if_needed(unit))?;
         }
         // A rollback may come after the unit has used up its attempts.
         let _ = systemctl(&[&["reset-failed"], units].concat());
@@ -144,10 +142,6 @@ pub(crate) fn lock(root: &Path) -> Result<File> {
 }
 
 impl Steps {
-    pub(crate) fn is_empty(&self) -> bool {
-        (self.phases.iter()).all(|phase| phase.changes.is_empty() && phase.job.is_none())
-    }
-
     /// What [`Steps::run`] would do, with diffs.
     pub(crate) fn preview(&self) -> Vec<Action> {
         let actions = self.phases.iter().flat_map(|phase| {
@@ -206,6 +200,7 @@ impl Steps {
             self.tree.apply(change)?;
             *progress += 1;
         }
+        phase.precheck.as_ref().map_or(Ok(()), |check| check())?;
         if let Some(job) = phase.job {
             report(Action::of_job(job));
             *progress += 1;

@@ -130,12 +130,28 @@ impl Tree {
     /// What is in a directory, by name; nothing if it is no directory.
     pub(crate) fn list(&self, dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let dir = dir.as_ref();
-        let entries = match fs::read_dir(self.on_disk(&self.resolve(dir)?)) {
-            Err(error) if is_absence(&error) => return Ok(Vec::new()),
-            entries => entries.with_context(|| format!("cannot list {}", dir.display()))?,
+        let real = self.resolve(dir)?;
+        let entries = match fs::read_dir(self.on_disk(&real)) {
+            Err(error) if is_absence(&error) => None,
+            entries => Some(entries.with_context(|| format!("cannot list {}", dir.display()))?),
         };
-        let paths = entries.map(|entry| Ok(dir.join(entry?.file_name())));
-        Ok(Vec::from_iter(paths.collect::<Result<BTreeSet<_>>>()?))
+        let mut names = entries
+            .into_iter()
+            .flatten()
+            .map(|entry| Ok(entry?.file_name()))
+            .collect::<Result<BTreeSet<_>>>()?;
+        for (path, entry) in self
+            .staged
+            .iter()
+            .filter(|(path, _)| path.parent() == Some(&real))
+        {
+            let name = path.file_name().unwrap_or_default();
+            match entry {
+                Entry::Absent => names.remove(name),
+                _ => names.insert(name.into()),
+            };
+        }
+        Ok(names.into_iter().map(|name| dir.join(name)).collect())
     }
 
     /// Everything but directories below `dir`, in the order of Go's `filepath.Walk`.

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
 use super::clients::{self, CRICTL_FILE, KUBELET_UNIT, Kubelet, Mention, Service};
 use super::dependents::{self, Dependent};
@@ -17,7 +17,8 @@ use super::steps::{Job, Phase, Steps};
 use super::tree::{Entry, Tree};
 use super::unit::Unit;
 use super::{
-    CONFIG_DIR, CONFIG_FILE, ENABLING_LINKS, SERVICE_UNIT, SOCKET_UNIT, handlers, links, live,
+    CONFIG_DIR, CONFIG_FILE, ENABLING_LINKS, SERVICE_UNIT, SOCKET_UNIT, guard, handlers, kinds,
+    links, live,
 };
 use crate::config::{Config, ConfigFile};
 use crate::node::runtime::Family;
@@ -127,6 +128,10 @@ impl Planner {
             let mentions = kubelet.mentions(&self.tree)?;
             self.restore(mentions.into_iter().map(|mention| mention.file))?;
             self.take_out(kubelet.mentions(&self.tree)?)?;
+            kubelet
+                .own_files()
+                .into_iter()
+                .try_for_each(|file| self.tree.put(file, Entry::Absent))?;
         }
         if let Some(kubelet) = Kubelet::on_disk(&self.tree)? {
             let endpoint = kubelet.endpoint(&self.tree, Service::Runtime)?;
@@ -135,13 +140,24 @@ impl Planner {
                 "cannot see where {KUBELET_UNIT} names {endpoint}; point it at the runtime by hand"
             );
         }
+        guard::remove(&mut self.tree)?;
         phase.changes = self.tree.take_changes();
-        phase.job = self.restart(KUBELET_UNIT, !phase.changes.is_empty())?;
-        if phase.job.is_some() {
+        let is_redirected = phase
+            .changes
+            .iter()
+            .any(|change| !guard::is_one(&change.path));
+        let units = kinds::kubelet_units(&self.tree)?;
+        let active = if self.live {
+            live::active(&units)?
+        } else {
+            None
+        };
+        phase.job = active.map_or(Ok(None), |unit| self.restart(unit, is_redirected))?;
+        if let Some(Job::Restart(unit)) = phase.job {
             let (runtime, config) = (self.runtime_socket()?, Arc::clone(&self.config));
             phase.check = Some(Box::new(move || match force {
                 true => Ok(()),
-                false => check_kubelet_left(&runtime, &config),
+                false => check_kubelet_left(unit, &runtime, &config),
             }));
         }
         self.restore([CRICTL_FILE.into()])?;
@@ -158,7 +174,8 @@ impl Planner {
             (_, socket) => socket.map_or(Family::Other, super::family_by_name),
         };
         let unit_name = super::runtime_unit(family);
-        let unit = Unit::read(&self.tree, unit_name)?;
+        let unit = super::runtime_environment(&self.tree, family)?;
+        let is_embedded = handlers::embedded_file(&self.tree)?.is_some();
         let mut used = BTreeSet::from_iter(links::to_wrapper(&self.tree)?);
 
         // The clients' files are done, and the shim's own come last.
@@ -177,7 +194,8 @@ impl Planner {
             changes: self.tree.take_changes(),
             ..Phase::default()
         };
-        phase.job = self.restart(unit_name, !phase.changes.is_empty())?;
+        // The kubelet's step restarts an embedded one.
+        phase.job = self.restart(unit_name, !is_embedded && !phase.changes.is_empty())?;
         if phase.job.is_some() {
             live::check_restartable(unit_name)?;
             let (runtime, config) = (self.runtime_socket()?, Arc::clone(&self.config));
@@ -234,9 +252,7 @@ impl Planner {
                 Some("the pods listed depend on the shim; delete them or drain the node".into())
             }
             Ok(_) if !redirects_kubelet && live::connections(|path| self.is_ours(path))? > 0 => {
-                Some(super::owner::of(&self.tree).unwrap_or_else(|| {
-                    "an agent is connected to the shim; point it at the runtime first".into()
-                }))
+                Some("an agent is connected to the shim; point it at the runtime first".into())
             }
             Ok(_) => None,
         };
@@ -248,14 +264,14 @@ fn is_own_unit(file: &Path) -> bool {
     file.ends_with(SOCKET_UNIT) || file.ends_with(SERVICE_UNIT)
 }
 
-fn check_kubelet_left(runtime: &Path, config: &Config) -> Result<()> {
-    let process = live::property(KUBELET_UNIT, "MainPID")?;
+fn check_kubelet_left(unit: &str, runtime: &Path, config: &Config) -> Result<()> {
+    let process = live::property(unit, "MainPID")?;
     std::thread::sleep(SETTLING);
     ensure!(
-        process != "0" && live::property(KUBELET_UNIT, "MainPID")? == process,
-        "the kubelet has exited; see `journalctl -u kubelet`"
+        process != "0" && live::property(unit, "MainPID")? == process,
+        "the kubelet has exited; see `journalctl -u {unit}`"
     );
-    let latecomers = dependents::find(runtime, config).context("cannot list the pods")?;
+    let latecomers = live::wait_for("the list of pods", || dependents::find(runtime, config))?;
     match latecomers.first() {
         Some(Dependent { pod, loss }) => anyhow::bail!("pod {pod:?} has just started, and {loss}"),
         None => Ok(()),

@@ -2,7 +2,7 @@
 //!
 //! Files serve a stopped service and a rendered root alike, and show where each flag is written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -11,7 +11,7 @@ use super::text::plain;
 use super::tree::Tree;
 
 /// The first one wins.
-const DIRECTORYS: [&str; 5] = [
+const DIRECTORIES: [&str; 5] = [
     "/etc/systemd/system",
     "/run/systemd/system",
     "/usr/local/lib/systemd/system",
@@ -30,15 +30,36 @@ pub(crate) struct Unit {
 
 /// The file that systemd loads for this unit.
 pub(crate) fn find(tree: &Tree, name: &str) -> Option<PathBuf> {
-    let paths = DIRECTORYS.map(|directory| Path::new(directory).join(name));
+    let paths = DIRECTORIES.map(|directory| Path::new(directory).join(name));
     paths.into_iter().find(|path| tree.exists(path))
+}
+
+/// Of every service.
+pub(super) fn names(tree: &Tree) -> BTreeSet<String> {
+    let files = DIRECTORIES
+        .iter()
+        .flat_map(|directory| tree.list(directory).unwrap_or_default());
+    let names = files.filter_map(|file| Some(file.file_name()?.to_str()?.to_owned()));
+    names.filter(|name| name.ends_with(".service")).collect()
+}
+
+/// Whether some service runs a program of this name.
+pub(super) fn any_runs(tree: &Tree, program: &str) -> bool {
+    let runs_it = |unit: Unit| {
+        unit.args
+            .iter()
+            .any(|word| Path::new(word).ends_with(program))
+    };
+    names(tree)
+        .iter()
+        .any(|name| Unit::read(tree, name).is_ok_and(runs_it))
 }
 
 impl Unit {
     /// Without files it has no arguments.
     pub(crate) fn read(tree: &Tree, name: &str) -> Result<Self> {
         let mut drop_ins = BTreeMap::new();
-        for directory in DIRECTORYS.iter().rev() {
+        for directory in DIRECTORIES.iter().rev() {
             let files = tree.list(format!("{directory}/{name}.d"))?.into_iter();
             let files = files.filter(|file| file.extension().is_some_and(|end| end == "conf"));
             drop_ins.extend(files.map(|file| (file.file_name().map(ToOwned::to_owned), file)));
@@ -91,6 +112,21 @@ impl Unit {
         vec![expanded]
     }
 
+    pub(super) fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(name).map(String::as_str)
+    }
+
+    /// For a program that the service's own one starts.
+    pub(super) fn with_path_before(mut self, dir: &Path) -> Self {
+        let path = format!(
+            "{}:{}",
+            dir.display(),
+            self.variable("PATH").unwrap_or(DEFAULT_PATH)
+        );
+        self.environment.insert("PATH".into(), path);
+        self
+    }
+
     /// Where the service finds `program`.
     pub(crate) fn which(&self, tree: &Tree, program: &Path) -> Option<PathBuf> {
         let path = self.environment.get("PATH").map_or(DEFAULT_PATH, |p| p);
@@ -124,7 +160,7 @@ fn assignments(text: &str) -> Vec<(String, String)> {
 }
 
 /// The variables of an environment file, in which a quoted value may span lines.
-fn variables(text: &str) -> Vec<(String, String)> {
+pub(super) fn variables(text: &str) -> Vec<(String, String)> {
     let mut pairs = assignments(&join_quoted_lines(&plain(text)));
     for (_, value) in &mut pairs {
         if value.starts_with(['"', '\'']) {

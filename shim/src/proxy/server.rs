@@ -18,6 +18,7 @@ use tracing::{debug, info, warn};
 use super::authority::AuthorityFix;
 use super::body::{Received, Transfer, peer_reset};
 use super::{CONNECTION_WINDOW, HEADER_LIMIT, Listeners, Response, Route, STREAM_WINDOW, socket};
+use crate::activity::KubeletConnection;
 
 /// Accepting fails when descriptors run out; trying again at once would spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -69,6 +70,7 @@ async fn serve_connection(
     stack: Route,
     mut draining: watch::Receiver<()>,
 ) -> Result<(), Box<dyn Error + Send + Sync>> {
+    let _counted = stream.peer_cred()?.pid().and_then(KubeletConnection::of);
     let (socket, outbox) = socket::split(stream)?;
     // Callers are root and the runtime sets its own limits, so h2's guards against strangers could
     // only cut off a busy kubelet.

@@ -169,3 +169,95 @@ fn a_policy_pods_host_paths_are_judged() {
         explain(config, &pod, "").assert(code, &[verdict]);
     }
 }
+
+const TENANTS: &str = "[userns]\npool = '1048576:7208960'\nauto_namespaces = ['tenant-*']";
+
+fn pod_in(namespace: &str, name: &str, spec: &str) -> String {
+    format!(
+        "---\n{{kind: Pod, metadata: {{name: {name}, namespace: '{namespace}'}}, spec: {{containers: [{{name: a}}, {{name: b}}], {spec}}}}}\n"
+    )
+}
+
+#[test]
+fn the_summary_counts_pods_by_namespace_and_reason() {
+    let pods = [
+        ("tenant-a", "web", ""),
+        ("tenant-a", "x", "hostPID: true"),
+        ("tenant-a", "w", "hostPID: true"),
+        ("ops", "z", "hostPID: true"),
+    ];
+    let input = pods
+        .map(|(namespace, name, spec)| pod_in(namespace, name, spec))
+        .concat()
+        + &"---\n{kind: Secret, metadata: {name: s}}\n".repeat(3);
+    let desk = Desk::new(&[("config.toml", TENANTS), ("stdin", &input)]);
+    let text = desk.run("explain -f -");
+    text.assert(
+        3,
+        &[
+            "make no pod: Secret (3)\n",
+            "Summary: 1 isolated, 1 untouched, 2 refused",
+            "2 refused in tenant-a (x, w): it cannot",
+        ],
+    );
+    assert!(text.stdout.ends_with("[userns] exempt_namespaces\n"));
+    let summary = &desk.run("explain -f - -o json").json()["summary"];
+    assert_eq!(
+        summary["namespaces"]["tenant-a"],
+        json!({"isolated": 1, "untouched": 0, "refused": 2})
+    );
+    assert_eq!(summary["refusals"][0]["pods"], json!(["x", "w"]));
+}
+
+#[test]
+fn a_missing_namespace_is_given_or_said_to_be_assumed() {
+    let desk = Desk::new(&[
+        ("config.toml", TENANTS),
+        (
+            "stdin",
+            &(pod_in("", "x", "hostPID: true") + &pod_in("ops", "w", "")),
+        ),
+    ]);
+    desk.run("explain -f -")
+        .assert(0, &["the namespace default is assumed for 1 without one"]);
+    let given = desk.run("explain -f - -n tenant-a");
+    given.assert(3, &["Pod tenant-a/x", "Pod ops/w"]);
+    assert!(!given.stdout.contains("assumed"));
+}
+
+#[test]
+fn the_last_of_a_repeated_key_counts() {
+    for (spec, code) in [
+        ("hostPID: false, hostPID: true", 3),
+        ("hostPID: true, hostPID: false", 0),
+    ] {
+        let desk = Desk::new(&[
+            ("config.toml", TENANTS),
+            ("stdin", &pod_in("tenant-a", "x", spec)),
+        ]);
+        desk.run("explain -f -")
+            .assert(code, &["repeats a key", "hostPID"]);
+    }
+}
+
+#[test]
+fn each_volume_is_shown_as_the_daemon_would_serve_it() {
+    let mounts = ["share", "scratch", "rows"]
+        .map(|name| json!({"name": name, "mountPath": format!("/{name}")}));
+    let volumes =
+        json!([{"name": "share", "nfs": {"server": "s"}}, {"name": "scratch", "emptyDir": {}}]);
+    let set = json!({"kind": "StatefulSet", "metadata": {"name": "db"}, "spec": {
+        "template": {"spec": {"containers": [{"name": "db", "volumeMounts": mounts}], "volumes": volumes}},
+        "volumeClaimTemplates": [{"metadata": {"name": "rows"}}],
+    }});
+    let ran = Desk::new(&[("config.toml", TENANTS), ("stdin", &set.to_string())])
+        .run("explain -n tenant-a -f -");
+    ran.assert(
+        0,
+        &[
+            "through a FUSE layer /share, id-mapped /scratch, /rows",
+            "note: /rows is on the filesystem behind the claim rows",
+        ],
+    );
+    assert_eq!(ran.stdout.matches("only the node knows").count(), 1);
+}

@@ -1,5 +1,7 @@
 //! `install` and `uninstall` with `--root`, on the files of nodes as their installers leave them.
 
+mod kinds;
+
 use std::collections::BTreeMap;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -357,8 +359,13 @@ fn a_node_that_cannot_be_edited_safely_is_refused() {
     let elsewhere = "runtime_endpoint = \"/run/crio/crio.sock\"";
     let escape = HANDLERS.replace("runtimes.crun-fast", "runtimes.\"../../x\"");
     for (file, text, code, words) in [
-        ("var/lib/rancher/k3s/agent/x", "", 3, "install.md#k3s"),
-        ("var/lib/rancher/rke2/agent/x", "", 3, "install.md#rke2"),
+        ("etc/os-release", "ID=talos", 3, "Talos"),
+        (
+            CONTAINERD,
+            "disabled_plugins = ['cri']",
+            1,
+            "CRI plugin is disabled",
+        ),
         ("etc/machine-config-daemon/x", "", 3, "install.md#openshift"),
         (CONTAINERD, "[plugins.cri]\n", 1, "version 1"),
         (CONTAINERD, "version = '2'", 1, "not a number"),

@@ -244,7 +244,7 @@ async fn status_outlives_the_daemon_and_drops_an_image_once_it_is_pulled() {
     let mut rig = Rig::start("").await;
     assert_eq!(
         pulls_once(&rig, |_| true).await,
-        json!({"failures_by_cause": {}, "images": []})
+        json!({"in_progress": [], "failures_by_cause": {}, "images": []})
     );
     for count in 1..=2 {
         failing(

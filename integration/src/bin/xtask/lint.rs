@@ -1,4 +1,4 @@
-//! The lint tier: formatting and static checks for Rust, Go and shell.
+//! The lint tier: formatting and static checks for Rust, Go, shell and the Helm chart.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -6,7 +6,7 @@ use std::process::Command;
 
 use anyhow::{Result, ensure};
 use cri_shim_integration::process::Run;
-use cri_shim_integration::tools::{self, go};
+use cri_shim_integration::tools::{self, go, kubernetes};
 use cri_shim_integration::workspace::{self, cargo};
 
 use crate::report::Report;
@@ -47,6 +47,29 @@ pub(crate) fn run(report: &mut Report) {
             let unformatted = gofmt.arg("-l").arg(go::module_dir()).read()?;
             ensure!(unformatted.is_empty(), "not formatted: {unformatted}");
             go::command()?.args(["vet", "./..."]).run()
+        });
+    }
+    if let Some(helm) = report.require("helm lint", kubernetes::helm()) {
+        report.step("helm lint", || {
+            for values in [
+                "mode=audit",
+                "metrics.podMonitor=true,apiServer.host=a,wrapper=false",
+                "uninstall.enabled=true",
+            ] {
+                let lint = [
+                    "lint",
+                    "--strict",
+                    "--kube-version=1.34.0",
+                    "packaging/helm/cri-shim",
+                    "--set",
+                    values,
+                ];
+                Command::new(&helm)
+                    .current_dir(workspace::root())
+                    .args(lint)
+                    .read()?;
+            }
+            Ok(())
         });
     }
     if let Some(shellcheck) = report.require("shellcheck", tools::shellcheck()) {

@@ -37,7 +37,7 @@ enum Task {
     Bench(bench::Options),
     /// Compare the FUSE layer with the NFS mount below it, in the guest: POSIX suites, and speed
     Volumes(volumes::Options),
-    /// Build a .deb and a tarball of static binaries into target/packages
+    /// Build a .deb, an rpm, a tarball and an image of static binaries into target/packages
     Package(package::Options),
 }
 

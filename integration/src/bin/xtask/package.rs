@@ -1,4 +1,4 @@
-//! `cargo xtask package`: static binaries, as a .deb and a tarball.
+//! `cargo xtask package`: static binaries, as a .deb, an rpm, a tarball and an image.
 
 use std::fs;
 use std::path::PathBuf;
@@ -26,7 +26,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     );
     let out = workspace::target_dir().join("packages");
     fs::create_dir_all(&out)?;
-    let files = [contents.deb(&out, "xz")?, contents.tarball(&out)?];
+    let files = [
+        contents.deb(&out, "xz")?,
+        contents.rpm(&out)?,
+        contents.tarball(&out)?,
+        contents.image_archive(&out)?,
+    ];
     for file in files.iter().chain([&package::checksums(&out, &files)?]) {
         println!("{}", file.display());
     }

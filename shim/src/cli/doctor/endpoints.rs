@@ -6,8 +6,10 @@ use anyhow::{Result, anyhow};
 
 use super::Findings;
 use super::node::Node;
+use crate::config::Endpoint;
 use crate::install::clients::{self, CRICTL_FILE, INSTANCE_FILE, Kubelet, Service};
-use crate::install::{self, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SOCKET_UNIT, live, unit};
+use crate::install::kinds::{self, Found};
+use crate::install::{self, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SOCKET_UNIT, guard, live, unit};
 use crate::node::runtime::Family;
 
 const INSTALL: &str = "run `cri-shim install`";
@@ -66,7 +68,10 @@ pub(super) fn units(node: &Node) -> Result<Findings> {
 
 pub(super) fn agreement(node: &Node) -> Result<Findings> {
     let (tree, socket) = (&node.tree, node.shim_socket());
-    let fix = install::owner::of(tree).unwrap_or(INSTALL.into());
+    let fix = match kinds::detect(tree) {
+        Ok(Found::Refused(way)) => way,
+        _ => INSTALL.into(),
+    };
     let kubelet = node.kubelet()?;
     let mut findings = Findings::new(match kubelet.is_some() {
         true => format!("the kubelet and crictl use {}", socket.display()),
@@ -77,6 +82,12 @@ pub(super) fn agreement(node: &Node) -> Result<Findings> {
         let endpoint = kubelet.endpoint(tree, Service::Runtime)?;
         let images = kubelet.endpoint(tree, Service::Image)?;
         let connections = node.connections.as_ref().map_err(|e| anyhow!("{e:#}"))?;
+        // Others may be connected, and k3s's kubelet is no process of its own.
+        let is_gone_round = || {
+            live::kubelet_is_active(tree)
+                && live::ask_daemon(&Endpoint::at(&socket))
+                    .is_ok_and(|state| state.kubelet_connections == 0)
+        };
         let is_cri_o = (node.runtime.as_ref()).is_ok_and(|r| r.profile.family == Family::CriO);
         if !node.is_shim(endpoint.path()) {
             let detail = format!("the kubelet uses {endpoint}, and bypasses the shim");
@@ -84,7 +95,7 @@ pub(super) fn agreement(node: &Node) -> Result<Findings> {
                 detail,
                 format!("{fix}; then restart the kubelet if it has not"),
             );
-        } else if node.kubelet_args.is_some() && *connections == 0 {
+        } else if node.kubelet_args.is_some() && *connections == 0 || is_gone_round() {
             findings.fail(
                 "the kubelet's files name the shim, but it is not connected",
                 "run `systemctl restart kubelet`",
@@ -123,6 +134,19 @@ pub(super) fn agreement(node: &Node) -> Result<Findings> {
                 );
             }
         }
+    }
+    if let Ok(Found::Supported(kind)) = kinds::detect(tree)
+        && let Some(when) = kind
+            .rewritten
+            .filter(|_| findings.faults.is_empty() && !guard::is_in_place(tree).unwrap_or(true))
+    {
+        findings.warn(
+            format!(
+                "{} writes the kubelet's files anew {when}, and nothing puts the edits back",
+                kind.name
+            ),
+            INSTALL,
+        );
     }
     let mentions = clients::crictl_mentions(tree)?;
     match mentions.iter().find(|m| m.service == Service::Runtime) {

@@ -9,7 +9,6 @@ use anyhow::{Context, Result, ensure};
 use cri_shim_oci::wrapper::Settings;
 
 use super::Findings;
-use crate::cli::status::ask_daemon;
 use crate::config::{Config, ConfigFile, Mode};
 use crate::install::clients::Kubelet;
 use crate::install::tree::Tree;
@@ -105,7 +104,7 @@ pub(super) fn config(node: &Node) -> Result<Findings> {
             format!("correct it; the checks below assume {instead}"),
         );
     }
-    let daemon = ask_daemon(&node.config.listen).unwrap_or_default();
+    let daemon = live::ask_daemon(&node.config.listen).unwrap_or_default();
     if let (Some(fault), None) = (daemon.config_error, &node.config_fault) {
         findings.fail(
             format!("the daemon has an earlier configuration: {fault}"),
@@ -124,7 +123,7 @@ impl Runtime {
         let kubelet = Kubelet::on_disk(tree).ok().flatten();
         let socket = install::runtime_socket(tree, config, kubelet.as_ref())?;
         let profile = live::profile(&socket, config)?;
-        let unit = Unit::read(tree, install::runtime_unit(profile.family)).unwrap_or_default();
+        let unit = install::runtime_environment(tree, profile.family).unwrap_or_default();
         let mut handlers = Vec::new();
         live::block_on(async {
             for (name, binary) in profile.plain_handlers() {

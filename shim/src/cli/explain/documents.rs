@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cri_shim_proto::cri::{ContainerConfig, PodSandboxConfig};
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Value, json};
 use serde_saphyr::budget::BudgetBreach;
+use serde_saphyr::options::DuplicateKeyPolicy;
 use serde_saphyr::{Error as YamlError, UserMessageFormatter};
 
 use super::{Subject, kubelet};
@@ -39,14 +40,30 @@ const TEXT_KEYS: [&str; 8] = [
 struct Found {
     subjects: Vec<Subject>,
     skipped: Vec<String>,
+    namespace: String,
+    /// The workloads that name none.
+    without_namespace: usize,
     /// The latest of crictl's pod files, and the container files that came before any.
     crictl_pod: Option<usize>,
     early_containers: Vec<ContainerConfig>,
 }
 
-/// The pods, and a name for each document that holds none.
-pub(super) fn read(files: &[PathBuf]) -> Result<(Vec<Subject>, Vec<String>)> {
-    let mut found = Found::default();
+pub(super) struct Input {
+    pub(super) subjects: Vec<Subject>,
+    /// A name for each document that holds no pod.
+    pub(super) skipped: Vec<String>,
+    pub(super) notes: Vec<String>,
+}
+
+/// `namespace` is for manifests that name none.
+pub(super) fn read(files: &[PathBuf], namespace: Option<&str>) -> Result<Input> {
+    let (mut found, mut notes) = (
+        Found {
+            namespace: namespace.unwrap_or("default").into(),
+            ..Found::default()
+        },
+        Vec::new(),
+    );
     for path in files {
         let name = if path == "-" {
             "standard input".to_owned()
@@ -54,7 +71,11 @@ pub(super) fn read(files: &[PathBuf]) -> Result<(Vec<Subject>, Vec<String>)> {
             path.display().to_string()
         };
         let mut add_all = || {
-            parse(path)?
+            let (documents, repeated) = parse(path)?;
+            notes.extend(repeated.map(|first| {
+                format!("{name} repeats a key, whose last value counts, as for kubectl: {first}")
+            }));
+            documents
                 .into_iter()
                 .try_for_each(|document| found.add(document, ""))
         };
@@ -81,7 +102,24 @@ pub(super) fn read(files: &[PathBuf]) -> Result<(Vec<Subject>, Vec<String>)> {
             }
         }
     }
-    Ok((found.subjects, found.skipped))
+    if namespace.is_none() && found.without_namespace > 0 {
+        notes.push(format!(
+            "the namespace default is assumed for {} without one; give another with -n",
+            found.without_namespace
+        ));
+    }
+    Ok(Input {
+        subjects: found.subjects,
+        skipped: found.skipped,
+        notes,
+    })
+}
+
+fn is_repeated_key(error: &YamlError) -> bool {
+    match error {
+        YamlError::AliasError { error, .. } => is_repeated_key(error),
+        error => matches!(error, YamlError::DuplicateMappingKey { .. }),
+    }
 }
 
 fn describe(error: &YamlError) -> anyhow::Error {
@@ -103,7 +141,8 @@ fn describe(error: &YamlError) -> anyhow::Error {
     }
 }
 
-fn parse(path: &Path) -> Result<Vec<Value>> {
+/// With the first key that is repeated, if one is.
+fn parse(path: &Path) -> Result<(Vec<Value>, Option<String>)> {
     let input: Box<dyn Read> = if path == "-" {
         Box::new(io::stdin())
     } else {
@@ -115,24 +154,35 @@ fn parse(path: &Path) -> Result<Vec<Value>> {
         bytes.len() as u64 <= SIZE_LIMIT,
         "it is larger than {SIZE_LIMIT} bytes; split it"
     );
-    let options = serde_saphyr::options! {
-        with_snippet: false,
-        budget: serde_saphyr::budget! {
-            max_depth: DEEPEST,
-            max_nodes: MOST_VALUES,
-            max_events: 2 * MOST_VALUES,
-            max_documents: MOST_VALUES,
-            enforce_alias_anchor_ratio: false,
-        },
+    let options = |duplicate_keys| {
+        serde_saphyr::options! {
+            duplicate_keys: duplicate_keys,
+            with_snippet: false,
+            budget: serde_saphyr::budget! {
+                max_depth: DEEPEST,
+                max_nodes: MOST_VALUES,
+                max_events: 2 * MOST_VALUES,
+                max_documents: MOST_VALUES,
+                enforce_alias_anchor_ratio: false,
+            },
+        }
     };
-    let mut bytes = &bytes[..];
-    let documents: Result<Vec<Value>, _> =
-        serde_saphyr::read_with_options(&mut bytes, options).collect();
+    let read = |policy| {
+        serde_saphyr::read_with_options(&mut &bytes[..], options(policy))
+            .collect::<Result<Vec<Value>, _>>()
+    };
+    let (documents, repeated) = match read(DuplicateKeyPolicy::Error) {
+        Err(error) if is_repeated_key(&error) => (read(DuplicateKeyPolicy::LastWins), Some(error)),
+        documents => (documents, None),
+    };
     let mut documents = documents.map_err(|error| describe(&error))?;
     documents
         .iter_mut()
         .for_each(|document| tidy(document, false));
-    Ok(documents)
+    Ok((
+        documents,
+        repeated.map(|error| describe(&error).to_string()),
+    ))
 }
 
 /// Drops keys that have no value, and makes text of what YAML took for a number.
@@ -150,6 +200,24 @@ fn tidy(value: &mut Value, is_text: bool) {
     }
 }
 
+/// Adds the volumes that a StatefulSet's controller would.
+fn with_claim_templates(pod: &Value, workload: &Value) -> Value {
+    let templates = workload["spec"]["volumeClaimTemplates"]
+        .as_array()
+        .into_iter()
+        .flatten();
+    let claims = templates.map(|claim| json!({"name": claim["metadata"]["name"], "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}));
+    let (mut pod, mut claims) = (pod.clone(), claims.peekable());
+    if claims.peek().is_some() && pod["spec"].is_object() {
+        let own = pod["spec"]["volumes"]
+            .as_array()
+            .cloned()
+            .unwrap_or_default();
+        pod["spec"]["volumes"] = claims.chain(own).collect();
+    }
+    pod
+}
+
 impl Found {
     /// The items of a `PodList` from the API server name no kind of their own.
     fn add(&mut self, mut document: Value, listed_kind: &str) -> Result<()> {
@@ -165,7 +233,12 @@ impl Found {
         let template = templates.find(|template| template["spec"]["containers"].is_array());
 
         if let Some(pod) = template.or((kind == "Pod").then_some(&document)) {
-            let namespace = metadata["namespace"].as_str().unwrap_or("default");
+            let named = metadata["namespace"]
+                .as_str()
+                .filter(|name| !name.is_empty());
+            self.without_namespace += usize::from(named.is_none());
+            let namespace = named.unwrap_or(&self.namespace);
+            let pod = &with_claim_templates(pod, &document);
             let subject = kubelet::subject(pod, namespace, name.unwrap_or_default());
             self.subjects.push(subject.context(title)?);
         } else if let Some(item_kind) = kind.strip_suffix("List") {

@@ -8,10 +8,23 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Subject;
+use crate::edits::IMAGINED_REMOTE;
 use crate::node::runtime::Labels;
 
 /// RuntimeClass names that stand for a handler whose containers the node's kernel does not show.
 const SANDBOXED: [&str; 3] = ["kata", "gvisor", "runsc"];
+/// Kinds of volume on a file server.
+const REMOTE: [&str; 3] = ["nfs", "azureFile", "glusterfs"];
+/// Kinds of volume that the node itself holds.
+const KNOWN: [&str; 7] = [
+    "configMap",
+    "downwardAPI",
+    "emptyDir",
+    "hostPath",
+    "image",
+    "projected",
+    "secret",
+];
 /// For a manifest that the API server has not seen.
 const SOME_UID: &str = "explained";
 
@@ -157,9 +170,48 @@ pub(super) fn subject(pod: &Value, namespace: &str, name: &str) -> Result<Subjec
         },
         handler: if is_sandboxed { class } else { String::new() },
         facts: Some(facts),
+        volume_notes: spec
+            .volumes
+            .iter()
+            .filter_map(|volume| {
+                Some((
+                    volume_path(volume, volume["name"].as_str()?, &pod_dir),
+                    unknown_about(volume)?,
+                ))
+            })
+            .collect(),
         binds: Some(binds),
         notes,
     })
+}
+
+/// The kubelet's directory for a volume, whose name tells the kinds that take a FUSE layer.
+fn volume_path(volume: &Value, name: &str, pod_dir: &str) -> String {
+    let remote = REMOTE.into_iter().find(|kind| volume[kind].is_object());
+    let name = name.replace(['/', '.'], "_");
+    remote.map_or(format!("{pod_dir}/volumes/{name}"), |kind| {
+        format!("{pod_dir}{IMAGINED_REMOTE}{kind}/{name}")
+    })
+}
+
+/// What a manifest does not tell of a volume.
+fn unknown_about(volume: &Value) -> Option<String> {
+    let whose = match volume["persistentVolumeClaim"]["claimName"].as_str() {
+        Some(claim) => format!("the claim {claim}"),
+        None if KNOWN
+            .iter()
+            .chain(&REMOTE)
+            .any(|kind| volume[kind].is_object())
+            || volume.as_object()?.len() == 1 =>
+        {
+            return None;
+        }
+        None => format!("the volume {}", volume["name"].as_str()?),
+    };
+    Some(format!(
+        "is on the filesystem behind {whose}, which only the node knows: it is id-mapped if the kernel can, \
+         and else comes through a FUSE layer; a hostPath there must match [userns] host_paths"
+    ))
 }
 
 fn number(value: Option<i64>) -> Option<cri::Int64Value> {
@@ -223,7 +275,7 @@ impl Spec {
         let sub_path = [&*mount.sub_path, &mount.sub_path_expr].concat();
         let host_path = match volume.and_then(|volume| volume["hostPath"]["path"].as_str()) {
             None if image.is_some() => String::new(),
-            None => format!("{pod_dir}/volumes/{}", mount.name.replace(['/', '.'], "_")),
+            None => volume_path(volume.unwrap_or(&Value::Null), &mount.name, pod_dir),
             Some(path) if sub_path.is_empty() => path.to_owned(),
             Some(path) => {
                 let bound = format!("{pod_dir}/volume-subpaths/{}", binds.len());

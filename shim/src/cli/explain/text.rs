@@ -1,7 +1,9 @@
 //! An explanation for people.
 
+use std::collections::BTreeMap;
+
 use cri_shim_agent::swap::{Swap, SwapControl, SwapSource};
-use cri_shim_agent::text::size;
+use cri_shim_agent::text::{joined, size};
 
 use super::{Explained, Explanation, NodeFacts};
 use crate::cli::output::inert;
@@ -36,15 +38,32 @@ pub(super) fn describe(explanation: &Explanation) -> String {
         );
     }
     lines.push(String::new());
-    lines.extend(
-        explanation
-            .skipped
-            .iter()
-            .map(|what| format!("Skipped {what}")),
-    );
+    lines.extend(skipped(&explanation.skipped));
     lines.extend(explanation.notes.iter().map(|note| format!("Note: {note}")));
+    if lines.last().is_some_and(|line| !line.is_empty()) {
+        lines.push(String::new());
+    }
+    lines.extend(explanation.summary.lines());
     let one_line = |line: &String| inert(&line.replace('\n', " "));
     lines.iter().map(one_line).collect::<Vec<_>>().join("\n")
+}
+
+/// One line, with a count for each kind.
+fn skipped(titles: &[String]) -> Option<String> {
+    let mut kinds = BTreeMap::<&str, usize>::new();
+    for title in titles {
+        // A kind begins with a capital, and a description does not.
+        let kind = title
+            .split(' ')
+            .next()
+            .filter(|_| title.starts_with(char::is_uppercase));
+        *kinds.entry(kind.unwrap_or(title)).or_default() += 1;
+    }
+    let counted = kinds
+        .iter()
+        .map(|(kind, count)| format!("{kind} ({count})"));
+    (!kinds.is_empty())
+        .then(|| format!("Skipped, since they make no pod: {}", joined(counted, ", ")))
 }
 
 fn effects(container: &Explained, node: &NodeFacts) -> Vec<String> {

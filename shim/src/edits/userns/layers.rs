@@ -55,7 +55,9 @@ pub(super) async fn provide(
     chosen: Vec<(&Mount, Spec)>,
     plan: &mut UserNamespace,
 ) -> Result<(), Refusal> {
-    for (mount, spec) in chosen.into_iter().filter(|_| !pod.dry_run) {
+    // `explain` and `status` reserve in a directory of their own, under such a policy.
+    let is_for_real = !pod.dry_run && !pod.policy.enforces_audited;
+    for (mount, spec) in chosen.into_iter().filter(|_| is_for_real) {
         let path = &mount.container_path;
         let refusal = |error| {
             Refusal::FailedPrecondition(format!(

@@ -8,7 +8,7 @@ use cri_shim_oci::plan::MappedMount;
 use cri_shim_proto::cri::Mount;
 use tracing::{debug, info};
 
-use crate::edits::Pod;
+use crate::edits::{IMAGINED_REMOTE, Pod};
 use crate::node::mount_probe::{self, Finding, TIMEOUT, Verdict};
 use crate::refusal::Refusal;
 
@@ -45,7 +45,7 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
 pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>, Refusal> {
     if let Some(binds) = &pod.imagined_binds {
         let imagine = |mount: &&Mount| Finding {
-            verdict: match mount.host_path.contains("/volumes/kubernetes.io~nfs/") {
+            verdict: match mount.host_path.contains(IMAGINED_REMOTE) {
                 true => Verdict::Unsupported("nfs".into()),
                 false => Verdict::Mappable,
             },
