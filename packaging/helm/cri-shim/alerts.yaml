@@ -4,7 +4,7 @@ groups:
   rules:
   - alert: CriShimBypassed
     # A kubelet stays connected, and lists containers every second. Without a kubelet, keep only the second half.
-        expr: cri_shim_kubelet_connections == 0 or cri_shim_seconds_since_last_call > 60
+    expr: cri_shim_kubelet_connections == 0 or cri_shim_seconds_since_last_call > 60
     for: 2m
     labels: {severity: critical}
     annotations:
@@ -64,17 +64,17 @@ groups:
     annotations:
       summary: New pods on {{ $labels.instance }} get no swap limit from their manifests
   - alert: CriShimPullStalled
-        expr: cri_shim_pulls_stalled > 0
-        for: 1m
-        labels: {severity: warning}
-        annotations:
-          summary: A pull on {{ $labels.instance }} has stopped moving; `cri-shim status` names it
-      - alert: CriShimLayerLost
-        expr: increase(cri_shim_layer_losses_total[30m]) > 0
-        labels: {severity: warning}
-        annotations:
-          summary: A volume's FUSE layer died on {{ $labels.instance }}, and its containers were restarted
-      - alert: CriShimSlow
+    expr: cri_shim_pulls_stalled > 0
+    for: 1m
+    labels: {severity: warning}
+    annotations:
+      summary: A pull on {{ $labels.instance }} has stopped moving; `cri-shim status` names it
+  - alert: CriShimLayerLost
+    expr: increase(cri_shim_layer_losses_total[30m]) > 0
+    labels: {severity: warning}
+    annotations:
+      summary: A volume's FUSE layer died on {{ $labels.instance }}, and its containers were restarted
+  - alert: CriShimSlow
     expr: >-
       histogram_quantile(0.99, sum by (instance, le) (rate(
       cri_shim_call_duration_seconds_bucket{share="shim",method="CreateContainer"}[10m]))) > 2

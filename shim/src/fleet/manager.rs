@@ -3,7 +3,7 @@
 use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail};
@@ -18,6 +18,8 @@ use crate::install::live;
 
 const WHILE_WORKING: Duration = Duration::from_secs(3);
 const ONCE_SETTLED: Duration = Duration::from_secs(15);
+/// The Node may have been made anew, without the label.
+const MARK_AGAIN: Duration = Duration::from_secs(300);
 /// A restart of the shim or the kubelet does not take the label away.
 const MISSES_ALLOWED: u32 = 3;
 
@@ -62,8 +64,8 @@ struct Manager {
     cluster: Cluster,
     order: Order,
     misses: u32,
-    /// What was last told to the cluster, so that a settled node makes no calls.
-    marked: Option<(Option<String>, bool)>,
+    /// What was last told to the cluster and when, so that a settled node makes few calls.
+    marked: Option<((Option<String>, bool), Instant)>,
     has_released: bool,
 }
 
@@ -160,9 +162,13 @@ impl Manager {
     }
 
     fn mark(&mut self, wanted: (Option<String>, bool)) -> Result<()> {
-        if self.marked.as_ref() != Some(&wanted) {
+        if self
+            .marked
+            .as_ref()
+            .is_none_or(|(marked, at)| *marked != wanted || at.elapsed() > MARK_AGAIN)
+        {
             self.cluster.mark(wanted.0.as_deref(), wanted.1)?;
-            self.marked = Some(wanted);
+            self.marked = Some((wanted, Instant::now()));
         }
         Ok(())
     }

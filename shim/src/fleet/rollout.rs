@@ -15,13 +15,12 @@ use serde::{Deserialize, Serialize};
 use crate::config::{self, DEFAULT_FILE, DEFAULT_SOCKET, Endpoint};
 use crate::install::clients::Kubelet;
 use crate::install::tree::Tree;
-use crate::install::{SERVICE_UNIT, live};
+use crate::install::{SERVICE_UNIT, live, unit};
 
 /// `/usr` is read-only on some nodes, and is the packages' place.
 pub(super) const HOME: &str = "/opt/cri-shim";
 pub(super) const PROGRAMS: [&str; 2] = ["cri-shim", wrapper::NAME];
 pub(super) const UNIT: &str = "cri-shim-rollout.service";
-const PACKAGED_UNIT: &str = "/usr/lib/systemd/system/cri-shim.service";
 const ON_PATH: &str = "/usr/local/bin/cri-shim";
 
 /// What the chart's values ask of a node. The programs lie beside it.
@@ -138,9 +137,10 @@ fn files() -> [(PathBuf, &'static str); 3] {
 }
 
 fn install(dir: &Path, order: &Order, config: &str) -> Result<()> {
+    let unit = unit::find(&Tree::at("/"), SERVICE_UNIT);
     ensure!(
-        !Path::new(PACKAGED_UNIT).exists(),
-        "a package has installed cri-shim here; remove that, or leave this node out with nodeSelector"
+        unit.is_none_or(|unit| unit.starts_with("/etc") && path("bin").exists()),
+        "cri-shim was installed here in another way; remove that, or leave this node out with nodeSelector"
     );
     let new_config = dir.join("config.toml");
     fs::write(&new_config, order.config_text(config)?)?;

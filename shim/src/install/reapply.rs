@@ -72,7 +72,10 @@ impl Reapply<'_> {
     fn put_back(&mut self, config: &Config) -> Result<()> {
         let tree = Tree::at(self.root);
         let is_installed = guard::is_in_place(&tree)? || Record::load(&tree)? != Record::default();
- ensure!(is_installed, "there is nothing to put back; run `cri-shim install` first");
+        ensure!(
+            is_installed,
+            "there is nothing to put back; run `cri-shim install` first"
+        );
         let kubelet = Kubelet::on_disk(&tree)?;
         let runtime = super::runtime_socket(&tree, config, kubelet.as_ref())?;
         // k3s starts its containerd only after this.

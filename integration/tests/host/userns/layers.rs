@@ -127,7 +127,13 @@ fn files_keep_their_owners(node: &mut Node) -> Result<()> {
         assert_eq!(container["plan"]["user_namespace"]["layered"][0], "/data");
     }
     assert_eq!(status["pods_that_would_be_refused"], serde_json::json!([]));
-    assert_eq!(node.read("/proc/1/mountinfo")?.matches(" - fuse.cri-shim ").count(), 3, "status has started one");
+    assert_eq!(
+        node.read("/proc/1/mountinfo")?
+            .matches(" - fuse.cri-shim ")
+            .count(),
+        3,
+        "status has started one"
+    );
     Ok(())
 }
 
