@@ -45,7 +45,7 @@ pub(crate) fn whole_life(guest: &Guest, cluster: &Cluster) -> Result<()> {
     fleet.upgrade(
         &[
             "--set=config.userns.ids_per_pod=131072",
-            "--set=config.runtime_endpoint=null",
+            "--set=config.runtime_endpoint=/run/containerd/containerd.sock",
         ],
         Some("enforce"),
     )?;
