@@ -32,6 +32,11 @@ pub fn cargo() -> Command {
     cargo
 }
 
+/// A path that starts this program again, even after a build has replaced its file.
+pub fn this_program() -> PathBuf {
+    format!("/proc/{}/exe", std::process::id()).into()
+}
+
 /// Builds the binaries under test, unless others were named.
 pub fn build_product() -> Result<()> {
     if env::var_os(BIN_DIR_VARIABLE).is_some() {

@@ -20,7 +20,7 @@ use crate::wait;
 const KEEPER: &str = "--node-keeper";
 const INIT: &str = "--node-init";
 
-/// Directorys where runtimes write whatever their configuration says. Each node gets empty ones.
+/// Directories where runtimes write whatever their configuration says. Each node gets empty ones.
 pub(super) const PRIVATE_DIRS: [&str; 2] = ["/run", "/var/lib"];
 
 /// Must be the first call in `main` of a program that starts nodes.

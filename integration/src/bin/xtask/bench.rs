@@ -17,7 +17,7 @@ use clap::{Args, ValueEnum};
 use cri_shim_integration::host;
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::Containerd;
-use cri_shim_integration::workspace::BIN_DIR_VARIABLE;
+use cri_shim_integration::workspace::{self, BIN_DIR_VARIABLE};
 
 use self::measure::Part;
 use self::samples::Samples;
@@ -25,7 +25,7 @@ use crate::{package, root};
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// The parts to run; all by default, which takes about ten minutes
+    /// The parts to run; all by default, which takes about a quarter of an hour
     parts: Vec<Part>,
     /// Measure nothing, and report the samples.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with = "parts")]
@@ -105,7 +105,7 @@ fn measure_all(options: &Options) -> Result<(Samples, Vec<String>)> {
         again.args(&sudo).arg("env");
         again.arg(format!("{BIN_DIR_VARIABLE}={}", product.display()));
         again
-            .arg(env::current_exe()?)
+            .arg(workspace::this_program())
             .args(["bench", "--prepared", &part]);
         again.args(options.smoke.then_some("--smoke"));
         match again.stderr(Stdio::inherit()).read() {

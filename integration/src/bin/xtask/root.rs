@@ -5,7 +5,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use cri_shim_integration::process::Run;
-use cri_shim_integration::tools;
+use cri_shim_integration::{tools, workspace};
 
 /// Set for the run that sudo starts.
 const PREPARED: &str = "CRI_SHIM_XTASK_PREPARED";
@@ -23,7 +23,7 @@ pub(crate) fn after(prepare: impl Fn() -> Result<()>, work: impl Fn() -> Result<
     eprintln!("Running containers takes root.");
     let mut again = Command::new(sudo);
     again.args(sudo_args).arg(format!("{PREPARED}=1"));
-    again.arg(env::current_exe()?);
+    again.arg(workspace::this_program());
     again.args(env::args_os().skip(1)).run()
 }
 

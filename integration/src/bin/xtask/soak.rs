@@ -11,7 +11,7 @@ mod wish;
 use std::io::{self, BufRead, BufReader};
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::time::Duration;
-use std::{env, fs, thread};
+use std::{fs, thread};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::Args;
@@ -85,7 +85,7 @@ pub(crate) struct ShortRun {
 impl ShortRun {
     /// Returns once it only waits, so that other tests can use the time.
     pub(crate) fn start() -> Result<Self> {
-        let mut soak = Command::new(env::current_exe()?);
+        let mut soak = Command::new(workspace::this_program());
         soak.args([
             "soak",
             "--pods=12",

@@ -1,9 +1,9 @@
 //! `cargo xtask test`: the tiers, quickest first. A failed step does not stop the later ones.
 
-use std::env;
 use std::process::Stdio;
+use std::{env, thread};
 
-use anyhow::Result;
+use anyhow::{Result, anyhow};
 use clap::{Args, ValueEnum};
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::{self, Containerd, Version, go, kubernetes, plugins};
@@ -43,14 +43,13 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let mut report = Report::new(env::var("CI").is_ok_and(|ci| ci == "true"));
     let wanted =
         |tier| options.tiers.is_empty() && tier != Tier::Guest || options.tiers.contains(&tier);
+    // Beside the others, since its link-time optimization keeps only one CPU busy.
+    let release = wanted(Tier::Release).then(|| thread::spawn(package::build_shipped));
     if wanted(Tier::Lint) {
         lint::run(&mut report);
     }
     if wanted(Tier::Unit) {
         unit_tier(&mut report);
-    }
-    if wanted(Tier::Release) {
-        report.step("release build", || package::build_shipped().map(drop));
     }
     if options.tiers.is_empty() {
         report.skip("guest tests", "a long run: cargo xtask test guest");
@@ -63,6 +62,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
         if wanted(Tier::Guest) {
             guest_tier(&mut report, &options.test_args);
         }
+    }
+    if let Some(release) = release {
+        report.step("release build", || {
+            let built = release.join().map_err(|_| anyhow!("the build panicked"));
+            built?.map(drop)
+        });
     }
     report.finish()
 }
@@ -80,7 +85,7 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
     if tools::crio().is_none() {
         report.skip("CRI-O", "not run live: crio is not on PATH");
         if test_args.is_empty() {
-            let replay = ["test", "--locked", "--package=cri-shim", "--test=wrapper"];
+            let replay = ["test", "--locked", "--workspace", "--test=wrapper"];
             report.step("CRI-O recordings", || cargo().args(replay).run());
         }
     }
@@ -146,7 +151,7 @@ fn run_as_root(report: &mut Report, sudo: &[String], target: &str, args: &[Strin
             let runner = Value::from(sudo);
             cargo.arg(format!("--config=target.'cfg(unix)'.runner={runner}"));
         }
-        cargo.args(["test", "--locked", "--package=cri-shim-integration"]);
+        cargo.args(["test", "--locked", "--workspace"]);
         cargo.args(["--test", target, "--"]).args(args);
         cargo
     };

@@ -1,8 +1,8 @@
 //! `cargo xtask upgrade`: builds the first release from the git history, and upgrades from it.
 
+use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
-use std::{env, fs};
 
 use anyhow::{Context, Result};
 use cri_shim_integration::process::Run;
@@ -13,7 +13,7 @@ use cri_shim_integration::workspace::{self, OLD_RELEASE_VARIABLE, cargo};
 const COMMIT: &str = "8f02676";
 
 pub(crate) fn run() -> Result<()> {
-    let mut tests = Command::new(env::current_exe()?);
+    let mut tests = Command::new(workspace::this_program());
     tests.env(OLD_RELEASE_VARIABLE, old_release()?);
     tests.args(["test", "host", "--", "upgrade::"]).run()
 }
