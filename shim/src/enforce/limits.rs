@@ -5,6 +5,7 @@
 //! reads the plan afresh.
 
 use std::collections::HashMap;
+use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use cri_shim_agent::drift::{Limit, Step};
@@ -97,7 +98,7 @@ impl Limits {
             let (pod, container, faults) = (&plan.pod, &plan.container, drift.faults.join("; "));
             if round == UPDATES {
                 // Where the kernel agrees, the plan is merely changing under us.
-                if faults.is_empty() || self.runtime.running(&planned.id).await?.is_none() {
+                if faults.is_empty() || self.has_exited(&planned.id).await? {
                     break;
                 }
                 return Err(Refusal::FailedPrecondition(format!(
@@ -121,6 +122,13 @@ impl Limits {
             }
         }
         Ok(())
+    }
+
+    /// The kernel knows it before the runtime's status does.
+    async fn has_exited(&self, id: &RuntimeId) -> Result<bool, Refusal> {
+        let is_gone = |pid| !Path::new(&format!("/proc/{pid}")).exists();
+        let running = self.runtime.running(id).await?;
+        Ok(running.is_none_or(|running| running.pid.is_some_and(is_gone)))
     }
 
     /// `told` is the plan as the runtime last heard of it.

@@ -106,6 +106,19 @@ async fn a_running_container_is_stopped_only_for_its_isolation() {
     }
 }
 
+/// A runtime reports a container as running for a while after its exit, and refuses its updates.
+#[tokio::test]
+async fn the_limits_of_a_container_that_has_just_exited_are_no_fault() {
+    let mut rig = containerd("").await;
+    let on_reserved_cpu = json!({"cpus": {"allowed": "1", "reserved": "0"}});
+    let (_, mut verbose) = run_with_plan(&rig, "0", &on_reserved_cpu);
+    let info = json!({"pid": i32::MAX, "runtimeSpec": {"linux": {"cgroupsPath": "/"}}});
+    verbose.info.insert("info".into(), info.to_string());
+    rig.answer("ContainerStatus", &verbose);
+    rig.relay(START, &field(1, b"0"), b"").await;
+    assert!(!rig.log().contains("does not repair"), "{}", rig.log());
+}
+
 #[tokio::test]
 async fn what_cannot_be_verified_is_counted() {
     let mut rig = containerd("metrics_address = '127.0.0.1:0'").await;

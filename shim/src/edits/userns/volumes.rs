@@ -88,6 +88,9 @@ pub(super) fn check_filesystems<'a>(
             .chain(below);
         all.map(|(source, verdict)| (&mount.container_path, source.display().to_string(), verdict))
     });
+    // What a layer could serve is to blame only if nothing else stood in the layer's way.
+    let mut filesystems = Vec::from_iter(filesystems);
+    filesystems.sort_by_key(|(_, _, verdict)| verdict.takes_a_layer());
     for (path, source, verdict) in filesystems {
         let fault = match verdict {
             Verdict::Mappable => {

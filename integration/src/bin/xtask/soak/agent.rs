@@ -44,6 +44,8 @@ pub(super) struct Life {
     wish: Wish,
     volume: PathBuf,
     sandbox: String,
+    /// Never used twice: CRI-O would answer with the stopped sandbox of that name.
+    sandbox_attempt: u32,
     /// Of the container; the last one runs.
     attempt: u32,
     attempted_at: Instant,
@@ -73,11 +75,13 @@ impl Agent<'_> {
         let volume = fixtures::volume(self.node)?;
         // Open to all, so that a container with the wrong ids can still testify.
         fs::set_permissions(&volume, PermissionsExt::from_mode(0o777))?;
-        let (sandbox, config) = self.run_sandbox(&wish)?;
+        let mut sandbox_attempt = 0;
+        let (sandbox, config) = self.run_sandbox(&wish, &mut sandbox_attempt)?;
         let mut life = Life {
             wish,
             volume,
             sandbox,
+            sandbox_attempt,
             attempt: 0,
             attempted_at: Instant::now(),
         };
@@ -106,16 +110,16 @@ impl Agent<'_> {
     }
 
     /// Returns the sandbox's id and the file with its config.
-    fn run_sandbox(&self, wish: &Wish) -> Result<(String, String)> {
+    fn run_sandbox(&self, wish: &Wish, attempt: &mut u32) -> Result<(String, String)> {
         let name = &wish.name;
         let class = if wish.exclusive_cpu { "" } else { "/burstable" };
         let cgroup = format!("{}/kubepods{class}/{name}", self.node.cgroup_parent());
         let logs = self.node.path("logs").join(name);
         fs::create_dir_all(&logs)?;
-        let (mut config, mut attempt) = (wish.pod().json(name, &cgroup, &logs), 0);
+        let mut config = wish.pod().json(name, &cgroup, &logs);
         let file = self.write(name, &config)?;
         let id = self.persist("the sandbox", || {
-            if attempt > 0 {
+            if *attempt > 0 {
                 let ready = [
                     "pods",
                     "-q",
@@ -127,8 +131,8 @@ impl Agent<'_> {
                     return Ok(id.to_owned());
                 }
             }
-            config["metadata"]["attempt"] = attempt.into();
-            attempt += 1;
+            config["metadata"]["attempt"] = (*attempt).into();
+            *attempt += 1;
             self.crictl(&["runp", &self.write(name, &config)?])
         })?;
         Ok((id, file))
@@ -143,7 +147,7 @@ impl Agent<'_> {
         {
             self.progress
                 .count("sandboxes that had stopped were made again");
-            life.sandbox = self.run_sandbox(&life.wish)?.0;
+            life.sandbox = self.run_sandbox(&life.wish, &mut life.sandbox_attempt)?.0;
         }
         let pod = life.sandbox.clone();
         let list = |state| self.crictl(&["ps", "-q", "--pod", &pod, state]);
