@@ -40,7 +40,7 @@ impl Agent {
         let boot_id = |agent: &mut Self| {
             agent
                 .start(&["cat", "/proc/sys/kernel/random/boot_id"], "")
-                .and_then(|job| agent.finish(job))
+                .and_then(|job| agent.finish(job, PATIENCE))
         };
         let before = boot_id(self)?;
         let _ending = self.start(&["sh", "-c", "sleep 1; sync; systemctl reboot --force"], "")?;
@@ -67,8 +67,12 @@ impl Agent {
         Ok(Job { line, process })
     }
 
-    pub(super) fn finish(&mut self, Job { line, process }: Job) -> Result<String> {
-        let status = self.wait(&process);
+    pub(super) fn finish(
+        &mut self,
+        Job { line, process }: Job,
+        patience: Duration,
+    ) -> Result<String> {
+        let status = self.wait(&process, patience);
         let status = status.with_context(|| format!("`{line}` did not end in the guest"))?;
         let (stdout, stderr) = (text(&status["out-data"])?, text(&status["err-data"])?);
         ensure!(
@@ -80,9 +84,9 @@ impl Agent {
         Ok(stdout.trim().to_owned())
     }
 
-    fn wait(&mut self, process: &Value) -> Result<Value> {
+    fn wait(&mut self, process: &Value, patience: Duration) -> Result<Value> {
         let start = Instant::now();
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < patience {
             // Every poll takes emulated CPU time from the command.
             let pause = start.elapsed() / 5;
             std::thread::sleep(pause.clamp(Duration::from_millis(50), Duration::from_secs(1)));
@@ -91,7 +95,7 @@ impl Agent {
                 return Ok(status);
             }
         }
-        bail!("it still runs after {PATIENCE:?}")
+        bail!("it still runs after {patience:?}")
     }
 
     fn call(&mut self, command: &str, arguments: Value) -> Result<Value> {

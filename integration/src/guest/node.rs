@@ -135,7 +135,13 @@ impl Guest {
 
     /// Waits for a job, and returns what [`Guest::run`] would.
     pub fn finish(&self, job: Job) -> Result<String> {
-        self.machine.agent().finish(job)
+        self.machine.agent().finish(job, PATIENCE)
+    }
+
+    /// [`Guest::run`] for a whole test suite or benchmark.
+    pub fn run_long(&self, argv: &[&str]) -> Result<String> {
+        let job = self.start(argv)?;
+        self.machine.agent().finish(job, 6 * PATIENCE)
     }
 
     pub fn read(&self, path: &str) -> Result<String> {

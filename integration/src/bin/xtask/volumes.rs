@@ -21,6 +21,9 @@ pub(crate) struct Options {
     /// How often each speed is measured
     #[arg(long, default_value_t = 3)]
     rounds: usize,
+    /// The NFS versions that the suites run on
+    #[arg(long, default_values = ["4.2", "3"])]
+    nfs: Vec<String>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -55,7 +58,7 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     root::after(prepare, || {
         let guest = Guest::boot(&programs()?)?;
         match options.part {
-            Part::Suites => suites::compare(&guest),
+            Part::Suites => suites::compare(&guest, &options.nfs),
             Part::Speed => speed::compare(&guest, options.rounds),
         }
     })
@@ -141,6 +144,6 @@ impl Route {
             "--setgid=0",
         ];
         let shell = ["sh", "-c", &format!("cd {} && {script}", self.dir)];
-        guest.run(&[if self.is_shifted { &namespace[..] } else { &[] }, &shell].concat())
+        guest.run_long(&[if self.is_shifted { &namespace[..] } else { &[] }, &shell].concat())
     }
 }

@@ -28,11 +28,11 @@ fn makes_a_device(test: &str) -> bool {
         .any(|word| test.split([':', '_']).any(|part| part == *word))
 }
 
-pub(super) fn compare(guest: &Guest) -> Result<()> {
+pub(super) fn compare(guest: &Guest, versions: &[String]) -> Result<()> {
     guest.write("/etc/pjdfstest.toml", PJDFSTEST)?;
     guest.run(&["chmod", "444", "/etc/pjdfstest.toml"])?;
     let mut differences = 0;
-    for version in ["3", "4.2"] {
+    for version in versions {
         let plain = Route::plain(guest, version)?.0;
         let layer = plain.layer(guest)?;
         let ((expected, _), (actual, report)) =
@@ -80,6 +80,7 @@ pub(super) fn compare(guest: &Guest) -> Result<()> {
 
 /// Each case's result, and all that it printed.
 fn pjdfstest(guest: &Guest, route: &Route) -> Result<(BTreeMap<String, String>, String)> {
+    eprintln!("Running pjdfstest in {}", route.dir);
     let report = route.run(
         guest,
         &format!(
