@@ -195,9 +195,11 @@ impl Volume {
         register: Register<'_>,
     ) -> Result<Opened> {
         // The kernel opens the file for every later caller under this one's identity.
+        // Whoever makes a file may write it whatever its mode, but NFS 4 lets nobody open it again.
+        let is_new = flags.intersects(OFlags::CREATE | OFlags::TMPFILE);
         let may_do_all = || {
             self.is_read_only
-                || flags.contains(OFlags::RDWR)
+                || flags.contains(OFlags::RDWR) && !is_new
                 || fs::accessat(
                     CWD,
                     path_of(&fd),
