@@ -31,7 +31,7 @@ thread_local! {
 /// In the pod's numbering.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Identity {
-    uid: u32,
+    pub(crate) uid: u32,
     gid: u32,
     groups: Vec<Gid>,
 }

@@ -115,7 +115,8 @@ impl Volume {
         if reported.is_none_or(|then| (then.size, then.ctime) != (now.size, now.ctime)) {
             self.invalidate(&node, false);
         }
-        self.keep(caller, node, fd, flags, register)
+        let may_do_all = flags.contains(OFlags::RDWR);
+        self.keep(caller, node, fd, flags, may_do_all, register)
     }
 
     fn open_found(
@@ -182,33 +183,29 @@ impl Volume {
         };
         let found = stat(&fd, "".as_ref())?;
         let entry = self.enter(&parent, name, &found, Key::of(&found), None);
-        let opened = self.keep(caller, Arc::clone(&entry.node), fd, flags, register)?;
+        // Its maker may write it whatever its mode, but NFS 4 goes by the mode at the next open.
+        let may_do_all = found.stx_uid == caller.identity.uid && found.stx_mode & 0o600 == 0o600;
+        let node = Arc::clone(&entry.node);
+        let opened = self.keep(caller, node, fd, flags, may_do_all, register)?;
         Ok((entry, opened))
     }
 
+    /// `may_do_all` says that the caller is known to have the rights to read and to write it.
     fn keep(
         &self,
         caller: &Caller,
         node: Arc<Node>,
         fd: OwnedFd,
         flags: OFlags,
+        may_do_all: bool,
         register: Register<'_>,
     ) -> Result<Opened> {
         // The kernel opens the file for every later caller under this one's identity.
-        // Whoever makes a file may write it whatever its mode, but NFS 4 lets nobody open it again.
-        let is_new = flags.intersects(OFlags::CREATE | OFlags::TMPFILE);
-        let may_do_all = || {
-            self.is_read_only
-                || flags.contains(OFlags::RDWR) && !is_new
-                || fs::accessat(
-                    CWD,
-                    path_of(&fd),
-                    Access::READ_OK | Access::WRITE_OK,
-                    AtFlags::EACCESS,
-                )
-                .is_ok()
-        };
-        let can_pass = self.has_passthrough.get() == Some(&true) && may_do_all();
+        let both = Access::READ_OK | Access::WRITE_OK;
+        let can_pass = self.has_passthrough.get() == Some(&true)
+            && (self.is_read_only
+                || may_do_all
+                || fs::accessat(CWD, path_of(&fd), both, AtFlags::EACCESS).is_ok());
         let (fd, mut state) = (Arc::new(fd), node.state());
         state.pin = None;
         let opens = &mut state.opens;

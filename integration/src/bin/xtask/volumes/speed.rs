@@ -75,6 +75,10 @@ pub(super) fn compare(guest: &Guest, rounds: usize) -> Result<()> {
             ])?;
         }
         for ((name, script), rates) in workloads().iter().zip(&mut rates) {
+            // These take minutes each, which evens out their noise.
+            if round > 0 && name.starts_with("Small files") {
+                continue;
+            }
             for index in (0..routes.len()).map(|turn| (turn + round) % routes.len()) {
                 guest.run(&["sh", "-c", "sync; echo 3 >/proc/sys/vm/drop_caches"])?;
                 let printed = routes[index].run(
