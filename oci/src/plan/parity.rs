@@ -26,7 +26,7 @@ pub struct Parity {
     pub with_submounts: Vec<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub image_volumes: Vec<String>,
-    /// The pod's sysctl `kernel.domainname`, which CRI-O loses in a user namespace.
+    /// The pod's sysctl `kernel.domainname`, which CRI-O skips for every pod.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub domain_name: Option<String>,
     /// They stand in for capabilities.

@@ -24,6 +24,7 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(devices_open_as_without_the_policy, &wrapped);
     suite.add(submounts_and_shared_memory_keep_their_owners, &wrapped);
     suite.add(sysctls_hold, &wrapped);
+    suite.add(a_sysctl_that_is_skipped_takes_no_wrapper, &[CRIO]);
     suite.add(standard_output_can_be_reopened, &[CRIO.with_wrapper()]);
     suite.add(anybody_may_ping, &[V2]);
     suite.add(an_image_volume_keeps_its_owners, &[V2]);
@@ -136,22 +137,26 @@ fn submounts_and_shared_memory_keep_their_owners(node: &mut Node) -> Result<()> 
 
 /// busybox's ping needs a raw socket, so this asks the kernel for the groups that may do without.
 const PING_GROUPS: &str = "cat /proc/sys/net/ipv4/ping_group_range";
+const DOMAIN_NAME: &str = "cat /proc/sys/kernel/domainname";
 
 fn sysctls_hold(node: &mut Node) -> Result<()> {
     set_policy(node, "")?;
     let pod = pod()
         .sysctl("kernel.domainname", "example.org")
         .sysctl("net.ipv4.ping_group_range", "0 2147483647");
-    let app = Container::new("app");
-    assert_eq!(
-        same_as_without(node, &pod, &app, "cat /proc/sys/kernel/domainname")?,
-        "example.org"
-    );
-    assert_eq!(
-        node.shim()
-            .exec(&node.shim().launch(&pod, &app)?, PING_GROUPS)?,
-        "0\t65535"
-    );
+    let shim = node.shim();
+    let app = shim.launch(&pod, &Container::new("app"))?;
+    assert_ne!(shim.uid_range(&app)?, HOST_IDS);
+    assert_eq!(shim.exec(&app, DOMAIN_NAME)?, "example.org");
+    assert_eq!(shim.exec(&app, PING_GROUPS)?, "0\t65535");
+    Ok(())
+}
+
+fn a_sysctl_that_is_skipped_takes_no_wrapper(node: &mut Node) -> Result<()> {
+    set_policy(node, "")?;
+    let pod = pod().sysctl("kernel.domainname", "example.org");
+    let name = same_as_without(node, &pod, &Container::new("app"), DOMAIN_NAME)?;
+    assert_ne!(name, "example.org", "CRI-O has learnt this sysctl");
     Ok(())
 }
 

@@ -27,7 +27,7 @@ pub(super) fn of_sandbox(pod: &Pod, mapping: &IdMapping) -> Result<Option<String
     let has_wrapper =
         pod.runtime.wrapper_run_dir(&pod.sandbox.handler).is_some() || pod.has_wrapper;
     if pod.config.sysctl(DOMAIN_NAME).is_some()
-        && pod.runtime.family != Family::Other
+        && pod.runtime.family == Family::Containerd
         && !has_wrapper
     {
         return Err(needs_wrapper(
