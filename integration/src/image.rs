@@ -54,8 +54,6 @@ pub struct Image {
 
 const INDEX: &str = "application/vnd.oci.image.index.v1+json";
 const MANIFEST: &str = "application/vnd.oci.image.manifest.v1+json";
-/// The two empty blocks that close an archive.
-const TAR_END: usize = 1024;
 
 impl Image {
     /// All of busybox's commands in `/bin`. Without a command of its own, a container idles.
@@ -125,9 +123,15 @@ impl Image {
         mut self,
         files: impl IntoIterator<Item = (impl AsRef<str>, u32, &'a [u8])>,
     ) -> Result<Self> {
-        let mut start = self.layer.bytes;
-        start.truncate(start.len() - TAR_END);
-        let mut tar = Builder::new(start);
+        let (files, mut tar) = (Vec::from_iter(files), Builder::new(Vec::new()));
+        // CRI-O refuses a layer that has a path twice.
+        for entry in tar::Archive::new(&self.layer.bytes[..]).entries()? {
+            let entry = entry?;
+            let is_it = |path: &str| path.as_bytes() == &*entry.path_bytes();
+            if !files.iter().any(|(path, ..)| is_it(path.as_ref())) {
+                tar.append(&entry.header().clone(), entry)?;
+            }
+        }
         for (path, mode, content) in files {
             add_file(&mut tar, path.as_ref(), mode, content)?;
         }

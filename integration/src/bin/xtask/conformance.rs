@@ -167,6 +167,7 @@ fn equip(node: &mut Node) -> Result<()> {
         };
         let mirrors = [
             "registry.k8s.io",
+            "k8s.gcr.io",
             "gcr.io",
             "docker.io",
             "quay.io",
