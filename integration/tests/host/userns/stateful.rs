@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use cri_shim_integration::host::fixtures::{self, RANGE};
-use cri_shim_integration::host::{BUSYBOX, Node};
+use cri_shim_integration::host::{BUSYBOX, Node, Runtime};
 use cri_shim_integration::image::IDLE;
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::wait;
@@ -149,6 +149,10 @@ fn sysctls_hold(node: &mut Node) -> Result<()> {
     assert_ne!(shim.uid_range(&app)?, HOST_IDS);
     assert_eq!(shim.exec(&app, DOMAIN_NAME)?, "example.org");
     assert_eq!(shim.exec(&app, PING_GROUPS)?, "0\t65535");
+    // CRI-O skips the domain name of a pod that the shim does not edit.
+    if node.setup().runtime != Runtime::Crio {
+        same_as_without(node, &pod, &Container::new("app"), DOMAIN_NAME)?;
+    }
     Ok(())
 }
 
