@@ -17,36 +17,67 @@ const SUITE: &str = "trixie";
 /// Without udev, and with an initramfs that loads one module, an emulated boot takes seconds.
 const PACKAGES: &str = "systemd,systemd-sysv,dbus,kmod,linux-image-cloud-amd64,tiny-initramfs,\
     qemu-guest-agent,iproute2,iptables,libseccomp2,mount,procps,crun,passwd,uidmap,\
-    nfs-kernel-server,bindfs,postgresql-17,fio";
+    nfs-kernel-server,bindfs,postgresql-17,fio,sqlite3,samba,cifs-utils,rclone,fuse3,btrfs-progs";
 
-const HOOKS: [&str; 5] = [
+/// Debian 12's kernel, whose package has its version in its name.
+const OLD_KERNEL_SUITE: &str = "bookworm";
+const OLD_KERNEL: &str = "?reverse-depends(?exact-name(linux-image-cloud-amd64))";
+
+const HOOKS: [&str; 7] = [
     r#"--setup-hook=cp -R "$IMAGE_FILES/." "$1""#,
     r#"--customize-hook=chroot "$1" systemctl enable guest-agent.service"#,
     // The checks start these servers themselves, and initdb would take minutes on an emulated CPU.
-    r#"--customize-hook=chroot "$1" systemctl disable nfs-server nfs-client.target nfs-blkmap rpcbind.service rpcbind.socket fsidd postgresql fio"#,
+    r#"--customize-hook=chroot "$1" systemctl disable nfs-server nfs-client.target nfs-blkmap rpcbind.service rpcbind.socket fsidd postgresql fio smbd nmbd"#,
     r#"--customize-hook=chroot "$1" setpriv --reuid postgres --regid postgres --init-groups /usr/lib/postgresql/17/bin/initdb --auth trust --locale C /var/lib/postgresql/template"#,
+    r#"--customize-hook=cp -R "$OLD_KERNEL/lib/modules" "$1/usr/lib" && cp "$OLD_KERNEL"/boot/vmlinuz-* "$1/vmlinuz-6.1""#,
+    // In that kernel the agent's port needs a module too.
+    r#"--customize-hook=release=$(ls "$OLD_KERNEL/lib/modules") && chroot "$1" depmod "$release" && chroot "$1" env -u TMPDIR mktirfs --include-modules=virtio_blk,virtio_console -o /initrd.img-6.1 "$release""#,
     // The first two are the building machine's. The generators only slow each daemon-reload.
     r#"--customize-hook=cd "$1" && rm -rf etc/resolv.conf etc/hostname usr/lib/systemd/system-generators"#,
 ];
 
-/// The directory with `root.img`, `vmlinuz` and `initrd.img`. A change of recipe builds a new one.
+/// The kernels that the root image has modules for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kernel {
+    /// Debian 13's.
+    V6_12,
+    /// Debian 12's, which has no FUSE passthrough.
+    V6_1,
+}
+
+impl Kernel {
+    /// The names of the kernel's file and of its initramfs, beside the root image.
+    pub(super) fn files(self) -> [&'static str; 2] {
+        match self {
+            Self::V6_12 => ["vmlinuz", "initrd.img"],
+            Self::V6_1 => ["vmlinuz-6.1", "initrd.img-6.1"],
+        }
+    }
+}
+
+/// The directory with `root.img` and each [`Kernel`]'s files. A change of recipe builds a new one.
 pub(super) fn root_image(scratch: &Path) -> Result<PathBuf> {
     let files = workspace::root().join("integration/guest/image");
     let mut recipe = Sha256::new_with_prefix(PACKAGES).chain_update(HOOKS.concat());
+    recipe.update([OLD_KERNEL_SUITE, OLD_KERNEL].concat());
     hash_tree(&files, &mut recipe)?;
     let name = format!("guest-{SUITE}-{:.12x}", recipe.finalize());
     let built = cached(&name, |dir| {
+        let old_kernel = scratch.join("old-kernel");
+        apt::unpack(OLD_KERNEL_SUITE, &[OLD_KERNEL], &old_kernel)?;
         let root = scratch.join("root");
         let mut mmdebstrap = mmdebstrap(scratch)?;
         mmdebstrap
             .args(["--variant=essential", "--include", PACKAGES])
             .args(HOOKS)
-            .env("IMAGE_FILES", &files);
+            .env("IMAGE_FILES", &files)
+            .env("OLD_KERNEL", &old_kernel);
         bootstrap(mmdebstrap, &root)?;
-        for name in ["vmlinuz", "initrd.img"] {
+        for name in [Kernel::V6_12, Kernel::V6_1].map(Kernel::files).concat() {
             fs::copy(root.join(name), dir.join(name))?;
         }
         pack(&root, &dir.join("root.img"))?;
+        fs::remove_dir_all(old_kernel)?;
         fs::remove_dir_all(root)?;
         hand_over(dir)
     });

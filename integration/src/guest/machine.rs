@@ -12,7 +12,7 @@ use anyhow::{Context, Result};
 
 use super::agent::Agent;
 use super::confine::{self, Daemon, tethered};
-use super::debian;
+use super::debian::{self, Kernel};
 use crate::tools::on_path;
 use crate::wait;
 
@@ -36,6 +36,7 @@ const EMULATION: [&str; 4] = ["-accel", "tcg,thread=multi", "-cpu", "Nehalem"];
 /// What a boot needs from the network, fetched before the network is gone.
 pub(super) struct Hardware {
     image: PathBuf,
+    kernel: Kernel,
     qemu: Qemu,
 }
 
@@ -45,13 +46,17 @@ enum Qemu {
 }
 
 impl Hardware {
-    pub(super) fn fetch(scratch: &Path) -> Result<Self> {
+    pub(super) fn fetch(kernel: Kernel, scratch: &Path) -> Result<Self> {
         let qemu = match on_path("qemu-system-x86_64") {
             Some(program) => Qemu::Installed(program),
             None => Qemu::Unpacked(debian::qemu_tree(scratch)?),
         };
         let image = debian::root_image(scratch)?;
-        Ok(Self { image, qemu })
+        Ok(Self {
+            image,
+            kernel,
+            qemu,
+        })
     }
 
     fn qemu(&self) -> Command {
@@ -71,7 +76,8 @@ impl Hardware {
         };
         command.args(["-nodefaults", "-no-user-config"]);
         command.args(["-display", "none", "-m", MEMORY, "-smp", TOPOLOGY]);
-        command.arg("-kernel").arg(self.image.join("vmlinuz"));
+        let [kernel, _] = self.kernel.files();
+        command.arg("-kernel").arg(self.image.join(kernel));
         command
     }
 
@@ -120,11 +126,12 @@ impl Machine {
         File::create(&swap)?.set_len(SWAP_BYTES)?;
         let (port, qemu_end) = UnixStream::pair()?;
 
+        let [_, initramfs] = hardware.kernel.files();
         let mut command = hardware.qemu();
         command
             .args(if kvm { KVM } else { EMULATION })
             .args(["-append", KERNEL_ARGUMENTS, "-initrd"])
-            .arg(hardware.image.join("initrd.img"))
+            .arg(hardware.image.join(initramfs))
             .args(["-serial", "file:console.log"])
             // The first virtio device, as guest-agent.service expects.
             .args(["-device", "virtio-serial"])

@@ -18,6 +18,7 @@ use anyhow::{Result, ensure};
 pub use agent::Job;
 pub use cluster::Cluster;
 pub use container::{Handler, Limits, Qos, Workload};
+pub use debian::Kernel;
 pub use node::{Guest, SHIM_SOCKET, Via, tired_of_waiting};
 
 use crate::tools::kubernetes;

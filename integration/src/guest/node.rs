@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 
 use super::agent::Job;
 use super::machine::{GUEST_ADDRESS, Hardware, Machine, OUTSIDE_ADDRESS};
-use super::{PATIENCE, confine, payload};
+use super::{Kernel, PATIENCE, confine, payload};
 use crate::registry::Registry;
 use crate::tools::Containerd;
 use crate::wait;
@@ -41,10 +41,15 @@ impl Guest {
     ///
     /// The calling thread moves into mount and network namespaces of its own, for good.
     pub fn boot(extra: &[PathBuf]) -> Result<Self> {
+        Self::boot_on(Kernel::V6_12, extra)
+    }
+
+    /// [`Guest::boot`] with a choice of kernel.
+    pub fn boot_on(kernel: Kernel, extra: &[PathBuf]) -> Result<Self> {
         super::supported()?;
         let scratch = confine::private_scratch()?;
         let payload = payload::build(extra, &scratch)?;
-        let hardware = Hardware::fetch(&scratch)?;
+        let hardware = Hardware::fetch(kernel, &scratch)?;
         confine::private_network()?;
         let registry = Registry::start()?;
         let port = registry.address().port();
