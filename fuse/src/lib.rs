@@ -20,7 +20,7 @@ mod volume;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use self::mount::{CAPABILITIES, DEVICE, Mounted, mount, unmount};
+pub use self::mount::{CAPABILITIES, DEVICE, Mounted, Settings, mount, unmount};
 
 type Result<T> = rustix::io::Result<T>;
 

@@ -1,17 +1,22 @@
-//! Mounting the layer, and running it.
+//! Mounting the layer above a volume, and taking it away.
 
-use std::fs::File;
+use std::fs::{DirBuilder, File};
 use std::io;
-use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, OnceLock};
 
 use cri_shim_agent::userns::IdMapping;
+use cri_shim_agent::userns::layers::FILESYSTEM;
 use fuser::{Config, INodeNo, Session, SessionACL};
 use nix::mount::MsFlags;
-use rustix::fs::{self, CWD, Mode, OFlags, StatVfsMountFlags};
+use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::io::Errno;
-use rustix::mount::{FsPickFlags, UnmountFlags, fsconfig_reconfigure, fspick};
+use rustix::mount::{
+    FsPickFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags, fsconfig_reconfigure, fspick,
+    mount_change, open_tree,
+};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
@@ -28,22 +33,77 @@ pub const CAPABILITIES: CapabilitySet = OVER_FILES
     .union(TO_CHANGE_IDS)
     .union(CapabilitySet::SYS_ADMIN);
 
-/// As many requests as this can wait for the server at once.
-const THREADS: usize = 16;
+/// What a layer is told, besides its volume.
+pub struct Settings {
+    /// It must not exist yet.
+    pub mount_point: PathBuf,
+    pub mapping: IdMapping,
+    /// A file that holds, between NUL bytes, the names on the way to the pod's mounts within this
+    /// volume. It may be missing, and it grows while the layer runs.
+    pub nested_names: PathBuf,
+    /// A directory for lock files, which all layers of the node share and only root can enter.
+    pub shared_dir: PathBuf,
+}
 
-/// A layer that the kernel has greeted, and whose requests wait for [`Mounted::serve`].
-pub struct Mounted(Session<Protocol>);
+/// A layer that is mounted, and has not yet answered the kernel's greeting.
+pub(crate) struct Handover {
+    /// An `O_PATH` descriptor of the volume, in a detached copy of its mounts. It must stay open:
+    /// without it the kernel makes no automount there, such as NFS needs to cross into an export.
+    pub(crate) root: OwnedFd,
+    /// The connection, an open [`DEVICE`].
+    pub(crate) device: OwnedFd,
+    /// Those of the layer's own mount.
+    pub(crate) flags: MsFlags,
+    pub(crate) settings: Settings,
+}
 
-/// Shows `source` at `mount_point`, with its owners shifted by `mapping`. The file `nested_names`
-/// is read whenever it is needed; see the field of that name.
+/// Shows `source` at the mount point, with its owners shifted by the mapping.
 ///
 /// It drops capabilities, so it must run before any other thread starts.
-pub fn mount(
-    source: &Path,
-    mount_point: &Path,
-    mapping: IdMapping,
-    nested_names: &Path,
-) -> io::Result<Mounted> {
+pub fn mount(source: &Path, settings: Settings) -> io::Result<Mounted> {
+    confine()?;
+    DirBuilder::new()
+        .recursive(true)
+        .mode(0o700)
+        .create(&settings.shared_dir)?;
+    let root = copy_mounts(source)?;
+    let kind = FileType::from_raw_mode(fs::fstat(&root)?.st_mode);
+    let flags = flags_above(fs::fstatvfs(&root)?.f_flag);
+    let device = File::options().read(true).write(true).open(DEVICE);
+    let device =
+        device.map_err(|error| io::Error::new(error.kind(), format!("{DEVICE}: {error}")))?;
+    // Without `default_permissions`: a server that squashes all users, or has ACLs of its own,
+    // allows what the mode does not show.
+    let options = format!(
+        "fd={},rootmode={:o},user_id=0,group_id=0,allow_other",
+        device.as_raw_fd(),
+        kind.as_raw_mode()
+    );
+    match kind {
+        FileType::Directory => std::fs::create_dir(&settings.mount_point)?,
+        FileType::RegularFile => drop(File::create_new(&settings.mount_point)?),
+        _ => {
+            return Err(io::Error::other(
+                "it is neither a directory nor a regular file",
+            ));
+        }
+    }
+    nix::mount::mount(
+        Some("cri-shim"),
+        &settings.mount_point,
+        Some(FILESYSTEM),
+        flags,
+        Some(&*options),
+    )?;
+    start(Handover {
+        root,
+        device: device.into(),
+        flags,
+        settings,
+    })
+}
+
+fn confine() -> io::Result<()> {
     let held = thread::capabilities(None)?.permitted & CAPABILITIES;
     thread::set_capabilities(
         None,
@@ -55,69 +115,73 @@ pub fn mount(
     )?;
     thread::set_no_new_privs(true)?;
     let maximum = getrlimit(Resource::Nofile).maximum;
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: maximum,
-            maximum,
-        },
-    )?;
+    let all = Rlimit {
+        current: maximum,
+        maximum,
+    };
+    Ok(setrlimit(Resource::Nofile, all)?)
+}
 
-    let how = fs::ResolveFlags::NO_SYMLINKS;
-    let below = fs::openat2(
-        CWD,
-        source,
-        OFlags::PATH | OFlags::CLOEXEC,
-        Mode::empty(),
-        how,
-    )?;
-    let (found, flags_below) = (glance(&below, "".as_ref())?, fs::fstatvfs(&below)?.f_flag);
-    match kind_of(&found) {
-        fs::FileType::Directory => std::fs::create_dir(mount_point)?,
-        fs::FileType::RegularFile => drop(File::create_new(mount_point)?),
-        _ => {
-            return Err(io::Error::other(
-                "it is neither a directory nor a regular file",
-            ));
-        }
+/// A descriptor in the kubelet's own mount would make its `umount` fail with EBUSY.
+fn copy_mounts(source: &Path) -> io::Result<OwnedFd> {
+    let flags = OFlags::PATH | OFlags::CLOEXEC;
+    let original = fs::openat2(CWD, source, flags, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    let flags = OpenTreeFlags::OPEN_TREE_CLONE
+        | OpenTreeFlags::OPEN_TREE_CLOEXEC
+        | OpenTreeFlags::AT_EMPTY_PATH
+        | OpenTreeFlags::AT_RECURSIVE;
+    let copy = open_tree(original, "", flags)?;
+    // A busy peer would keep a mount within the volume from being unmounted, too.
+    let private = MountPropagationFlags::PRIVATE | MountPropagationFlags::REC;
+    match mount_change(format!("/proc/self/fd/{}", copy.as_raw_fd()), private) {
+        // Some kernels of mid-2025 refuse this for a detached mount.
+        Ok(()) | Err(Errno::INVAL) => Ok(copy),
+        Err(error) => Err(error.into()),
     }
-    let mut flags = MsFlags::MS_NODEV;
-    flags.set(
-        MsFlags::MS_RDONLY,
-        flags_below.contains(StatVfsMountFlags::RDONLY),
-    );
-    flags.set(
-        MsFlags::MS_NOSUID,
-        flags_below.contains(StatVfsMountFlags::NOSUID),
-    );
-    flags.set(
-        MsFlags::MS_NOEXEC,
-        flags_below.contains(StatVfsMountFlags::NOEXEC),
-    );
-    let device = File::options().read(true).write(true).open(DEVICE);
-    let device =
-        device.map_err(|error| io::Error::new(error.kind(), format!("{DEVICE}: {error}")))?;
-    // Without `default_permissions`: a server that squashes all users, or has ACLs of its own,
-    // allows what the mode does not show.
-    let options = format!(
-        "fd={},rootmode={:o},user_id=0,group_id=0,allow_other",
-        device.as_raw_fd(),
-        kind_of(&found).as_raw_mode()
-    );
-    nix::mount::mount(
-        Some("cri-shim"),
-        mount_point,
-        Some(cri_shim_agent::userns::layers::FILESYSTEM),
-        flags,
-        Some(&*options),
-    )?;
+}
 
+fn flags_above(below: StatVfsMountFlags) -> MsFlags {
+    let mut flags = MsFlags::MS_NODEV;
+    for (kept, flag) in [
+        (StatVfsMountFlags::RDONLY, MsFlags::MS_RDONLY),
+        (StatVfsMountFlags::NOSUID, MsFlags::MS_NOSUID),
+        (StatVfsMountFlags::NOEXEC, MsFlags::MS_NOEXEC),
+    ] {
+        flags.set(flag, below.contains(kept));
+    }
+    flags
+}
+
+/// Aborts the layer's connection, so that every call that waits for it fails, even if its process
+/// cannot die. It is no error if nothing is mounted there.
+pub fn unmount(mount_point: &Path) -> io::Result<()> {
+    let flags = UnmountFlags::FORCE | UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
+    match rustix::mount::unmount(mount_point, flags) {
+        Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),
+        Err(error) => Err(error.into()),
+    }
+}
+
+/// As many requests as this can wait for the server at once.
+const THREADS: usize = 16;
+
+/// A layer that the kernel has greeted, and whose requests wait for [`Mounted::serve`].
+pub struct Mounted(Session<Protocol>);
+
+fn start(handover: Handover) -> io::Result<Mounted> {
+    let Handover {
+        root: below,
+        device,
+        flags,
+        settings,
+    } = handover;
+    let found = glance(&below, "".as_ref())?;
     let root = Node::new(INodeNo::ROOT, 0, Key::of(&found), kind_of(&found));
     root.state().place = Place::Held(Arc::new(below));
     let volume = Arc::new(Volume {
-        mapping,
-        mount_point: mount_point.into(),
-        nested_names: nested_names.into(),
+        mapping: settings.mapping,
+        mount_point: settings.mount_point,
+        nested_names: settings.nested_names,
         root_device: root.key.device,
         is_nosuid: flags.contains(MsFlags::MS_NOSUID),
         is_read_only: flags.contains(MsFlags::MS_RDONLY),
@@ -134,7 +198,7 @@ pub fn mount(
     config.n_threads = Some(THREADS);
     let session = Session::from_fd(
         Protocol(Arc::clone(&volume)),
-        device.into(),
+        device,
         SessionACL::All,
         config,
     )?;
@@ -146,14 +210,6 @@ impl Mounted {
     /// Returns when nothing has the layer mounted any more.
     pub fn serve(self) -> io::Result<()> {
         self.0.run()
-    }
-}
-
-/// It is no error if nothing is mounted there.
-pub fn unmount(mount_point: &Path) -> io::Result<()> {
-    match rustix::mount::unmount(mount_point, UnmountFlags::DETACH | UnmountFlags::NOFOLLOW) {
-        Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),
-        Err(error) => Err(error.into()),
     }
 }
 

@@ -54,7 +54,8 @@ impl Layers {
     }
 
     pub(crate) fn all(&self) -> Result<Vec<Layer>, StateError> {
-        let dirs = state_file::list(&self.dir)?;
+        let mut dirs = state_file::list(&self.dir)?;
+        dirs.retain(|dir| !dir.ends_with(layer::SHARED_DIR));
         self.may_exist.fetch_or(!dirs.is_empty(), Ordering::Relaxed);
         Ok(dirs.into_iter().map(|dir| Layer { dir }).collect())
     }

@@ -6,12 +6,12 @@ use std::os::unix::fs::{MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cri_shim_integration::host::Node;
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, SECRET};
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::{layer, tools, wait, workspace};
-use nix::mount::{MsFlags, mount, umount};
+use cri_shim_integration::{tools, wait};
+use nix::mount::{MsFlags, mount};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 
 use super::volumes::mount_new;
@@ -25,18 +25,14 @@ const NONE: Option<&str> = None;
 pub(super) fn register(suite: &mut Suite) {
     let all = [V1_7.with_wrapper(), V2, CRIO];
     suite.add(files_keep_their_owners, &all);
-    suite.add(it_outlives_the_shim_and_ends_with_its_pod, &all);
-    suite.add(its_death_stops_the_container, &all);
     suite.add(a_user_gains_no_right, &[V2]);
     suite.add(there_is_no_way_out_or_in, &[V2]);
     suite.add(locks_reach_the_filesystem_below, &[V2]);
-    suite.add(a_hung_server_stalls_its_volume_alone, &[V2]);
     suite.add(a_long_walk_does_not_fill_it, &[V2]);
-    suite.add(without_the_device_the_pod_is_refused, &[V2]);
 }
 
 /// With root's `secret`, and 999's `rows` in a directory of its own.
-fn share(node: &mut Node) -> Result<PathBuf> {
+pub(super) fn share(node: &mut Node) -> Result<PathBuf> {
     node.set_policy(POOL_POLICY)?;
     let (share, secret) = (
         mount_new(node, node.path("share"), "ramfs", "mode=777")?,
@@ -54,7 +50,7 @@ fn share(node: &mut Node) -> Result<PathBuf> {
     Ok(share)
 }
 
-fn app(name: &str, share: &Path, user: u32) -> Container {
+pub(super) fn app(name: &str, share: &Path, user: u32) -> Container {
     Container::new(name)
         .mount(share, "/data")
         .security("run_as_user", id(user))
@@ -62,12 +58,12 @@ fn app(name: &str, share: &Path, user: u32) -> Container {
 }
 
 /// Runs a script as the node's root.
-fn on_node(node: &Node, script: &str) -> Result<String> {
+pub(super) fn on_node(node: &Node, script: &str) -> Result<String> {
     node.run(&tools::busybox()?, &["sh", "-c", script])
 }
 
 /// The pid and the directory of each of the shim's layers.
-fn layers(node: &Node) -> Result<Vec<(String, PathBuf)>> {
+pub(super) fn layers(node: &Node) -> Result<Vec<(String, PathBuf)>> {
     node.enter(|| {
         let layer = |process: fs::DirEntry| {
             let line = fs::read_to_string(process.path().join("cmdline")).ok()?;
@@ -78,19 +74,6 @@ fn layers(node: &Node) -> Result<Vec<(String, PathBuf)>> {
         };
         Ok(fs::read_dir("/proc")?.flatten().filter_map(layer).collect())
     })
-}
-
-fn none_is_left(node: &Node) -> Result<()> {
-    ensure!(layers(node)?.is_empty(), "a process is left");
-    ensure!(
-        !node.read("/proc/1/mountinfo")?.contains("shim-run-volumes"),
-        "a mount is left"
-    );
-    ensure!(
-        fs::read_dir(node.path("shim-run-volumes"))?.count() == 0,
-        "a directory is left"
-    );
-    Ok(())
 }
 
 fn files_keep_their_owners(node: &mut Node) -> Result<()> {
@@ -134,49 +117,6 @@ fn files_keep_their_owners(node: &mut Node) -> Result<()> {
         3,
         "status has started one"
     );
-    Ok(())
-}
-
-fn it_outlives_the_shim_and_ends_with_its_pod(node: &mut Node) -> Result<()> {
-    let share = share(node)?;
-    let shim = node.shim();
-    let [stopped, forgotten] = [(); 2].map(|()| shim.run_pod(&isolated_pod()));
-    let (stopped, forgotten) = (stopped?, forgotten?);
-    let first = shim.launch_in(&stopped, &app("first", &share, 0))?;
-    shim.launch_in(&forgotten, &app("app", &share, 0))?;
-
-    node.kill_shim();
-    assert_eq!(node.direct().exec(&first, "cat /data/secret")?, SECRET);
-    node.direct().run(&["stopp", &forgotten.id])?;
-    node.start_shim()?;
-    node.await_log("ending a FUSE layer", 1)?;
-    shim.launch_in(&stopped, &app("second", &share, 0))?;
-    assert_eq!(layers(node)?.len(), 1, "a pod's containers share one");
-
-    shim.run(&["stopp", &stopped.id])?;
-    node.enter(|| Ok(umount(&share)?))?;
-    none_is_left(node)
-}
-
-fn its_death_stops_the_container(node: &mut Node) -> Result<()> {
-    let share = share(node)?;
-    let shim = node.shim();
-    let sandbox = shim.run_pod(&isolated_pod())?;
-    let bystander = shim.launch_in(&sandbox, &Container::new("bystander"))?;
-    for (name, is_shim_down) in [("first", false), ("second", true)] {
-        let id = shim.launch_in(&sandbox, &app(name, &share, 0))?;
-        assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
-        if is_shim_down {
-            node.kill_shim();
-        }
-        on_node(node, &format!("kill -9 {}", layers(node)?[0].0))?;
-        if is_shim_down {
-            node.start_shim()?;
-        }
-        node.direct().await_exit(&id)?;
-        wait::until("the clean-up", PATIENCE, || none_is_left(node))?;
-    }
-    assert_eq!(shim.status(&bystander)?["state"], "CONTAINER_RUNNING");
     Ok(())
 }
 
@@ -357,38 +297,6 @@ fn locks_reach_the_filesystem_below(node: &mut Node) -> Result<()> {
         .try_for_each(|waiter| Ok(waiter.join().expect("it panicked")?))
 }
 
-/// Another layer, stopped, stands for the server.
-fn a_hung_server_stalls_its_volume_alone(node: &mut Node) -> Result<()> {
-    let (share, server) = (share(node)?, node.path("server"));
-    fs::create_dir(&server)?;
-    fs::write(server.join("layer.json"), layer::spec(&share, 0))?;
-    let serve = format!(
-        "{} serve-volume {} >/dev/null 2>&1 & echo $!",
-        workspace::product("cri-shim")?.display(),
-        server.display()
-    );
-    let server_pid = on_node(node, &serve)?;
-    wait::until("the server", PATIENCE, || {
-        Ok(server.join("outcome").metadata()?)
-    })?;
-    let shim = node.shim();
-    let sandbox = shim.run_pod(&isolated_pod())?;
-    let id = shim.launch_in(
-        &sandbox,
-        &app("app", &server.join("mount"), 0).mount(&share, "/healthy"),
-    )?;
-    assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
-
-    on_node(node, &format!("kill -STOP {server_pid}"))?;
-    let _stalled = shim.spawn(&["exec", &id, "cat", "/data/db/rows"])?;
-    wait::until("the stall", PATIENCE, || {
-        shim.exec(&id, "grep -q request_wait_answer /proc/*/wchan")
-    })?;
-    assert_eq!(shim.exec(&id, "cat /healthy/secret")?, SECRET);
-    shim.run(&["stopp", &sandbox.id])?;
-    none_is_left(node)
-}
-
 fn a_long_walk_does_not_fill_it(node: &mut Node) -> Result<()> {
     const DIRECTORIES: usize = 30_000;
     let share = share(node)?;
@@ -408,33 +316,5 @@ fn a_long_walk_does_not_fill_it(node: &mut Node) -> Result<()> {
     let descriptors: usize =
         on_node(node, &format!("ls /proc/{}/fd | wc -l", layers(node)?[0].0))?.parse()?;
     assert!(descriptors < DIRECTORIES / 2, "{descriptors}");
-    Ok(())
-}
-
-fn without_the_device_the_pod_is_refused(node: &mut Node) -> Result<()> {
-    let share = share(node)?;
-    let sandbox = node.shim().run_pod(&isolated_pod())?;
-    node.enter(|| {
-        mount(Some("test"), "/dev", Some("tmpfs"), MsFlags::empty(), NONE)?;
-        Ok(mknod(
-            "/dev/null",
-            SFlag::S_IFCHR,
-            Mode::from_bits_truncate(0o666),
-            makedev(1, 3),
-        )?)
-    })?;
-    let refusal = failure(node.shim().create(&sandbox, &app("app", &share, 0)));
-    assert_mentions(
-        &refusal,
-        &["cri-shim: ", "volume /data", "on ramfs", "no /dev/fuse"],
-    );
-    let doctor = node.run(
-        &workspace::product("cri-shim")?,
-        &["doctor", "--config=shim.toml"],
-    );
-    assert_mentions(
-        &doctor.unwrap_or_else(|error| format!("{error:#}")),
-        &["there is no /dev/fuse"],
-    );
     Ok(())
 }

@@ -22,6 +22,9 @@ use rustix::process::{FlockType, Pid, PidfdFlags, fcntl_getlk, pidfd_open};
 use serde::{Deserialize, Serialize};
 use tokio::io::unix::AsyncFd;
 
+/// Beside the layers' directories. It holds the lock files that they share.
+pub(super) const SHARED_DIR: &str = "locks";
+
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Spec {
     pub(crate) sandbox_id: String,
@@ -112,12 +115,13 @@ impl Layer {
         fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive)?;
         let mounted = self.spec().map_err(io::Error::other).and_then(|spec| {
             let spec = spec.ok_or(io::ErrorKind::NotFound)?;
-            cri_shim_fuse::mount(
-                &spec.source,
-                &self.mount_point(),
-                spec.mapping,
-                &self.dir.join("nested"),
-            )
+            let settings = cri_shim_fuse::Settings {
+                mount_point: self.mount_point(),
+                mapping: spec.mapping,
+                nested_names: self.dir.join("nested"),
+                shared_dir: self.dir.with_file_name(SHARED_DIR),
+            };
+            cri_shim_fuse::mount(&spec.source, settings)
         });
         let unfinished = self.dir.join("outcome.new");
         fs::write(
