@@ -3,6 +3,7 @@
 mod endpoint;
 mod file;
 mod hosting;
+mod lapse;
 mod last_good;
 mod live;
 mod sockets;
@@ -17,12 +18,16 @@ use serde::Deserialize;
 
 pub(crate) use self::endpoint::Endpoint;
 pub(crate) use self::file::{ConfigFile, Loaded, parse};
+pub(crate) use self::lapse::state_every_policy_key;
+pub(crate) use self::last_good::NOT_ENFORCED_MARK;
 pub(crate) use self::live::LiveConfig;
 pub(crate) use self::sockets::SocketFlags;
 pub(crate) use self::userns::{IsolationPolicy, Userns};
 
 pub(crate) const DEFAULT_FILE: &str = "/etc/cri-shim/config.toml";
 pub(crate) const DEFAULT_SOCKET: &str = "/run/cri-shim/cri-shim.sock";
+/// The commented file of the defaults.
+pub(crate) const PACKAGED: &str = include_str!("../../packaging/config.toml");
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -205,13 +210,9 @@ impl Config {
         }
     }
 
-    /// Whether it restricts pods in a way that the defaults do not.
-    fn has_policy(&self) -> bool {
-        let is_on = |mode| self.mode_of(mode) != Mode::Off;
-        let (userns, swap, cpu) = (&self.userns, &self.swap, &self.cpu);
-        is_on(userns.mode) && !userns.auto_namespaces.is_empty()
-            || is_on(swap.mode) && (swap.behavior == SwapBehavior::NoSwap || swap.override_agent)
-            || is_on(cpu.mode) && (cpu.policy == CpuPolicy::Static || !cpu.reserved.is_empty())
+    /// Whether a kubelet that went round the shim would run pods as host root against the policy.
+    pub(crate) fn enforces_isolation(&self) -> bool {
+        self.mode_of(self.userns.mode) == Mode::Enforce && !self.userns.auto_namespaces.is_empty()
     }
 
     fn check(&self) -> Result<(), Fault> {

@@ -270,8 +270,20 @@ impl Node {
 
     /// Restarts the shim with `policy` in its config file: any TOML but the paths and `[cdi]`.
     pub fn set_policy(&mut self, policy: &str) -> Result<()> {
-        self.policy = policy.to_owned();
         self.shim.take().map(Daemon::terminate).transpose()?;
+        if !self.policy.is_empty() && self.policy != policy {
+            // The keys that `policy` leaves out are meant to go, so the shim must not know of them.
+            let name = "last-good-config.json";
+            let beside = self.path(".shim.toml.last-good");
+            for copy in [
+                self.state_dir().join(name),
+                self.run_dir().join(name),
+                beside,
+            ] {
+                let _ = fs::remove_file(copy);
+            }
+        }
+        self.policy = policy.to_owned();
         self.start_shim()
     }
 

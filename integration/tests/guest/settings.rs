@@ -6,16 +6,23 @@ use cri_shim_integration::guest::Guest;
 pub(crate) struct Settings {
     file: &'static str,
     service: &'static str,
+    /// Removed before each restart, or the keys that a file leaves out would stay in force.
+    copies: &'static [&'static str],
 }
 
 pub(crate) const SHIM: Settings = Settings {
     file: "/etc/cri-shim/config.toml",
     service: "cri-shim",
+    copies: &[
+        "/var/lib/cri-shim/last-good-config.json",
+        "/run/cri-shim/last-good-config.json",
+    ],
 };
 
 pub(crate) const KUBELET: Settings = Settings {
     file: "/etc/kubernetes/kubelet.yaml",
     service: "kubelet",
+    copies: &[],
 };
 
 impl Settings {
@@ -28,6 +35,7 @@ impl Settings {
     ) -> Result<T> {
         let put = |text: &str| {
             guest.write(self.file, &format!("{text}\n"))?;
+            guest.run(&[&["rm", "-f"], self.copies].concat())?;
             guest.run(&["systemctl", "restart", self.service])
         };
         let original = guest.read(self.file)?;

@@ -27,7 +27,7 @@ enum Command {
         /// The file to check [default: the one that `serve` would read]
         #[arg(value_name = "FILE")]
         file: Option<PathBuf>,
-        /// The file is for another machine: do not compare reserved CPUs with this one's
+        /// The file is for another machine: do not compare it with this one's CPUs and policy
         #[arg(long)]
         any_node: bool,
         #[command(flatten)]
@@ -51,10 +51,11 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
         config,
         output,
     } = args.command;
-    let file = file.map_or(config, ConfigFile::at);
-    let checked = match any_node {
-        true => file.load().map(drop),
-        false => file.load_for_this_node().map(drop),
+    let file = file.map_or(config.clone(), ConfigFile::at);
+    let checked = if any_node {
+        file.load().map(drop)
+    } else {
+        file.load_as_successor_of(&config).map(drop)
     };
     let checked = match checked {
         Err(error) if output.is_text() => return Err(error),

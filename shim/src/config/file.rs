@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, anyhow, bail, ensure};
 use cri_shim_oci::StateError;
 
-use super::{Config, DEFAULT_FILE, Fault, last_good};
+use super::{Config, DEFAULT_FILE, Fault, lapse, last_good};
 use crate::machine::Machine;
 
 /// Hundreds of times a real file; it stops a path such as `/dev/zero` from filling memory.
@@ -46,29 +46,37 @@ impl ConfigFile {
 
     /// Also checks what depends on this machine.
     pub(crate) fn load_for_this_node(&self) -> anyhow::Result<Loaded> {
-        self.load_in_place_of(|| Ok(self.last_good("")?.map(|last| last.config)))
+        self.load_in_place_of(|text| self.last_good(text))
+    }
+
+    /// The same, for a file that is meant to take the place of `current`.
+    pub(crate) fn load_as_successor_of(&self, current: &Self) -> anyhow::Result<Loaded> {
+        self.load_in_place_of(|text| match self.last_good(text)? {
+            None => current.last_good(text),
+            own => Ok(own),
+        })
     }
 
     /// The same, for a daemon that knows what is in force.
-    pub(crate) fn reload(&self, in_force: &Config) -> anyhow::Result<Loaded> {
-        self.load_in_place_of(|| Ok(Some(in_force.clone())))
+    pub(crate) fn reload(&self, in_force: &Loaded) -> anyhow::Result<Loaded> {
+        self.load_in_place_of(|_| Ok(Some(in_force.clone())))
     }
 
     fn load_in_place_of(
         &self,
-        previous: impl FnOnce() -> anyhow::Result<Option<Config>>,
+        previous: impl FnOnce(&str) -> anyhow::Result<Option<Loaded>>,
     ) -> anyhow::Result<Loaded> {
         let load = || {
             let text = self.text()?;
             let config = parse(&text)?;
-            if sets_no_key(&text) {
-                match previous() {
-                    Ok(Some(previous)) if previous.has_policy() => {
-                        bail!("{}", self.would_end("the policy"))
-                    }
-                    Err(error) => bail!("{} ({error})", self.would_end("any policy")),
-                    Ok(_) => {}
-                }
+            match previous(&text) {
+                Ok(Some(previous)) => self.require_policy_keys(&previous.text, &text)?,
+                Err(error) if sets_no_key(&text) => bail!(
+                    "it {}, which would end any policy of the last good configuration; \
+                     {WAY_OUT} ({error})",
+                    self.lack("sets no key")
+                ),
+                _ => {}
             }
             Machine::detect()
                 .check_cpus(&config.cpu.reserved)
@@ -112,13 +120,25 @@ impl ConfigFile {
         last_good::find(self.path(), bad)?.map(load).transpose()
     }
 
-    fn would_end(&self, policy: &str) -> String {
-        let fault = if self.path().exists() {
-            "sets no key"
+    fn require_policy_keys(&self, in_force: &str, new: &str) -> anyhow::Result<()> {
+        let lapsed = lapse::lapsed_keys(in_force, new)?;
+        ensure!(
+            lapsed.is_empty(),
+            "it {}, which would change the policy of the last good configuration; restore the \
+             file or, to have the defaults, write {}",
+            self.lack("leaves out keys that are in force, as if it had been cut off"),
+            lapsed.join(", ")
+        );
+        Ok(())
+    }
+
+    /// `fault`, unless there is no file at all.
+    fn lack(&self, fault: &'static str) -> &'static str {
+        if self.path().exists() {
+            fault
         } else {
             "is missing"
-        };
-        format!("it {fault}, which would end {policy} of the last good configuration; {WAY_OUT}")
+        }
     }
 
     /// Keeps a copy for [`Self::load_or_last_good`].

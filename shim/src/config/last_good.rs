@@ -16,6 +16,9 @@ use serde::{Deserialize, Serialize};
 use super::{Config, DEFAULT_FILE};
 
 const NAME: &str = "last-good-config.json";
+/// An empty file in `state_dir`, which is there while no isolation policy is enforced. The
+/// kubelet's drop-in looks for it if the program is gone. Even a full disk lets it be removed.
+pub(crate) const NOT_ENFORCED_MARK: &str = "isolation-not-enforced";
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Copy {
@@ -61,6 +64,14 @@ pub(super) fn keep(file: &Path, text: &str, config: &Config) -> Result<(), State
             false => fs::remove_file(&in_state_dir),
         };
     }
+    let mark = config.state_dir.join(NOT_ENFORCED_MARK);
+    let marked = if config.enforces_isolation() {
+        state_file::remove(&mark)
+    } else {
+        // Without it the kubelet is held back, which is the safe side.
+        let _ = File::create(mark);
+        Ok(())
+    };
     let mut others = Vec::from_iter(write(&in_run_dir, &copy).ok().map(|()| in_run_dir));
     let mut findable = Ok(());
     if config.state_dir != Config::default().state_dir {
@@ -76,7 +87,7 @@ pub(super) fn keep(file: &Path, text: &str, config: &Config) -> Result<(), State
             let _ = File::open(path).and_then(|file| file.set_modified(SystemTime::now()));
         }
     }
-    kept.and(findable.or_else(|error| {
+    kept.and(marked).and(findable.or_else(|error| {
         if config.has_policy() {
             Err(error)
         } else {

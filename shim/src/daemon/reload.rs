@@ -44,7 +44,7 @@ impl Reloader {
         notify_systemd(&Vec::from_iter(
             [NotifyState::Reloading].into_iter().chain(now),
         ));
-        match self.file.reload(&self.loaded.config) {
+        match self.file.reload(&self.loaded) {
             Ok(loaded) => {
                 let awaiting = self.live.replace(self.sockets.over(&loaded.config));
                 self.loaded = loaded;

@@ -60,6 +60,8 @@ impl Order {
     /// The configuration file, with what only this node knows.
     fn config_text(&self, wanted: &str) -> Result<String> {
         let mut table: toml::Table = wanted.parse()?;
+        // A key that is taken out of the chart's values is meant to go.
+        config::state_every_policy_key(&mut table)?;
         // Once the kubelet names the shim, nothing else says where the runtime is.
         let current = fs::read_to_string(DEFAULT_FILE)
             .ok()

@@ -17,7 +17,7 @@ use super::{
     CONFIG_FILE, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SERVICE_UNIT, SOCKET, SOCKET_UNIT, guard,
     handlers, live, text, unit,
 };
-use crate::config::{Config, ConfigFile, Endpoint};
+use crate::config::{Config, ConfigFile, Endpoint, PACKAGED};
 use crate::node::runtime::{Family, Profile, release};
 
 const UNITS: [(&str, &str); 2] = [
@@ -30,7 +30,6 @@ const UNITS: [(&str, &str); 2] = [
         include_str!("../../../packaging/cri-shim.service"),
     ),
 ];
-const DEFAULT_CONFIG: &str = include_str!("../../../packaging/config.toml");
 const PACKAGED_PROGRAM: &str = "/usr/bin/cri-shim";
 
 pub(super) struct Planner {
@@ -189,7 +188,7 @@ impl Planner {
             return Ok(());
         }
         let original = self.tree.read(CONFIG_FILE)?;
-        let original = original.as_deref().unwrap_or(DEFAULT_CONFIG);
+        let original = original.as_deref().unwrap_or(PACKAGED);
         let value = toml_edit::Value::from(url(&self.runtime));
         let setting = format!("runtime_endpoint = {value}\n");
         let text = text::plain(original);
@@ -208,7 +207,7 @@ impl Planner {
     fn write_units(&mut self) -> Result<()> {
         let program = self.program.to_str().unwrap_or_default();
         ensure!(
-            (program.chars()).all(|c| c.is_ascii_alphanumeric() || "/._-+".contains(c)),
+            unit::can_name(&self.program),
             "a unit cannot name {program:?} as it is; move cri-shim to /usr/local/bin"
         );
         for (name, text) in UNITS {
@@ -249,7 +248,7 @@ impl Planner {
                     self.runtime.display()
                 );
                 kubelet.redirect(&mut self.tree, &self.runtime, socket)?;
-                guard::write(&mut self.tree, &self.program)?;
+                guard::write(&mut self.tree, &self.program, &self.config.state_dir)?;
             }
         }
         phase.changes = self.tree.take_changes();

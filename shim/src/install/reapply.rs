@@ -13,7 +13,7 @@ use super::record::Record;
 use super::steps::{self, Action, Job, Phase};
 use super::tree::Tree;
 use super::{CONFIG_FILE, SOCKET_UNIT, guard, handlers, kinds, live};
-use crate::config::{Config, ConfigFile, Mode};
+use crate::config::{Config, ConfigFile};
 
 pub(crate) struct Reapply<'a> {
     pub(crate) root: &'a Path,
@@ -34,10 +34,7 @@ impl Reapply<'_> {
             false => super::service_config(&tree),
         };
         let is_enforced = match &config {
-            Ok(config) => {
-                config.mode_of(config.userns.mode) == Mode::Enforce
-                    && !config.userns.auto_namespaces.is_empty()
-            }
+            Ok(config) => config.enforces_isolation(),
             // Unknown is not fine, unless the file does not even name a policy.
             Err(_) => tree
                 .read(CONFIG_FILE)

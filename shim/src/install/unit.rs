@@ -34,6 +34,12 @@ pub(crate) fn find(tree: &Tree, name: &str) -> Option<PathBuf> {
     paths.into_iter().find(|path| tree.exists(path))
 }
 
+/// Whether a path means itself both to systemd and to a shell, without quotes.
+pub(super) fn can_name(path: &Path) -> bool {
+    let is_plain = |c: char| c.is_ascii_alphanumeric() || "/._-+".contains(c);
+    path.to_str().is_some_and(|path| path.chars().all(is_plain))
+}
+
 /// Of every service.
 pub(super) fn names(tree: &Tree) -> BTreeSet<String> {
     let files = DIRECTORIES

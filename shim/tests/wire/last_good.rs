@@ -1,6 +1,7 @@
 //! The policy never ends by accident.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::process::{Command, Output};
 
 use cri_shim_proto::Message;
@@ -42,11 +43,82 @@ async fn a_file_that_is_missing_or_sets_no_key() {
             fs::write(rig.path("log"), "").unwrap();
             rig.kill_and_restart_shim().await;
         }
-        rig.reload("[userns]\nauto_namespaces = []").await;
+        rig.reload("[userns]\nauto_namespaces = []\n[cpu]\nreserved = ''")
+            .await;
         assert!(!isolates(&mut rig).await);
         fs::write(&file, "").unwrap();
         assert!(check(&rig).status.success());
     }
+}
+
+#[tokio::test]
+async fn a_file_that_is_cut_off_at_any_line() {
+    let packaged = include_str!("../../../packaging/config.toml");
+    let sections = &packaged[packaged.find("\n[runtime]").unwrap()..];
+    let whole = sections
+        .replace("pool = \"\"", "pool = '2000000000:131072'")
+        .replace("auto_namespaces = []", "auto_namespaces = ['tenant-*']");
+    let mut rig = containerd(&whole).await;
+    let policy_ends = whole.find("['tenant-*']").unwrap();
+    for (end, _) in whole.match_indices('\n').rev() {
+        rig.reload(&whole[..end]).await;
+        let checked = check(&rig);
+        let is_harmless = end > policy_ends && whole[..end].parse::<toml::Table>().is_ok();
+        assert_eq!(checked.status.success(), is_harmless, "{checked:?}");
+    }
+    assert!(isolates(&mut rig).await);
+    rig.kill_and_restart_shim().await;
+    assert!(isolates(&mut rig).await);
+
+    // A file that is to take its place is judged in the same way.
+    fs::write(rig.path("new.toml"), "drain_seconds = 1").unwrap();
+    let mut command = Command::new(env!("CARGO_BIN_EXE_cri-shim"));
+    command.args(["config", "check", "new.toml", "--config=config.toml"]);
+    let checked = command.current_dir(rig.path("")).output().unwrap();
+    let complaint = String::from_utf8_lossy(&checked.stderr);
+    assert!(complaint.contains("`auto_namespaces = []` under [userns]"));
+}
+
+#[tokio::test]
+async fn without_the_program_the_kubelet_starts_only_if_no_isolation_is_enforced() {
+    let rig = containerd("").await;
+    let root = rig.path("root");
+    let write = |path: &str, text: &str| {
+        fs::create_dir_all(root.join(path).parent().unwrap()).unwrap();
+        fs::write(root.join(path), text).unwrap();
+    };
+    let endpoint = "unix:///run/containerd/containerd.sock";
+    let unit = format!("[Service]\nExecStart=/bin/kubelet --container-runtime-endpoint={endpoint}");
+    write("etc/systemd/system/kubelet.service", &unit);
+    let config = format!("state_dir = {:?}", rig.path("state"));
+    write("etc/cri-shim/config.toml", &config);
+    let mut install = Command::new(env!("CARGO_BIN_EXE_cri-shim"));
+    install
+        .args(["install", "--no-wrapper", "--root"])
+        .arg(&root);
+    let installed = install.output().unwrap();
+    assert!(installed.status.success(), "{installed:?}");
+
+    let drop_in = root.join("etc/systemd/system/kubelet.service.d/90-cri-shim.conf");
+    let drop_in = fs::read_to_string(drop_in).unwrap();
+    let program = rig.path("gone");
+    let script = drop_in.split('\'').nth(1).unwrap();
+    let script = script.replace("/usr/bin/cri-shim", program.to_str().unwrap());
+    let kubelet_starts = || {
+        let ran = Command::new("sh").args(["-c", &script]).output().unwrap();
+        let complaint = String::from_utf8_lossy(&ran.stderr);
+        assert_eq!(complaint.contains("must not start"), !ran.status.success());
+        ran.status.success()
+    };
+    assert!(kubelet_starts());
+    for (mode, starts) in [("enforce", false), ("audit", true), ("enforce", false)] {
+        rig.reload(&format!("{POLICY}mode = '{mode}'")).await;
+        assert_eq!(kubelet_starts(), starts, "{mode}");
+    }
+    // As a crash can leave it.
+    fs::write(&program, "").unwrap();
+    fs::set_permissions(&program, fs::Permissions::from_mode(0o755)).unwrap();
+    assert!(!kubelet_starts());
 }
 
 #[tokio::test]

@@ -37,7 +37,8 @@ async fn a_reload_switches_one_feature_and_names_what_needs_a_restart() {
     assert_eq!(rig.log().matches("audit: would plan").count(), 1);
     assert!(!rig.log().contains("need a restart"));
 
-    rig.reload(&format!("drain_seconds = 1\n{POLICY}")).await;
+    let enforced = POLICY.replace("[cpu]", "[cpu]\nmode = 'enforce'");
+    rig.reload(&format!("drain_seconds = 1\n{enforced}")).await;
     assert!(edits_cpus(&mut rig).await);
     assert!(
         rig.log().contains("need a restart keys=\"drain_seconds\""),
@@ -68,7 +69,8 @@ async fn the_last_good_file_stays_in_force_also_across_a_restart() {
         rig.kill_and_restart_shim().await;
     }
     assert!(edits_cpus(&mut rig).await);
-    rig.reload("").await;
+    rig.reload("[cpu]\nreserved = ''\n[userns]\nauto_namespaces = []")
+        .await;
     assert!(!edits_cpus(&mut rig).await);
     assert!(!rig.status("text").await.contains("last good"));
 }

@@ -20,11 +20,12 @@ use super::wish::{Testimony, Wish};
 const PATIENCE: Duration = Duration::from_secs(8 * 60);
 
 /// Files that stay however few pods there are.
-const NODES_OWN: [&str; 5] = [
+const NODES_OWN: [&str; 6] = [
     "lock",
     "cpus.lock",
     "last-writer.json",
     "last-good-config.json",
+    "isolation-not-enforced",
     "pulls.json",
 ];
 
