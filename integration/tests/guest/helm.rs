@@ -1,7 +1,7 @@
 //! The chart's whole life, on a node whose files are written anew at each boot, as on EKS.
 
 use anyhow::{Context, Result, ensure};
-use cri_shim_integration::guest::{Cluster, Guest, Handler, PATIENCE};
+use cri_shim_integration::guest::{Cluster, Guest, Handler, PATIENCE, Via};
 use cri_shim_integration::registry::Registry;
 use cri_shim_integration::{package, wait, workspace};
 use serde_json::{Value, json};
@@ -167,6 +167,9 @@ impl Fleet<'_> {
             self.container("tenant-a", "early")?.1 == 0,
             "audit mode has changed a pod"
         );
+        let pull = ["pull", "registry.test/status/404:1"];
+        let pulled = format!("{:?}", self.guest.crictl(Via::Shim, &pull));
+        ensure!(pulled.contains("ImageNotFound: "), "a pull says {pulled}");
         self.cluster
             .kubectl(&[
                 "delete",
@@ -231,7 +234,15 @@ impl Fleet<'_> {
             "systemctl start containerd; mount --bind -o ro /etc/kubernetes /etc/kubernetes; ! systemctl start kubelet",
         )?;
         self.sh("journalctl -u kubelet | grep -q 'the kubelet must not start'; systemctl stop kubelet; umount /etc/kubernetes")?;
-        self.sh("systemctl start kubelet")?;
+        // So must the loss of the program.
+        self.sh("mv /opt/cri-shim/bin/cri-shim /opt/cri-shim/gone; systemctl reset-failed; ! systemctl start kubelet")?;
+        wait::until("the reason in the journal", PATIENCE, || {
+            self.sh(
+                "journalctl | grep -q 'must not start, since /opt/cri-shim/bin/cri-shim is gone'",
+            )
+        })?;
+        self.sh("systemctl stop kubelet; mv /opt/cri-shim/gone /opt/cri-shim/bin/cri-shim")?;
+        self.sh("systemctl reset-failed; systemctl start kubelet")?;
         let starts = wait::until("the tenant's restart", PATIENCE, || {
             let starts = self
                 .guest

@@ -6,7 +6,8 @@ image:
   pullPolicy: IfNotPresent
 imagePullSecrets: []
 
-# audit changes no container, and reports what enforce would do and refuse. off only forwards.
+# Of the isolation policy. audit isolates no pod, and reports what enforce would do and refuse. In
+# both, pull errors are explained and lose their secrets. off switches every feature off.
 mode: audit
 
 # Any other key of /etc/cri-shim/config.toml. The release's own namespace is always exempt.

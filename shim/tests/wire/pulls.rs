@@ -82,6 +82,23 @@ pub(crate) async fn pulls_once(rig: &Rig, wanted: impl Fn(&Value) -> bool) -> Va
 }
 
 #[tokio::test]
+async fn the_install_guides_first_configuration_explains_and_redacts() {
+    let guide = include_str!("../../../docs/install.md");
+    let edit = guide.lines().find(|line| line.starts_with("sudo sed -i "));
+    let edit = edit.unwrap().split('\'').nth(1).unwrap();
+    let packaged = concat!(env!("CARGO_MANIFEST_DIR"), "/../packaging/config.toml");
+    let edited = Command::new("sed").args([edit, packaged]).output().unwrap();
+    let mut config: toml::Table = str::from_utf8(&edited.stdout).unwrap().parse().unwrap();
+    config.retain(|key, _| ["mode", "userns", "pulls"].contains(&key));
+
+    let mut rig = Rig::start(&config.to_string()).await;
+    assert!(rig.status("text").await.contains("Isolation policy: audit"));
+    let error = failing(&mut rig, PULL, &request("pod", ""), Status::unknown(SIGNED)).await;
+    assert_error(&error, Code::Unknown, "RegistryUnavailable: ");
+    assert!(!error.message().contains("SECRET"), "{error}");
+}
+
+#[tokio::test]
 async fn no_secret_is_left_in_text_details_metadata_log_or_state() {
     let mut rig = Rig::start("").await;
     rig.answer("Version", &VersionResponse::default());

@@ -19,8 +19,10 @@ labels:
 {{- $config := deepCopy .Values.config }}
 {{- $userns := $config.userns | default dict }}
 {{- $_ := set $userns "exempt_namespaces" (append ($userns.exempt_namespaces | default list) .Release.Namespace | uniq) }}
+{{- /* Only the isolation policy is audited, so that pull errors lose their secrets from the first day. */}}
+{{- $_ := set $userns "mode" ($userns.mode | default .Values.mode) }}
 {{- $_ := set $config "userns" $userns }}
-{{- $_ := set $config "mode" .Values.mode }}
+{{- $_ := set $config "mode" (eq .Values.mode "off" | ternary "off" ($config.mode | default "enforce")) }}
 {{- if include "cri-shim.servesMetrics" . }}
 {{- $_ := set $config "metrics_address" (printf "0.0.0.0:%d" (int .Values.metrics.port)) }}
 {{- end }}
