@@ -21,6 +21,7 @@ pub use self::redact::{Credentials, Redactor};
 use self::classify::classify;
 use self::shorten::shorten;
 
+const UNKNOWN: &str = "Unknown";
 /// The most that the `note` of a Kubernetes event holds.
 const EVENT_LIMIT: usize = 1024;
 /// The longest words that a kubelet or a withheld pull puts around the image's name.
@@ -96,6 +97,11 @@ impl Failure {
 
     /// The cause's name, or `Unknown`.
     pub fn reason(&self) -> &'static str {
-        self.cause.map_or("Unknown", Cause::name)
+        self.cause.map_or(UNKNOWN, Cause::name)
+    }
+
+    /// All that [`Self::reason`] can be.
+    pub fn reasons() -> impl Iterator<Item = &'static str> {
+        Cause::all().map(Cause::name).chain([UNKNOWN])
     }
 }

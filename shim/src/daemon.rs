@@ -22,9 +22,9 @@ use tracing::{Level, info, warn};
 
 use self::reload::{Reloader, notify_systemd};
 use crate::config::{ConfigFile, IsolationPolicy, LiveConfig, Loaded, SocketFlags};
-use crate::privileges;
 use crate::proxy::{self, Listeners, Upstream};
 use crate::threads::{self, DISK, SERVICES};
+use crate::{metrics, privileges};
 
 /// A directory that hangs must not keep the socket from being served.
 const STARTUP_DISK_TIMEOUT: Duration = Duration::from_secs(1);
@@ -98,6 +98,7 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
     let _ = timeout(STARTUP_DISK_TIMEOUT, join(prepare, is_copied)).await;
     tokio::spawn(daemon.reconciler.run());
     if let Some(address) = config.metrics_address {
+        metrics::start_at_zero();
         tokio::spawn(metrics_server::serve(address, daemon.state));
     }
     tokio::spawn(feed_watchdog());

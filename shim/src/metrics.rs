@@ -5,6 +5,7 @@ mod pulls;
 
 use std::sync::LazyLock;
 
+use cri_shim_agent::pull::Failure;
 use cri_shim_oci::plan::Part;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
@@ -77,6 +78,47 @@ pub(crate) enum Event {
 }
 
 pub(crate) fn count(event: Event) {
+    add(event, activity::method(), 1);
+}
+
+/// Gives each counter its series at 0. Prometheus sees no increase in a series that begins at 1.
+pub(crate) fn start_at_zero() {
+    const PLANNED: [&str; 3] = ["RunPodSandbox", "RestorePod", "CreateContainer"];
+    const ONLY_READ: [&str; 5] = [
+        "StartContainer",
+        "UpdateContainerResources",
+        "StopPodSandbox",
+        "PullImage",
+        "ImageStatus",
+    ];
+    let mut events = vec![
+        Event::Difference,
+        Event::NotEnforced,
+        Event::UpdateOnReservedCpus,
+        Event::LogLineDropped,
+        Event::LayerLost,
+        Event::PullStall,
+    ];
+    for mode in [Mode::Enforce, Mode::Audit] {
+        events.extend(["userns", "cdi", "swap", "cpu"].map(|name| Event::Edit(name, mode)));
+        for method in PLANNED {
+            add(Event::Refusal(mode), method, 0);
+        }
+    }
+    for method in ONLY_READ {
+        add(Event::Refusal(Mode::Enforce), method, 0);
+    }
+    events.extend(["swap", "cpu"].map(Event::Repair));
+    events.extend(["exited", "handler", "unreadable"].map(Event::Unverified));
+    events.extend(Failure::reasons().map(Event::PullFailure));
+    for event in events {
+        add(event, "", 0);
+    }
+    calls::start_at_zero(&PLANNED);
+    pulls::start_at_zero();
+}
+
+fn add(event: Event, method: &'static str, amount: u64) {
     let [
         edits,
         refusals,
@@ -92,10 +134,7 @@ pub(crate) fn count(event: Event) {
     ] = &*COUNTS;
     let (family, labels) = match event {
         Event::Edit(feature, mode) => (edits, vec![("feature", feature), ("mode", mode.name())]),
-        Event::Refusal(mode) => (
-            refusals,
-            vec![("method", activity::method()), ("mode", mode.name())],
-        ),
+        Event::Refusal(mode) => (refusals, vec![("method", method), ("mode", mode.name())]),
         Event::Repair(feature) => (repairs, vec![("feature", feature)]),
         Event::Difference => (differences, Vec::new()),
         Event::NotEnforced => (not_enforced, Vec::new()),
@@ -106,7 +145,7 @@ pub(crate) fn count(event: Event) {
         Event::PullStall => (stalls, Vec::new()),
         Event::LogLineDropped => (dropped_lines, Vec::new()),
     };
-    family.get_or_create(&labels).inc();
+    family.get_or_create(&labels).inc_by(amount);
 }
 
 pub(crate) fn count_edits<'a>(parts: impl Iterator<Item = &'a dyn Part>, mode: Mode) {

@@ -21,6 +21,10 @@ pub enum Cause {
 }
 
 impl Cause {
+    pub(super) fn all() -> impl Iterator<Item = Self> {
+        Fault::ONE_PER_CAUSE.into_iter().map(Fault::cause)
+    }
+
     pub fn name(self) -> &'static str {
         match self {
             Self::ImageNotFound => "ImageNotFound",

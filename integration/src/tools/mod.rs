@@ -19,4 +19,4 @@ mod utilities;
 pub use cache::cached;
 pub use path::{Version, fitting, on_path};
 pub use runtimes::{Containerd, crio, crun, oci_runtime, runc};
-pub use utilities::{busybox, cargo_deny, cni_plugins, crictl, shellcheck};
+pub use utilities::{busybox, cargo_deny, cni_plugins, crictl, promtool, shellcheck};

@@ -1,4 +1,4 @@
-//! crictl, the CNI plugins, busybox, ShellCheck and cargo-deny.
+//! crictl, the CNI plugins, busybox, ShellCheck, promtool and cargo-deny.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -72,6 +72,18 @@ pub fn shellcheck() -> Result<PathBuf> {
     });
     let hint = "cannot get shellcheck: put it on PATH";
     Ok(unpacked.context(hint)?.join("usr/bin/shellcheck"))
+}
+
+/// Prometheus' promtool, of any release.
+pub fn promtool() -> Result<PathBuf> {
+    if let Some(promtool) = on_path("promtool") {
+        return Ok(promtool);
+    }
+    let unpacked = cached("promtool", |dir| {
+        apt::unpack(apt::BASE_SUITE, &["prometheus"], dir)
+    });
+    let hint = "cannot get promtool: put it on PATH";
+    Ok(unpacked.context(hint)?.join("usr/bin/promtool"))
 }
 
 pub fn cargo_deny() -> Result<PathBuf> {

@@ -18,10 +18,9 @@ groups:
       summary: cri-shim does not answer on {{ $labels.instance }}
   - alert: CriShimRefuses
     expr: sum by (instance) (increase(cri_shim_refusals_total{mode="enforce"}[10m])) > 0
-    for: 10m
     labels: {severity: warning}
     annotations:
-      summary: Pods keep being refused on {{ $labels.instance }}; their events say why
+      summary: A pod or a container was refused on {{ $labels.instance }}; its events say why
   - alert: CriShimRepairs
     expr: increase(cri_shim_repairs_total[30m]) > 3
     labels: {severity: warning}
@@ -43,7 +42,7 @@ groups:
     for: 5m
     labels: {severity: warning}
     annotations:
-      summary: The configuration file on {{ $labels.instance }} is bad, empty or missing; an earlier one is in force
+      summary: The configuration file on {{ $labels.instance }} is bad, cut off or missing; an earlier one is in force
   - alert: CriShimConfigCopyMissing
     expr: cri_shim_config_copy_is_missing == 1
     for: 5m

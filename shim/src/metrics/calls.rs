@@ -100,6 +100,16 @@ pub(crate) fn method_label(method: &str) -> &'static str {
         .unwrap_or(&"other")
 }
 
+/// There are too many pairs of a method and a code to list them all before they occur.
+pub(super) fn start_at_zero(methods: &[&'static str]) {
+    for &method in methods {
+        drop(CODES.get_or_create(&[("method", method), ("code", "OK")]));
+        for share in ["shim", "runtime"] {
+            drop(SECONDS.get_or_create(&[("method", method), ("share", share)]));
+        }
+    }
+}
+
 pub(super) fn register(registry: &mut Registry) {
     registry.register("calls", "Calls that have ended", CODES.clone());
     registry.register(

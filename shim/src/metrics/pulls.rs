@@ -24,6 +24,12 @@ pub(crate) fn count_pulled_bytes(bytes: u64) {
     BYTES.inc_by(bytes);
 }
 
+pub(super) fn start_at_zero() {
+    for result in ["succeeded", "failed", "cancelled"] {
+        drop(SECONDS.get_or_create(&[("result", result)]));
+    }
+}
+
 pub(super) fn register(registry: &mut Registry) {
     registry.register(
         "pull_duration_seconds",

@@ -136,6 +136,31 @@ async fn metrics_count_calls_and_edits_under_bounded_labels() {
     }
 }
 
+/// Prometheus sees an increase only in a series that it has scraped before.
+#[tokio::test]
+async fn every_counter_and_all_that_the_alerts_select_is_there_from_the_start() {
+    let rig = containerd(&format!("metrics_address = '127.0.0.1:0'\n{POLICY}")).await;
+    let scrape = get(&rig, "/metrics").await;
+    let has_series = |name: &str, labels: &str| {
+        let mut series = scrape.lines().filter_map(|line| line.strip_prefix(name));
+        series.any(|rest| {
+            rest.starts_with(['{', ' ']) && labels.split(',').all(|label| rest.contains(label))
+        })
+    };
+    let types = scrape
+        .lines()
+        .filter_map(|line| line.strip_prefix("# TYPE "));
+    for name in types.filter_map(|line| line.strip_suffix(" counter")) {
+        assert!(has_series(&format!("{name}_total"), ""), "{name}: {scrape}");
+    }
+    let alerts = include_str!("../../../packaging/alerts.yaml");
+    for (start, _) in alerts.match_indices("cri_shim_") {
+        let selector = alerts[start..].split([' ', '[', '}']).next().unwrap();
+        let (name, labels) = selector.split_once('{').unwrap_or((selector, ""));
+        assert!(has_series(name, labels), "{selector} is not in {scrape}");
+    }
+}
+
 #[tokio::test]
 async fn status_shows_whom_a_call_waits_for_and_outlives_the_daemon() {
     let mut rig = containerd(POLICY).await;

@@ -1,10 +1,10 @@
-//! The lint tier: formatting and static checks for Rust, Go, shell and the Helm chart.
+//! The lint tier: formatting and static checks for Rust, Go, shell, the Helm chart and the alerts.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::{self, go, kubernetes};
 use cri_shim_integration::workspace::{self, cargo};
@@ -69,14 +69,65 @@ pub(crate) fn run(report: &mut Report) {
                     .args(lint)
                     .read()?;
             }
-            Ok(())
+            check_chart_modes(&helm)
         });
+    }
+    if let Some(promtool) = report.require("promtool", tools::promtool()) {
+        report.step("promtool", || test_alerts(&promtool));
     }
     if let Some(shellcheck) = report.require("shellcheck", tools::shellcheck()) {
         report.step("shellcheck", || {
             Command::new(shellcheck).args(shell_scripts()?).run()
         });
     }
+}
+
+/// The chart audits the isolation policy alone, unless it is told to audit more.
+fn check_chart_modes(helm: &Path) -> Result<()> {
+    for (values, wanted) in [
+        ("wrapper=true", ["enforce", "audit"]),
+        ("mode=enforce", ["enforce", "enforce"]),
+        ("mode=off", ["off", "off"]),
+        ("config.mode=audit", ["audit", "audit"]),
+    ] {
+        let rendered = Command::new(helm)
+            .current_dir(workspace::root())
+            .args([
+                "template",
+                "--kube-version=1.34.0",
+                "packaging/helm/cri-shim",
+            ])
+            .args(["--set", values])
+            .read()?;
+        let mut lines = rendered.lines();
+        lines.find(|line| line.ends_with("CRI_SHIM_WANTED_CONFIG"));
+        let quoted = lines.next().and_then(|line| line.split_once("value: "));
+        let json: String = serde_json::from_str(quoted.context("there is no config")?.1)?;
+        let config: serde_json::Value = json.parse()?;
+        ensure!(
+            [&config["mode"], &config["userns"]["mode"]] == wanted,
+            "{values} gives {config}"
+        );
+    }
+    Ok(())
+}
+
+/// Each example alert must have a case in which it fires.
+fn test_alerts(promtool: &Path) -> Result<()> {
+    let cases = workspace::root().join("integration/tests/alerts.yaml");
+    let tested = fs::read_to_string(&cases)?;
+    let rules = fs::read_to_string(workspace::root().join("packaging/alerts.yaml"))?;
+    for (_, name) in rules
+        .lines()
+        .filter_map(|line| line.split_once("- alert: "))
+    {
+        let fires = format!("{{alertname=\"{name}\"}}");
+        ensure!(tested.contains(&fires), "no case makes {name} fire");
+    }
+    Command::new(promtool)
+        .args(["test", "rules"])
+        .arg(cases)
+        .run()
 }
 
 fn shell_scripts() -> Result<Vec<PathBuf>> {
