@@ -14,6 +14,9 @@ const RATE_WINDOW: Duration = Duration::from_secs(10);
 pub enum Phase {
     Resolving,
     Downloading,
+    /// Layers are missing, and containerd is fetching none of them. Its snapshotter downloads them
+    /// by itself, or the pull is queued behind others.
+    Waiting,
     Unpacking,
 }
 
@@ -22,6 +25,7 @@ impl Phase {
         match self {
             Self::Resolving => "resolving",
             Self::Downloading => "downloading",
+            Self::Waiting => "waiting",
             Self::Unpacking => "unpacking",
         }
     }
@@ -35,6 +39,8 @@ pub struct Bytes {
     pub done: u64,
     /// The part of `done` that was there before the pull.
     pub reused: u64,
+    /// Whether containerd itself is fetching some part of the image.
+    pub is_fetching: bool,
 }
 
 /// What the runtime shows of one pull at one moment.
@@ -81,8 +87,9 @@ impl Progress {
         match self.seen {
             Seen::Nothing => None,
             Seen::Resolving => Some(Phase::Resolving),
-            Seen::Layers(bytes) if bytes.done < bytes.total => Some(Phase::Downloading),
-            Seen::Layers(_) => Some(Phase::Unpacking),
+            Seen::Layers(bytes) if bytes.done >= bytes.total => Some(Phase::Unpacking),
+            Seen::Layers(bytes) if bytes.is_fetching => Some(Phase::Downloading),
+            Seen::Layers(_) => Some(Phase::Waiting),
         }
     }
 
@@ -97,7 +104,7 @@ impl Progress {
     }
 
     /// For how long it has not moved, once that is a minute. Nothing shows how far one layer's
-    /// unpacking has come, so that never counts.
+    /// unpacking or a snapshotter's own download has come, so those never count.
     pub fn stalled_for(&self, now: Instant) -> Option<Duration> {
         let is_visible = matches!(self.phase(), Some(Phase::Resolving | Phase::Downloading));
         Some(now - self.moved_at).filter(|&still| is_visible && still >= STALL)
@@ -256,6 +263,7 @@ mod tests {
                 total: 1000,
                 done,
                 reused,
+                is_fetching: true,
             })
         };
         assert_eq!(progress.stalled_for(at(99)), None);
@@ -271,6 +279,15 @@ mod tests {
         assert_eq!(
             (progress.phase(), progress.stalled_for(at(999))),
             (Some(Phase::Unpacking), None)
+        );
+        let left_to_the_snapshotter = Bytes {
+            total: 1000,
+            ..Bytes::default()
+        };
+        progress.record(Seen::Layers(left_to_the_snapshotter), at(65));
+        assert_eq!(
+            (progress.phase(), progress.stalled_for(at(999))),
+            (Some(Phase::Waiting), None)
         );
     }
 }

@@ -5,6 +5,8 @@
 //! pattern if a single word is matched only by [`Is`], and no phrase ends where a name could
 //! complete it: `Has("manifest unknown")` would match `reading manifest unknown in ...`.
 
+use http::StatusCode;
+
 use self::Pattern::{Around, Has, Is, Starts};
 use super::cause::Fault;
 
@@ -38,6 +40,26 @@ pub(super) enum Stage {
     Policy,
 }
 
+/// The link with which Go's HTTP client begins each of its errors.
+#[rustfmt::skip]
+const REQUEST: &[Pattern] = &[
+    Starts("get \""), Starts("head \""), Starts("post \""), Starts("get http"),
+    Starts("head http"), Starts("post http"), Starts("get \\\""), Starts("head \\\""),
+    Starts("post \\\""),
+];
+
+/// Status texts that the `http` crate lacks, or words otherwise: those of older and newer RFCs, of
+/// nginx and of Squid. The last is what Go says of an answer that has none.
+#[rustfmt::skip]
+const OTHER_STATUS_TEXTS: &[&str] = &[
+    "early hints", "non-authoritative information", "moved temporarily", "authorization required",
+    "not allowed", "authenticationrequired", "request time-out", "request entity too large",
+    "payload too large", "content too large", "request uri too long", "request-uri too long",
+    "request-uri too large", "requested range not satisfiable", "unprocessable entity",
+    "unprocessable content", "too early", "service temporarily unavailable", "gateway time-out",
+    "unknown status code",
+];
+
 #[rustfmt::skip]
 const STAGES: &[(Stage, &[Pattern])] = &[
     (Stage::Greeting, &[
@@ -46,10 +68,9 @@ const STAGES: &[(Stage, &[Pattern])] = &[
         Has("pinging docker registry"),
     ]),
     (Stage::Request, &[
-        Is("failed to do request"), Starts("get \""), Starts("head \""), Starts("post \""),
-        Starts("get http"), Starts("head http"), Starts("post http"), Starts("get \\\""),
-        Starts("head \\\""), Is("proxyconnect tcp"),
+        Is("failed to do request"), Is("proxyconnect tcp"),
     ]),
+    (Stage::Request, REQUEST),
     (Stage::Download, &[
         Is("failed to copy"), Is("happened during read"), Has("reading manifest"),
         Has("reading blob"), Has("fetching blob"), Has("storing blob to file"),
@@ -234,12 +255,7 @@ const STAGED_WORDINGS: &[(Stage, Fault, &[Pattern])] = &[
         Is("i/o timeout"), Is("connection timed out"),
     ]),
     (Stage::Request, Fault::Certificate, &[Has("certificate signed by unknown authority")]),
-    // Go reports a proxy's answer to CONNECT by its bare reason phrase.
-    (Stage::Request, Fault::Proxy, &[
-        Is("forbidden"), Is("proxy authentication required"), Is("authenticationrequired"),
-        Is("internal server error"), Is("bad gateway"), Is("service unavailable"),
-        Is("gateway timeout"), Is("gateway time-out"), Starts("socks connect "),
-    ]),
+    (Stage::Request, Fault::Proxy, &[Starts("socks connect ")]),
     (Stage::Download, Fault::Dropped, &[
         Starts("unexpected eof"), Is("connection reset by peer"), Is("i/o timeout"),
     ]),
@@ -325,6 +341,9 @@ pub(super) fn judge([previous, link, next]: [&str; 3], stage: Stage) -> Option<V
 fn by_neighbours([previous, link, next]: [&str; 3], stage: Stage) -> Option<Verdict> {
     let dials = link == "dial tcp" || link.starts_with("dial tcp ");
     let fault = match (previous, link, next) {
+        // Go reports a proxy's answer to CONNECT by its bare status text. A registry's own answer
+        // is no error of the HTTP client's, and never stands here.
+        _ if matches(REQUEST, previous) && is_status_text(link) => Fault::Proxy,
         _ if is_image_not_found([previous, link, next], stage) => Fault::Missing,
         // Artifact Registry looks the repository up before it gives out a token.
         (_, "404 not found", _) if previous.contains("docker.pkg.dev/v2/token") => Fault::Missing,
@@ -349,6 +368,12 @@ fn by_neighbours([previous, link, next]: [&str; 3], stage: Stage) -> Option<Verd
         _ => return None,
     };
     Some(Verdict::Found(fault))
+}
+
+fn is_status_text(link: &str) -> bool {
+    let mut usual =
+        (100..600).filter_map(|code| StatusCode::from_u16(code).ok()?.canonical_reason());
+    usual.any(|text| text.eq_ignore_ascii_case(link)) || OTHER_STATUS_TEXTS.contains(&link)
 }
 
 /// `not found` also ends errors about snapshots, leases and local content, so its place matters.

@@ -101,6 +101,38 @@ fn each_wording_gets_its_cause_whatever_the_names() {
 }
 
 #[test]
+fn every_status_text_after_a_request_is_a_proxys_answer() {
+    let texts = "\
+        Continue, Switching Protocols, Processing, Early Hints, Created, Accepted, \
+        Non-Authoritative Information, No Content, Reset Content, Partial Content, Multi-Status, \
+        Already Reported, IM Used, Multiple Choices, Moved Permanently, Found, See Other, \
+        Not Modified, Use Proxy, Temporary Redirect, Permanent Redirect, Bad Request, \
+        Unauthorized, Payment Required, Forbidden, Not Found, Method Not Allowed, \
+        Not Acceptable, Proxy Authentication Required, Request Timeout, Conflict, Gone, \
+        Length Required, Precondition Failed, Request Entity Too Large, Request URI Too Long, \
+        Unsupported Media Type, Requested Range Not Satisfiable, Expectation Failed, \
+        I'm a teapot, Misdirected Request, Unprocessable Entity, Locked, Failed Dependency, \
+        Too Early, Upgrade Required, Precondition Required, Too Many Requests, \
+        Request Header Fields Too Large, Unavailable For Legal Reasons, Internal Server Error, \
+        Not Implemented, Bad Gateway, Service Unavailable, Gateway Timeout, \
+        HTTP Version Not Supported, Variant Also Negotiates, Insufficient Storage, \
+        Loop Detected, Not Extended, Network Authentication Required, Gateway Time-out, \
+        Content Too Large, unknown status code";
+    for text in texts.split(", ") {
+        for request in [
+            r#"failed to resolve reference "a": failed to do request: Head "https://r.example/v2/a/manifests/1""#,
+            "failed to authorize: failed to fetch anonymous token: Get https://r.example/token",
+            r#"failed to authorize: failed to fetch oauth token: Post "https://r.example/token""#,
+            r#"pinging container registry r.example: Get "https://r.example/v2/""#,
+            r#"reading blob sha256:1: Get "https://cdn.example/1""#,
+        ] {
+            let said = explain("r.example/a:1", &format!("{request}: {text}")).text;
+            assert!(said.starts_with("RegistryUnavailable: a proxy"), "{said}");
+        }
+    }
+}
+
+#[test]
 fn a_long_text_keeps_its_cause_and_both_ends_and_fits_an_event() {
     let image = format!("r.example/{}:1", "a".repeat(200));
     let filler = "é, and so on: ".repeat(1000);

@@ -1,7 +1,9 @@
 //! A pull in flight shows how far it has come, from the runtime's own counts.
 
-use std::fs;
+use std::io::{self, Write};
+use std::os::unix::net::UnixListener;
 use std::time::Duration;
+use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
 use cri_shim_integration::host::{Node, REGISTRY, Service};
@@ -18,6 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(120);
 pub(crate) fn register(suite: &mut Suite) {
     suite.add(shared_and_present_layers_count_once, &[V1_6, V1_7, V2]);
     suite.add(a_slow_pull_has_a_rate_and_a_stalled_one_is_shown, &[V2]);
+    suite.add(a_snapshotters_own_download_cannot_stall, &[V1_7, V2]);
     suite.add(without_counts_the_bytes_are_null, &[CRIO]);
     suite.add(fifty_pulls_leave_no_entry, &[V1_7, V2, CRIO]);
 }
@@ -155,6 +158,30 @@ fn a_slow_pull_has_a_rate_and_a_stalled_one_is_shown(node: &mut Node) -> Result<
     );
     assert_mentions(&metrics(node)?, &["cri_shim_pulls_stalled 0\n"]);
     Ok(())
+}
+
+/// SOCI and its like download a layer while containerd waits for them to prepare its snapshot.
+fn a_snapshotters_own_download_cannot_stall(node: &mut Node) -> Result<()> {
+    let socket = node.path("snapshotter.sock");
+    let listener = UnixListener::bind(&socket)?;
+    // It completes HTTP/2's handshake with an empty SETTINGS frame, and then answers no call.
+    thread::spawn(move || {
+        for mut stream in listener.incoming().flatten() {
+            let _ = stream.write_all(b"\0\0\0\x04\0\0\0\0\0");
+            thread::spawn(move || io::copy(&mut stream, &mut io::sink()));
+        }
+    });
+    let settings = format!(
+        "[plugins.'io.containerd.grpc.v1.cri'.containerd]\nsnapshotter = 'busy'\n\
+         disable_snapshot_annotations = false\n\
+         [proxy_plugins.busy]\ntype = 'snapshot'\naddress = {socket:?}\n"
+    );
+    fs::write(node.path("runtime/cri.toml"), settings)?;
+    node.restart_runtime()?;
+
+    let _pull = start(node, "m2")?;
+    let wanted = json!({"phase": "waiting", "bytes_done": 0, "bytes_total": size(2)});
+    entry(node, "m2", &wanted).map(drop)
 }
 
 fn without_counts_the_bytes_are_null(node: &mut Node) -> Result<()> {

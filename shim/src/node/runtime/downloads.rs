@@ -36,6 +36,7 @@ struct Layer {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Manifest {
+    config: Option<Layer>,
     layers: Vec<Layer>,
 }
 
@@ -44,6 +45,8 @@ struct Manifest {
 struct Known {
     repositories: Vec<(String, String)>,
     layers: Option<Vec<Layer>>,
+    /// The digest of the image's config, which is fetched before any layer.
+    config: Option<String>,
     /// How many layers from the bottom have a snapshot. Their blobs may have been discarded.
     unpacked: usize,
     /// The layers that are whole, with when they came; the epoch if no blob tells.
@@ -192,7 +195,9 @@ impl Client {
                 })
                 .collect();
             if !known.repositories.is_empty() && info.size <= LARGEST_MANIFEST {
-                known.layers = Some(self.manifest(info.digest).await?.layers);
+                let manifest = self.manifest(info.digest).await?;
+                known.layers = Some(manifest.layers);
+                known.config = manifest.config.map(|config| config.digest);
             }
         }
         Ok(())
@@ -220,7 +225,11 @@ impl Client {
         let Some(layers) = &known.layers else {
             return Ok(Seen::Resolving);
         };
-        let mut bytes = Bytes::default();
+        // containerd lists a blob as arriving before it asks the registry for it.
+        let mut bytes = Bytes {
+            is_fetching: (known.config.as_ref()).is_some_and(|config| offsets.contains_key(config)),
+            ..Bytes::default()
+        };
         for (index, Layer { digest, size }) in layers.iter().enumerate() {
             // An image may hold one layer twice, and it is fetched once.
             if layers[..index]
@@ -241,6 +250,7 @@ impl Client {
                 || offsets.get(digest).map_or(0, |offset| *offset.min(size)),
                 |_| *size,
             );
+            bytes.is_fetching |= arrived.is_none() && offsets.contains_key(digest);
             bytes.total = bytes.total.saturating_add(*size);
             bytes.done = bytes.done.saturating_add(done);
             bytes.reused =
