@@ -19,11 +19,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut compiler = protox::Compiler::new(["."])?;
     compiler.open_file("cri.proto")?;
 
-    let handles = field_handles(&compiler.descriptor_pool())?;
-    fs::write(
-        PathBuf::from(env::var("OUT_DIR")?).join("fields.rs"),
-        handles,
-    )?;
+    let pool = compiler.descriptor_pool();
+    let out_dir = PathBuf::from(env::var("OUT_DIR")?);
+    fs::write(out_dir.join("fields.rs"), field_handles(&pool)?)?;
+    fs::write(out_dir.join("declared.rs"), declared_fields(&pool)?)?;
 
     let readable = "#[derive(serde::Deserialize)] #[serde(default)]";
     let builder = (IN_CRICTL_FILES.split_whitespace())
@@ -52,17 +51,18 @@ fn other_apis() -> Result<(), Box<dyn Error>> {
         println!("cargo::rerun-if-changed={file}");
         protox::compile([file], ["."])
     };
-    let builder = |server| {
+    let plain = |server| {
         tonic_prost_build::configure()
             .build_server(server)
             .build_transport(false)
             .btree_map(".")
     };
+    let builder = |server| plain(server).codec_path("crate::plugin_codec::PluginCodec");
     builder(true).compile_fds(compile("device_plugin.proto")?)?;
     builder(false).compile_fds(compile("plugin_registration.proto")?)?;
 
     println!("cargo::rerun-if-changed=containerd");
-    builder(false).compile_fds(compile("containerd/leases.proto")?)?;
+    plain(false).compile_fds(compile("containerd/leases.proto")?)?;
 
     let mut dra = compile("dra.proto")?;
     builder(false).compile_fds(dra.clone())?;
@@ -92,6 +92,31 @@ fn field_handles(pool: &DescriptorPool) -> Result<String, std::fmt::Error> {
         writeln!(code, "}}")?;
     }
     Ok(code)
+}
+
+/// The table by which `limits.rs` follows a request into its messages.
+fn declared_fields(pool: &DescriptorPool) -> Result<String, std::fmt::Error> {
+    let mut code = String::from("&[\n");
+    for message in pool.all_messages().filter(|m| !m.is_map_entry()) {
+        for field in message.fields() {
+            let kind = match field.kind() {
+                Kind::Message(_) if field.is_map() => "Text".to_owned(),
+                Kind::Message(inner) if field.is_list() => format!("Many({:?})", inner.name()),
+                Kind::Message(inner) => format!("One({:?})", inner.name()),
+                Kind::String | Kind::Bytes => "Text".to_owned(),
+                _ if field.is_list() => "Numbers".to_owned(),
+                _ => continue,
+            };
+            writeln!(
+                code,
+                "Declared {{ message: {:?}, number: {}, name: {:?}, kind: Kind::{kind} }},",
+                message.name(),
+                field.number(),
+                field.name(),
+            )?;
+        }
+    }
+    Ok(code + "]")
 }
 
 fn shape(field: &FieldDescriptor) -> String {

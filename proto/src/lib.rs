@@ -6,11 +6,14 @@
 mod arriving;
 mod editor;
 mod field;
+mod limits;
+mod plugin_codec;
 mod views;
 
 pub use arriving::Arriving;
 pub use editor::Editor;
 pub use field::{Field, shape};
+pub use limits::{TooMuch, check_request};
 pub use prost::{DecodeError, Message};
 
 /// Messages and a client for `runtime.v1`.

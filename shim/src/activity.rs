@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use cri_shim_agent::text::brief;
 use serde::{Deserialize, Serialize};
 use slab::Slab;
 
@@ -128,7 +129,7 @@ pub(crate) fn subject() -> Subject {
 }
 
 pub(crate) fn is_about(pod: &str, pod_uid: &str, container: &str) {
-    let [pod, pod_uid, container] = [pod, pod_uid, container].map(str::to_owned);
+    let [pod, pod_uid, container] = [pod, pod_uid, container].map(|name| brief(name).into());
     with_current(|entry| {
         entry.subject = Subject {
             pod,

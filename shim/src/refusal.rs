@@ -2,25 +2,27 @@
 
 use std::fmt::Display;
 
+use cri_shim_agent::text::brief;
 use cri_shim_oci::{BadName, PlanError, StateError};
 use cri_shim_proto::DecodeError;
 use tonic::{Code, Status};
 
+/// Its text may quote anything that a caller has sent, and is shortened wherever it is shown.
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Refusal {
     /// The request is wrong.
-    #[error("{0}")]
+    #[error("{}", brief(.0))]
     InvalidArgument(String),
     /// The request is sound, and this node cannot give what it asks.
-    #[error("{0}")]
+    #[error("{}", brief(.0))]
     FailedPrecondition(String),
     /// Something that there is a fixed amount of has run out.
-    #[error("{0}")]
+    #[error("{}", brief(.0))]
     ResourceExhausted(String),
     /// The shim's own files or the kernel's cannot be used.
-    #[error("{0}")]
+    #[error("{}", brief(.0))]
     Internal(String),
-    #[error("{0}")]
+    #[error("{}", brief(.0))]
     Unavailable(String),
     /// An error that is already a status, such as the runtime's answer to a look-up.
     #[error("{}", .0.message())]

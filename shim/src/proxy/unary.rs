@@ -10,7 +10,7 @@ use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
 use cri_shim_agent::gc::Outcome;
 use cri_shim_proto::shape::One;
-use cri_shim_proto::{DecodeError, Editor, Field, Message};
+use cri_shim_proto::{DecodeError, Editor, Field, Message, check_request};
 use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, request, response};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
@@ -51,6 +51,9 @@ impl UnaryCall {
             false => Status::from_error(error).into(),
         })?;
         let message = unframe(body.to_bytes()).map_err(Refusal::InvalidArgument)?;
+        let method = head.uri.path().rsplit('/').next().unwrap_or_default();
+        check_request(method, &message)
+            .map_err(|excess| Refusal::ResourceExhausted(format!("the request has {excess}")))?;
         Ok(Self {
             head,
             message,

@@ -13,10 +13,10 @@ use std::process::Command;
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
 
-use crate::edits::{CREATE, REMOVE, START, field};
+use crate::edits::{CREATE, REMOVE, RUN, START, UPDATE, entry, field};
 use crate::forwarding::UNKNOWN;
 use crate::observing::metrics_address;
-use crate::rig::{Rig, framed, outcome};
+use crate::rig::{Rig, framed, outcome, until};
 
 /// For util-linux's prlimit. They leave room for a debug build.
 const CAPS: [&str; 2] = ["--data=268435456", "--cpu=20"];
@@ -101,6 +101,81 @@ async fn a_request_past_a_limit() {
         let call = rig.caller().await.send_body(CREATE, framed(&request)).await;
         assert_brief(outcome(call).await.unwrap_err().message(), cause);
     }
+    assert_alive(&mut rig).await;
+}
+
+/// Each is a few MB on the wire, and would be hundreds in memory.
+#[tokio::test]
+async fn a_request_of_very_many_small_parts() {
+    const MANY: usize = 2_000_000;
+    let mut rig = capped_shim("[cpu]\nreserved = '0'\n[cdi]\nspec_dirs = ['DIR/cdi']").await;
+    let empty = |number| field(number, b"").repeat(MANY);
+    let config = |fields: &[u8]| field(2, fields);
+    let security = |fields: &[u8]| config(&field(15, &field(2, fields)));
+    let entries = |number| {
+        let keys = (0..250_000).map(|key: u32| entry(number, &key.to_string(), b""));
+        Vec::from_iter(keys.flatten())
+    };
+    let unknown = [field(14, b""), field(13, b"")].concat().repeat(MANY);
+    let devices = "a.b/c=d,".repeat(MANY);
+    let method = |name| format!("/runtime.v1.{name}");
+    let [restore, pull] = ["RuntimeService/RestorePod", "ImageService/PullImage"].map(method);
+    for (path, request, cause) in [
+        (CREATE, config(&empty(7)), "4096 mounts"),
+        (CREATE, config(&field(7, b"")).repeat(MANY), "4096 mounts"),
+        (CREATE, config(&empty(8)), "4096 devices"),
+        (CREATE, config(&empty(17)), "4096 CDI_devices"),
+        (CREATE, config(&field(7, &empty(6))), "4096 uidMappings"),
+        (CREATE, config(&empty(6)), "500000 environment variables"),
+        (CREATE, config(&entries(9)), "200000 values"),
+        (CREATE, config(&unknown), "200000 values"),
+        (CREATE, security(&field(1, &empty(1))), "200000 values"),
+        (CREATE, security(&field(8, &[0; MANY])), "200000 values"),
+        (CREATE, annotated("cdi.k8s.io/a", devices), "4194304 bytes"),
+        (RUN, field(1, &entries(7)), "200000 values"),
+        (UPDATE, entries(4), "200000 values"),
+        (&restore, empty(5), "4096 container_configs"),
+        (&pull, field(3, &entries(6)), "200000 values"),
+    ] {
+        assert_brief(rig.refusal(path, &request).await.message(), cause);
+    }
+
+    // The most that it takes of each, all at once.
+    let mut most = field(7, b"").repeat(4096);
+    most.extend(field(6, b"").repeat(500_000));
+    most.extend(field(
+        15,
+        &field(2, &field(1, &field(1, b"").repeat(190_000))),
+    ));
+    rig.relay(CREATE, &config(&most), b"").await;
+    let devices = "a.b/c=d,".repeat(500_000) + "a.b/c=d";
+    let request = annotated("cdi.k8s.io/a", devices);
+    assert_brief(rig.refusal(CREATE, &request).await.message(), "a.b/c=d");
+    assert_alive(&mut rig).await;
+}
+
+#[tokio::test]
+async fn a_refusal_quotes_little_of_a_long_text() {
+    let mut rig = capped_shim("[userns]\npool = '2000000000:131072'").await;
+    let mut sandbox = PodSandboxStatusResponse::default();
+    let status = sandbox.status.get_or_insert_default();
+    status.id = "pod1".into();
+    status.labels = [("cri-shim/userns-range".into(), "2000000000:65536".into())].into();
+    rig.answer("PodSandboxStatus", &sandbox);
+    for long in ["a".repeat(1 << 20), "a ".repeat(1 << 19)] {
+        let request = create(|config| {
+            config.metadata.get_or_insert_default().name = long.clone();
+            config.mounts.push(Mount {
+                container_path: format!("/{long}"),
+                propagation: MountPropagation::PropagationBidirectional.into(),
+                ..Mount::default()
+            });
+        });
+        let refusal = rig.refusal(CREATE, &request).await;
+        assert_brief(refusal.message(), " is bidirectional; change that, or ");
+    }
+    until(|| rig.log().matches("refused").count() == 2).await;
+    assert!(rig.log().len() < 16 << 10);
     assert_alive(&mut rig).await;
 }
 

@@ -14,7 +14,7 @@ use tokio::net::UnixListener;
 use tonic::Status;
 
 use super::{LONG, annotated, assert_alive, assert_brief, capped_shim};
-use crate::edits::CREATE;
+use crate::edits::{CREATE, field};
 use crate::rig::{Caller, Rig, outcome, soon, until};
 
 const MESSAGE_LIMIT: usize = 4 << 20;
@@ -99,6 +99,22 @@ async fn a_device_plugins_message_past_its_limit() {
         );
     }
     assert_logged_briefly(&rig, "a device plugin disconnected");
+    assert_alive(&mut rig).await;
+}
+
+#[tokio::test]
+async fn a_device_plugins_list_of_two_million_empty_devices() {
+    let mut rig = hosting_shim().await;
+    rig.answer("GetDevicePluginOptions", &DevicePluginOptions::default());
+    let list = field(1, b"").repeat(2_000_000);
+    rig.answer_with("ListAndWatch", move |_| Some(Ok(list.clone())));
+    rig.start_plugin("plugins/a.sock");
+    register(&rig, ["v1beta1", "a.sock", "a.io/gpu"])
+        .await
+        .unwrap();
+    let refusal = refusal(&rig, "cri-shim/devices", "a.io/gpu=1").await;
+    assert_brief(&refusal, "has disconnected");
+    assert_logged_briefly(&rig, "more than 500000 values");
     assert_alive(&mut rig).await;
 }
 
