@@ -5,6 +5,7 @@ pub mod capabilities;
 pub mod host_paths;
 pub mod id_range;
 pub mod layers;
+pub mod mesh;
 pub mod namespaces;
 pub mod sysctls;
 

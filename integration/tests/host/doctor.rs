@@ -18,6 +18,7 @@ pub(crate) fn register(suite: &mut Suite) {
     suite.add(names_who_provides_what, &[V1_6, V1_7, wrapped, V2]);
     suite.add(finds_a_broken_wrapper, &[wrapped]);
     suite.add(finds_a_broken_node, &[V2]);
+    suite.add(warns_of_a_meshs_cni_plugin, &[V1_7, V2]);
 }
 
 /// With `prefix` before the command, and `policy` added to a copy of the shim's configuration.
@@ -120,4 +121,20 @@ fn finds_a_broken_node(node: &mut Node) -> Result<()> {
     let down = diagnose(node, "")?;
     down.expect("runtime", "fail", "runtime.sock")?;
     down.expect("wrapper", "skipped", "")
+}
+
+fn warns_of_a_meshs_cni_plugin(node: &mut Node) -> Result<()> {
+    let chain = |kind| json!({"name": "z", "plugins": [{"type": "bridge"}, {"type": kind}]});
+    // An installer's backup is not read.
+    let backup = node.path("cni/z.conflist.bak");
+    fs::write(backup, chain("istio-cni").to_string())?;
+    diagnose(node, POOL)?.expect("mesh", "ok", "no mesh")?;
+    for (network, words) in [
+        (chain("linkerd-cni"), "z.conflist: linkerd-cni cannot"),
+        (json!({"type": "istio-cni"}), "before Istio 1.30"),
+    ] {
+        fs::write(node.path("cni/z.conflist"), network.to_string())?;
+        diagnose(node, POOL)?.expect("mesh", "warn", words)?;
+    }
+    diagnose(node, "")?.expect("mesh", "ok", "isolates no pod")
 }

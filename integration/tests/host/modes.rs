@@ -7,16 +7,31 @@ use cri_shim_integration::spec::{Container, Pod};
 
 use crate::cdi::{UNKNOWN_DEVICE, assert_lacks_device, with_device};
 use crate::userns::{HOST_IDS, isolated_pod};
-use crate::{Suite, V1_7, assert_mentions, assert_omits, failure};
+use crate::{CRIO, Suite, V1_7, V2, assert_mentions, assert_omits, failure};
 
 pub(crate) fn register(suite: &mut Suite) {
     suite.add(audit_logs_and_changes_nothing, &[V1_7.with_wrapper()]);
+    suite.add(audit_warns_of_a_meshs_cni_plugin, &[V1_7, V2, CRIO]);
     suite.add(off_changes_nothing, &[V1_7.with_wrapper()]);
 }
 
 fn audit_logs_and_changes_nothing(node: &mut Node) -> Result<()> {
     assert_changes_nothing(node, "audit")?;
     assert_mentions(&node.shim_log(), &[DEVICE, "reserved"]);
+    Ok(())
+}
+
+fn audit_warns_of_a_meshs_cni_plugin(node: &mut Node) -> Result<()> {
+    node.set_policy(&format!("{}\nmode = 'audit'", fixtures::POOL_POLICY))?;
+    let (shim, validator) = (node.shim(), Container::new("linkerd-network-validator"));
+    shim.launch(&Pod::new("plain"), &validator)?;
+    shim.launch(&isolated_pod(), &Container::new("linkerd-init"))?;
+    assert_omits(&node.shim_log(), "would fail");
+
+    let id = shim.launch(&isolated_pod(), &validator)?;
+    assert_eq!(shim.uid_range(&id)?, HOST_IDS);
+    node.await_log("audit: would fail", 1)?;
+    assert_mentions(&node.shim_log(), &["linkerd-cni cannot", "linkerd-init"]);
     Ok(())
 }
 

@@ -3,6 +3,7 @@
 mod endpoints;
 mod features;
 mod machine;
+mod mesh;
 mod node;
 mod runtime;
 #[cfg(test)]
@@ -110,7 +111,7 @@ impl Findings {
 
 type Examine = fn(&Node) -> anyhow::Result<Findings>;
 
-const CHECKS: [(&str, Examine); 14] = [
+const CHECKS: [(&str, Examine); 15] = [
     ("config", node::config),
     ("runtime", runtime::answers),
     ("shim", endpoints::shim_answers),
@@ -124,6 +125,7 @@ const CHECKS: [(&str, Examine); 14] = [
     ("cpus", machine::cpus),
     ("cdi", runtime::cdi),
     ("id_pools", machine::id_pools),
+    ("mesh", mesh::plugins),
     ("isolation", runtime::isolation),
 ];
 

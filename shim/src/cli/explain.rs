@@ -2,6 +2,7 @@
 
 mod documents;
 mod kubelet;
+mod runtime;
 mod summary;
 mod text;
 
@@ -13,11 +14,13 @@ use anyhow::Context;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::quantity::parse_bytes;
 use cri_shim_agent::swap::SwapControl;
+use cri_shim_agent::userns::mesh::Mesh;
 use cri_shim_oci::Plan;
 use cri_shim_proto::cri::{ContainerConfig, Mount, PodSandbox, PodSandboxConfig};
 use serde::Serialize;
 
 use self::documents::Input;
+use self::runtime::Release;
 use self::summary::Summary;
 use super::dry_run::DryRun;
 use super::output::Output;
@@ -38,6 +41,7 @@ const SANDBOX_ID: &str = "explained";
   cri-shim explain -f deployment.yaml
   kubectl get pods -o yaml | cri-shim explain -f - --memory 16Gi --swap 4Gi --cgroup v2
   helm template db ./chart | cri-shim explain -n tenant-a -f -
+  cri-shim explain -f deployment.yaml --runtime containerd://1.7.24
   cri-shim explain -f pod.json -f container.json -o json
 
 Exits with 3 if the shim would refuse a pod or a container, and with 1 on bad input.")]
@@ -57,6 +61,9 @@ pub(crate) struct Args {
     /// The node's cgroup version [default: this machine's]
     #[arg(long, value_name = "VERSION")]
     cgroup: Option<CgroupVersion>,
+    /// The node's runtime, as `kubectl get nodes -o wide` shows it; the patch number may be left out
+    #[arg(long, value_name = "NAME://VERSION", default_value = runtime::DEFAULT, value_parser = Release::parse)]
+    runtime: Release,
     #[command(flatten)]
     config: ConfigFile,
     #[command(flatten)]
@@ -99,6 +106,7 @@ struct NodeFacts {
     memory_bytes: u64,
     swap_bytes: u64,
     swap_control: SwapControl,
+    runtime: String,
 }
 
 #[derive(Serialize)]
@@ -137,7 +145,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
     let (mut containers, mut summary) = (Vec::new(), Summary::default());
     block_on(async {
         for subject in &subjects {
-            let explained = explain(subject, &config, &node).await?;
+            let explained = explain(subject, &config, &node, &args.runtime).await?;
             summary.add(&explained, &config);
             containers.extend(explained);
         }
@@ -149,6 +157,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
             memory_bytes: capacity.memory,
             swap_bytes: capacity.swap,
             swap_control: node.swap_control,
+            runtime: args.runtime.name(),
         },
         containers,
         skipped,
@@ -166,7 +175,7 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {
 
 /// An audit only logs the plan that is asked for here. Returns a note if there was one.
 fn note_on_audit(config: &Config, machine: &Arc<Machine>) -> anyhow::Result<Vec<String>> {
-    let (runtime, _) = Runtime::imagined(PodSandbox::default(), config.runtime);
+    let runtime = Runtime::imagined(PodSandbox::default(), config.runtime);
     let dry_run = DryRun::new(config, &Arc::new(runtime), machine)?;
     let mut audited = Vec::from_iter(
         dry_run
@@ -187,13 +196,14 @@ async fn explain(
     subject: &Subject,
     config: &Config,
     node: &Arc<Machine>,
+    release: &Release,
 ) -> anyhow::Result<Vec<Explained>> {
     let listed = PodSandbox {
         id: SANDBOX_ID.into(),
         metadata: subject.config.metadata.clone(),
         ..PodSandbox::default()
     };
-    let (runtime, profile) = Runtime::imagined(listed, config.runtime);
+    let runtime = Runtime::imagined(listed, config.runtime);
     let DryRun { policy, edits, .. } = &DryRun::new(config, &Arc::new(runtime), node)
         .context("cannot make a temporary directory")?;
     let sandbox = Sandbox {
@@ -207,7 +217,7 @@ async fn explain(
         has_wrapper: true,
         ..Pod::new(
             Arc::clone(policy),
-            Arc::new(profile),
+            Arc::new(release.profile(config.runtime)),
             sandbox,
             subject.config.clone(),
         )
@@ -250,6 +260,7 @@ async fn explain(
                 ))
             };
             notes.extend(container.mounts.iter().filter_map(note));
+            notes.extend(Mesh::warning(container.name()));
         }
         let swap = plan.as_ref().and_then(Plan::held_swap);
         explained.push(Explained {

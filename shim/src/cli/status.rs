@@ -158,7 +158,7 @@ fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
 
 /// From the state files alone.
 fn stored_pools(config: &Config) -> Result<Vec<Pool>> {
-    let (runtime, _) = Runtime::imagined(Default::default(), config.runtime);
+    let runtime = Runtime::imagined(Default::default(), config.runtime);
     let edits = Edits::new(
         config,
         &Arc::new(runtime),

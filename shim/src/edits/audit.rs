@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cri_shim_agent::text::joined;
+use cri_shim_agent::userns::mesh::Mesh;
 use cri_shim_oci::Plan;
 use tracing::{info, warn};
 
@@ -49,11 +50,23 @@ pub(super) fn report_sandbox(
     }
 }
 
+/// The shim would not refuse such a pod, but whoever looks for refusals must hear of it.
+fn report_mesh(pod: &Pod, container: &str) {
+    if let Some(reason) = Mesh::warning(container) {
+        let message = format!("audit: in enforce mode, this pod may fail: {reason}");
+        pod.report(container, Reason::WouldBeRefused, &message);
+        warn!(pod = pod.name(), reason, "audit: would fail");
+    }
+}
+
 pub(super) fn report_container(pod: &Pod, audited: Result<Plan, Refusal>, enforced: &mut Plan) {
     let audited = match audited {
         Ok(audited) => audited,
         Err(refusal) => return report_refusal(pod, &enforced.container, &refusal),
     };
+    if audited.user_namespace.is_some() && enforced.user_namespace.is_none() {
+        report_mesh(pod, &audited.container);
+    }
     enforced.unenforced.clone_from(&audited.unenforced);
     let in_force = Vec::from_iter(enforced.parts().map(ToString::to_string));
     let others = Vec::from_iter(

@@ -79,30 +79,14 @@ impl Runtime {
         }
     }
 
-    /// A recent containerd that runs nothing but `sandbox`.
-    pub(crate) fn imagined(
-        sandbox: cri::PodSandbox,
-        overrides: RuntimeOverrides,
-    ) -> (Self, Profile) {
-        let version = cri::VersionResponse {
-            runtime_name: "containerd".into(),
-            runtime_version: "2.2.7".into(),
-        };
-        let runtime = Self {
+    /// A runtime that runs nothing but `sandbox`.
+    pub(crate) fn imagined(sandbox: cri::PodSandbox, overrides: RuntimeOverrides) -> Self {
+        Self {
             peer: Peer::Imagined(sandbox),
             overrides,
             profile: Mutex::default(),
             snapshots: Snapshots::default(),
-        };
-        (
-            runtime,
-            Profile::new(
-                &version,
-                &Value::Null,
-                cri::RuntimeFeatures::default(),
-                overrides,
-            ),
-        )
+        }
     }
 
     fn upstream(&self) -> Result<&Upstream, Status> {
@@ -157,12 +141,7 @@ impl Runtime {
             .await
             .map(tonic::Response::into_inner)
             .unwrap_or_default();
-        Arc::new(Profile::new(
-            &version,
-            &Value::Null,
-            cri::RuntimeFeatures::default(),
-            self.overrides,
-        ))
+        Arc::new(Profile::of_version(&version, self.overrides))
     }
 
     /// `id` may be a prefix; the answer holds the whole one.

@@ -108,8 +108,10 @@ mod tests {
 
     #[tokio::test]
     async fn those_who_ask_together_share_one_and_a_later_one_gets_its_own() {
-        let runtime =
-            Arc::new(Runtime::imagined(PodSandbox::default(), RuntimeOverrides::default()).0);
+        let runtime = Arc::new(Runtime::imagined(
+            PodSandbox::default(),
+            RuntimeOverrides::default(),
+        ));
         let (first, second) = join(runtime.snapshot(), runtime.snapshot()).await;
         assert!(Arc::ptr_eq(&first.unwrap(), &second.unwrap()));
         let now = Instant::now();

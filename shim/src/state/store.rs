@@ -340,7 +340,7 @@ mod tests {
             id: "ready".into(),
             ..PodSandbox::default()
         };
-        let runtime = Arc::new(Runtime::imagined(ready, RuntimeOverrides::default()).0);
+        let runtime = Arc::new(Runtime::imagined(ready, RuntimeOverrides::default()));
         for (sandbox, outcome, is_confirmed, is_kept) in [
             ("ready", Outcome::Known, false, false),
             ("ready", Outcome::Unknown, false, true),

@@ -117,7 +117,8 @@ fn a_refusal_has_an_exit_code_of_its_own() {
     );
     explain("", &pod, "").assert(3, &["refused: ", "pool"]);
     explain(pool, &pod, "").assert(0, &["2000000000"]);
-    explain(pool, &format!("{pod}  hostNetwork: true\n"), "").assert(3, &["network"]);
+    let on_the_nodes_network = format!("{pod}  hostNetwork: true\n");
+    explain(pool, &on_the_nodes_network, " --runtime=containerd://2.2").assert(3, &["network"]);
     let audit = format!("mode = 'audit'\n{pool}");
     explain(&audit, &pod, "").assert(0, &["2000000000", "under audit"]);
 }
@@ -260,4 +261,42 @@ fn each_volume_is_shown_as_the_daemon_would_serve_it() {
         ],
     );
     assert_eq!(ran.stdout.matches("only the node knows").count(), 1);
+}
+
+#[test]
+fn the_runtime_is_named_and_can_be_chosen() {
+    let policy = "[userns]\npool = '1048576:65536'\nauto_namespaces = ['default']";
+    explain(policy, POD, "").assert(0, &["and containerd 2.4.3:", "1 isolated"]);
+    for (flag, code, name) in [
+        ("containerd://1.6.20", 3, "containerd 1.6.20"),
+        ("containerd://1.7.24-k3s1", 0, "containerd 1.7.24-k3s1"),
+        ("containerd-v2.1.0", 0, "containerd 2.1.0"),
+        ("CRI-O:1.36", 0, "cri-o 1.36"),
+        ("crio1.24", 3, "cri-o 1.24"),
+    ] {
+        let ran = explain(policy, POD, &format!(" -o json --runtime={flag}"));
+        assert_eq!(ran.json()["node"]["runtime"], name);
+        ran.assert(code, &[]);
+        if code == 3 {
+            ran.assert(3, &[&format!("{name} would run it as host root")]);
+        }
+    }
+    for flag in ["docker://27.0", "containerd", "containerd://2", "1.7"] {
+        explain(policy, POD, &format!(" --runtime={flag}")).assert(2, &["containerd://1.7.24"]);
+    }
+}
+
+#[test]
+fn an_isolated_pod_that_counts_on_a_meshs_cni_plugin_gets_a_note() {
+    let policy = "[userns]\npool = '1048576:65536'\nauto_namespaces = ['default']";
+    for (config, init, is_noted) in [
+        (policy, "linkerd-network-validator", true),
+        (policy, "istio-validation", true),
+        (policy, "istio-init", false),
+        ("", "istio-validation", false),
+    ] {
+        let pod = format!("{POD}  initContainers:\n  - {{name: {init}, image: proxy}}\n");
+        let text = explain(config, &pod, "").stdout;
+        assert_eq!(text.contains("iptables rules"), is_noted, "{text}");
+    }
 }

@@ -4,13 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use cri_shim_agent::swap::SwapControl;
-use cri_shim_proto::cri::PodSandbox;
+use cri_shim_proto::cri::VersionResponse;
 use tokio::net::UnixListener;
 
 use super::node::{Node, Runtime};
 use super::{Examine, Status, endpoints, machine, runtime};
 use crate::config::{Config, Endpoint};
 use crate::install::tree::Tree;
+use crate::node::runtime::Profile;
 
 /// A node without files, whose runtime and shim are one server that implements no call.
 async fn strange_node(root: &Path) -> Node {
@@ -65,8 +66,11 @@ async fn an_unknown_runtime_is_a_warning() {
 async fn a_shim_that_leads_to_another_runtime_is_a_failure() {
     let root = tempfile::tempdir().unwrap();
     let mut node = strange_node(root.path()).await;
-    let (_, other) =
-        crate::node::runtime::Runtime::imagined(PodSandbox::default(), node.config.runtime);
+    let version = VersionResponse {
+        runtime_name: "containerd".into(),
+        runtime_version: "2.2.7".into(),
+    };
+    let other = Profile::of_version(&version, node.config.runtime);
     let detail = format!("it leads to this runtime, not {}", other.name);
     node.runtime.as_mut().unwrap().profile = Arc::new(other);
     let found = faults(node, endpoints::shim_answers).await;

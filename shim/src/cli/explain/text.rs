@@ -17,7 +17,8 @@ pub(super) fn describe(explanation: &Explanation) -> String {
     };
     let (memory, swap) = (size(node.memory_bytes), size(node.swap_bytes));
     let mut lines = vec![format!(
-        "On an empty node with {memory} of memory, {swap} of swap, {control} and a current runtime:"
+        "On an empty node with {memory} of memory, {swap} of swap, {control} and {}:",
+        node.runtime
     )];
     for container in &explanation.containers {
         let Explained {

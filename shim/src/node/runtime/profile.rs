@@ -45,6 +45,8 @@ pub(crate) struct Profile {
     pub(crate) root_dir: PathBuf,
     /// Where it reads CDI specs, if it says.
     pub(crate) cdi_spec_dirs: Option<Vec<PathBuf>>,
+    /// Where it reads its CNI configuration, if it says.
+    pub(crate) cni_conf_dir: Option<PathBuf>,
     pub(crate) default_handler: String,
     /// By name; `""` is the default one.
     handlers: BTreeMap<String, Handler>,
@@ -115,10 +117,16 @@ impl Profile {
                 .unwrap_or("/var/lib")
                 .into(),
             cdi_spec_dirs: Vec::deserialize(cdi_spec_dirs).ok(),
+            cni_conf_dir: text(&config["cni"]["confDir"]).map(Into::into),
             default_handler: default_handler.to_owned(),
             handlers,
             oci_features: OciFeatures::default(),
         }
+    }
+
+    /// What its version alone tells.
+    pub(crate) fn of_version(version: &VersionResponse, overrides: RuntimeOverrides) -> Self {
+        Self::new(version, &Value::Null, RuntimeFeatures::default(), overrides)
     }
 
     pub(crate) fn handler_kind(&self, handler: &str) -> HandlerKind {
