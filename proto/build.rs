@@ -128,6 +128,7 @@ fn shape(field: &FieldDescriptor) -> String {
         }
         Kind::String if !field.is_list() => "Text".to_owned(),
         Kind::Int64 if !field.is_list() => "Int".to_owned(),
+        Kind::Bool if !field.is_list() => "Flag".to_owned(),
         _ => "Scalar".to_owned(),
     }
 }

@@ -1,6 +1,8 @@
-//! What only a pod's manifest tells: requests, priority and the kinds of its containers.
+//! What only a pod's manifest tells: requests, priority, claims and the kinds of its containers.
 
 pub mod manifest;
+
+use std::path::{Path, PathBuf};
 
 use crate::qos::Qos;
 
@@ -24,6 +26,14 @@ pub struct ContainerFacts {
     /// Its own, where CRI would carry the pod's in its place.
     pub memory_limit: Option<u64>,
     pub cpu_millis: u64,
+    /// The paths in the container at which it mounts a claim, and no other kind of volume.
+    pub claims: Vec<PathBuf>,
+}
+
+impl ContainerFacts {
+    pub fn has_claim_at(&self, path: &str) -> bool {
+        self.claims.contains(&Path::new("/").join(path))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 
 pub const ANNOTATION: &str = "cri-shim/userns";
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct IdMapping {
     pub uids: Vec<IdSpan>,
     pub gids: Vec<IdSpan>,

@@ -6,6 +6,7 @@
 mod cpus;
 mod devices;
 mod file;
+mod host_mounts;
 mod parity;
 mod part;
 mod swap;
@@ -19,6 +20,7 @@ use cri_shim_agent::text::joined;
 use serde::{Deserialize, Serialize};
 
 pub use self::devices::Devices;
+pub use self::host_mounts::HostMounts;
 pub use self::parity::Parity;
 pub use self::part::Part;
 pub(crate) use self::part::{Applied, Target};

@@ -4,7 +4,9 @@
 //! and execs rather than spawns.
 
 mod command_line;
+mod device_mounts;
 mod device_nodes;
+mod read_only;
 mod settings;
 mod steps;
 
@@ -44,6 +46,8 @@ enum Error {
     Stdio(io::Error),
     #[error("cannot give the container its device nodes: {0}")]
     DeviceNodes(io::Error),
+    #[error("cannot lock the container's read-only mounts: {0}")]
+    ReadOnly(io::Error),
     #[error("container {container} did not get what was planned: {}", faults.join("; "))]
     NotAsPlanned {
         container: String,
@@ -75,6 +79,13 @@ pub fn main() -> ExitCode {
     let mut args = std::env::args_os();
     let called_as = args.next().unwrap_or_default();
     let args: Vec<OsString> = args.collect();
+    if args == [read_only::HOLD_NAMESPACES] {
+        let Err(error) = read_only::hold_namespaces() else {
+            return ExitCode::SUCCESS;
+        };
+        report(&error.to_string(), None);
+        return ExitCode::FAILURE;
+    }
     let line = CommandLine::parse(&args);
     let Err(error) = hand_over(&called_as, &args, &line);
     report(&format!("cri-shim: {error}"), line.log.as_deref());

@@ -10,7 +10,7 @@ use prost::encoding::{self, DecodeContext, WireType};
 use prost::{DecodeError, Message};
 
 use crate::Field;
-use crate::shape::{Int, Many, Map, One, Text};
+use crate::shape::{Flag, Int, Many, Map, One, Text};
 
 /// An encoded message of type `M`, split into its fields.
 pub struct Editor<M> {
@@ -177,6 +177,11 @@ impl<M> Editor<M> {
             bytes: bytes.freeze(),
         });
         self.changed = true;
+    }
+
+    /// Makes it true. On the wire that is the number 1.
+    pub fn set_flag(&mut self, field: Field<M, Flag>) {
+        self.set_int(Field::new(field.number), 1);
     }
 
     /// Appends to a list.

@@ -31,6 +31,8 @@ pub mod shape {
     pub struct Text;
     /// A single `int64`.
     pub struct Int;
+    /// A single `bool`.
+    pub struct Flag;
     /// Anything else; it can only be cleared.
     pub struct Scalar;
 }

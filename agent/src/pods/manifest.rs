@@ -2,8 +2,9 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::path::{Path, PathBuf};
 
-use serde::de::{self, Visitor};
+use serde::de::{self, IgnoredAny, Visitor};
 use serde::{Deserialize, Deserializer};
 
 use super::{ContainerFacts, PodFacts, Role};
@@ -59,6 +60,24 @@ struct Spec {
     containers: Vec<Container>,
     #[serde(deserialize_with = "or_default")]
     ephemeral_containers: Vec<Container>,
+    #[serde(deserialize_with = "or_default")]
+    volumes: Vec<Volume>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Volume {
+    name: String,
+    persistent_volume_claim: Option<IgnoredAny>,
+    /// A claim that lives as long as the pod.
+    ephemeral: Option<IgnoredAny>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct VolumeMount {
+    name: String,
+    mount_path: String,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
@@ -66,6 +85,8 @@ struct Spec {
 struct Container {
     name: String,
     restart_policy: Option<String>,
+    #[serde(deserialize_with = "or_default")]
+    volume_mounts: Vec<VolumeMount>,
     #[serde(deserialize_with = "or_default")]
     resources: Resources,
 }
@@ -143,6 +164,19 @@ impl Container {
 }
 
 impl Spec {
+    /// Two mounts can spell one path in two ways, and a request does not say which is which.
+    fn claims_of(&self, container: &Container) -> Vec<PathBuf> {
+        let is_claim = |mount: &&VolumeMount| {
+            let volume = self.volumes.iter().find(|volume| volume.name == mount.name);
+            volume.is_some_and(|v| v.persistent_volume_claim.is_some() || v.ephemeral.is_some())
+        };
+        let path = |mount: &VolumeMount| Path::new("/").join(&mount.mount_path);
+        let (claims, others): (Vec<_>, Vec<_>) = container.volume_mounts.iter().partition(is_claim);
+        let others = Vec::from_iter(others.into_iter().map(path));
+        let claims = claims.into_iter().map(path);
+        claims.filter(|claim| !others.contains(claim)).collect()
+    }
+
     /// The most that the containers request at any one time; `None` if none has a request.
     fn peak(&self, amount: fn(Amounts) -> Option<u64>) -> Option<u64> {
         let init = self.init_containers.iter().map(|c| (c, c.keeps_running()));
@@ -212,6 +246,7 @@ impl Pod {
                 memory_request: requests.memory.unwrap_or_default(),
                 memory_limit: container.resources.limits.memory.filter(|&limit| limit > 0),
                 cpu_millis: requests.cpu.unwrap_or_default(),
+                claims: spec.claims_of(container),
             }
         };
         let mut containers = Vec::new();
@@ -323,6 +358,29 @@ mod tests {
             });
             assert_eq!(facts(spec.clone(), Value::Null).qos, qos, "{spec}");
         }
+    }
+
+    #[test]
+    fn a_path_is_a_claims_only_if_no_other_volume_is_mounted_there() {
+        let volumes = json!([
+            {"name": "claim", "persistentVolumeClaim": {"claimName": "db"}},
+            {"name": "scratch", "ephemeral": {}},
+            {"name": "node", "hostPath": {"path": "/srv"}, "persistentVolumeClaim": null},
+        ]);
+        let mounts = [
+            ("claim", "a/"),
+            ("scratch", "/b"),
+            ("node", "/c"),
+            ("claim", "/d"),
+            ("node", "d/"),
+        ]
+        .map(|(name, path)| json!({"name": name, "mountPath": path}));
+        let spec = json!({"volumes": volumes, "containers": [{"volumeMounts": mounts}]});
+        let app = &facts(spec, Value::Null).containers[0];
+        assert_eq!(
+            ["/a", "/b", "/c", "/d"].map(|path| app.has_claim_at(path)),
+            [true, true, false, false]
+        );
     }
 
     #[test]

@@ -12,7 +12,11 @@ pub struct Abilities<'a> {
     /// For messages: "containerd 1.7.24".
     pub runtime: &'a str,
     pub user_namespaces: bool,
+    /// Whether a pod in a user namespace may be in the node's network. There it cannot use low ports,
+    /// and it gets the node's `/sys` with every pod's cgroups, so the operator has to ask for it.
     pub host_network: bool,
+    /// Whether the wrapper is there to lock the flag of read-only mounts.
+    pub locks_read_only: bool,
     /// The handler's name, unless it is runc, crun or NVIDIA's.
     pub unknown_handler: Option<&'a str>,
     /// Under runc, that is: a privileged container's root cannot open the node's devices.
@@ -25,6 +29,8 @@ pub struct Security<'a> {
     /// The node's namespaces that it shares: `network`, `PID` or `IPC`.
     pub shared: Vec<&'static str>,
     pub is_privileged: bool,
+    pub added_capabilities: &'a [String],
+    pub dropped_capabilities: &'a [String],
     pub bidirectional_mount: Option<&'a str>,
     pub user: Option<i64>,
     pub group: Option<i64>,
@@ -43,8 +49,9 @@ impl Abilities<'_> {
         )))
     }
 
-    /// For a pod that must be isolated. What may go with the kubelet's range is the runtime's to
-    /// say. Privileged containers are refused one by one, so that the pod's others still run.
+    /// For a pod that must be isolated. Outside the policy, what may go with the kubelet's range is
+    /// the runtime's to say. Privileged containers are refused one by one, so that the pod's others
+    /// still run.
     pub fn admit_pod(
         self,
         pod: &Security<'_>,
@@ -56,7 +63,8 @@ impl Abilities<'_> {
             (self.unknown_handler)
                 .map(|name| format!("its runtime handler {name:?} is not runc or crun"))
         };
-        let shared = self.shared_namespace(pod).filter(|_| !has_kubelets_range);
+        let is_ours = reason == Reason::Policy || !has_kubelets_range;
+        let shared = self.shared_namespace(pod).filter(|_| is_ours);
         refuse(shared.or_else(handler), reason.way_out())
     }
 
@@ -80,6 +88,19 @@ impl Abilities<'_> {
         Ok(())
     }
 
+    /// For any container under the policy. It need have no read-only volume itself, since it could
+    /// enter the mount namespace of another container of its pod.
+    pub fn admit_to_mounting(self, container: &Security<'_>) -> Result<(), Refusal> {
+        if container.can_mount() && !self.locks_read_only {
+            return Err(Refusal::FailedPrecondition(
+                "with SYS_ADMIN it could make its pod's read-only volumes writable, which only \
+                 cri-shim-oci prevents; install that and re-create the pod, or drop the capability"
+                    .into(),
+            ));
+        }
+        Ok(())
+    }
+
     fn shared_namespace(self, asked: &Security<'_>) -> Option<String> {
         let is_impossible = |shared: &&&str| **shared != "network" || !self.host_network;
         let shared = asked.shared.iter().find(is_impossible)?;
@@ -96,6 +117,19 @@ fn refuse(conflict: Option<String>, way_out: &str) -> Result<(), Refusal> {
 }
 
 impl Security<'_> {
+    pub fn has_nodes_network(&self) -> bool {
+        self.shared.contains(&"network")
+    }
+
+    fn can_mount(&self) -> bool {
+        let has = |list: &[String], name: &str| {
+            (list.iter()).any(|listed| listed.to_uppercase().trim_start_matches("CAP_") == name)
+        };
+        let (added, dropped) = (self.added_capabilities, self.dropped_capabilities);
+        let is_added = has(added, "SYS_ADMIN") || has(added, "ALL");
+        self.is_privileged || is_added && !has(dropped, "SYS_ADMIN")
+    }
+
     /// Refuses a user or a group that `mapping` lacks.
     pub fn check_ids(&self, mapping: &IdMapping, is_kubelets: bool) -> Result<(), Refusal> {
         let check = |name: &str, id: i64, spans: &[IdSpan]| {
@@ -149,12 +183,13 @@ mod tests {
         runtime: "containerd",
         user_namespaces: true,
         host_network: true,
+        locks_read_only: false,
         unknown_handler: None,
         binds_device_nodes: true,
     };
 
     #[test]
-    fn the_nodes_namespaces_are_refused_unless_the_runtime_can_or_the_kubelet_chose() {
+    fn under_the_policy_the_nodes_namespaces_are_refused_unless_the_operator_allows_the_network() {
         let older = Abilities {
             host_network: false,
             ..CURRENT
@@ -163,7 +198,7 @@ mod tests {
             (CURRENT, vec!["network"], false, true),
             (CURRENT, vec!["network", "PID"], false, false),
             (older, vec!["network"], false, false),
-            (older, vec!["network"], true, true),
+            (older, vec!["network"], true, false),
         ] {
             let pod = Security {
                 shared,
@@ -194,6 +229,31 @@ mod tests {
             ..CURRENT
         };
         crun.admit_to_devices(&privileged).unwrap_err();
+    }
+
+    #[test]
+    fn a_container_that_can_mount_needs_the_wrapper() {
+        let list = |names: &str| Vec::from_iter(names.split_whitespace().map(String::from));
+        let wrapped = Abilities {
+            locks_read_only: true,
+            ..CURRENT
+        };
+        for (added, dropped, is_privileged, can_mount) in [
+            ("NET_ADMIN", "", false, false),
+            ("cap_sys_admin", "ALL", false, true),
+            ("ALL", "", false, true),
+            ("ALL", "SYS_ADMIN", false, false),
+            ("", "SYS_ADMIN", true, true),
+        ] {
+            let container = Security {
+                is_privileged,
+                added_capabilities: &list(added),
+                dropped_capabilities: &list(dropped),
+                ..Security::default()
+            };
+            assert_eq!(CURRENT.admit_to_mounting(&container).is_err(), can_mount);
+            wrapped.admit_to_mounting(&container).unwrap();
+        }
     }
 
     #[test]

@@ -156,7 +156,7 @@ impl Node {
     }
 
     /// A number that the node has not given out before.
-    pub(super) fn serial(&self) -> u32 {
+    pub fn serial(&self) -> u32 {
         self.serial.fetch_add(1, Ordering::Relaxed)
     }
 

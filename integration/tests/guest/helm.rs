@@ -185,9 +185,9 @@ impl Fleet<'_> {
         self.upgrade(&["--set=mode=enforce"], Some("enforce"))?;
         self.create("tenant-a", "refused", |spec| spec["hostPID"] = true.into())?;
         // Each start records its ids. On containerd 1.7 the volume takes the wrapper.
-        self.sh("mkdir -p /opt/local-path-provisioner/tenant")?;
+        self.sh("mkdir -p /opt/local-path-provisioner/pvc-1_tenant-a_data")?;
         self.create("tenant-a", "tenant", |spec| {
-            spec["volumes"] = json!([{"name": "data", "hostPath": {"path": "/opt/local-path-provisioner/tenant"}}]);
+            spec["volumes"] = json!([{"name": "data", "hostPath": {"path": "/opt/local-path-provisioner/pvc-1_tenant-a_data"}}]);
             spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
             spec["containers"][0]["command"] = json!(["sh", "-c", format!("cat /proc/self/uid_map >>/data/starts; {}", cri_shim_integration::image::IDLE)]);
         })?;
@@ -246,7 +246,7 @@ impl Fleet<'_> {
         let starts = wait::until("the tenant's restart", PATIENCE, || {
             let starts = self
                 .guest
-                .read("/opt/local-path-provisioner/tenant/starts")?;
+                .read("/opt/local-path-provisioner/pvc-1_tenant-a_data/starts")?;
             (starts.lines().count() > 1)
                 .then_some(starts)
                 .context("it has started once")

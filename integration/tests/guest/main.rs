@@ -72,6 +72,7 @@ fn register(suite: &mut Suite) {
     suite.add_in_cluster(V1_7, swap::matches_the_kubelets_and_follows_a_resize);
     for handler in [Wrapped, WrappedCrun] {
         suite.add_in_cluster_for(V1_7, handler, userns::host_users_false);
+        suite.add_in_cluster_for(V1_7, handler, userns::policy_keeps_volumes_read_only);
     }
     suite.add_in_cluster(V1_7, plugins::cdi_device_arrives);
     suite.add_in_cluster(V1_7, doctor::finds_each_fault);

@@ -57,6 +57,42 @@ pub(crate) fn policy_keeps_old_data(guest: &Guest, cluster: &Cluster) -> Result<
     pod.expect_owners(&["old", "new"], "0\n0")
 }
 
+/// crun opens a mount's source in another way than runc, and runs only here.
+pub(crate) fn policy_keeps_volumes_read_only(
+    guest: &Guest,
+    cluster: &Cluster,
+    handler: Handler,
+) -> Result<()> {
+    let name = format!("admin-{}", handler.name());
+    let mut pod = Stateful::new(guest, cluster, &name, handler)?;
+    let spec = &mut pod.manifest["spec"];
+    let volumes = spec["volumes"].as_array_mut().context("no volumes")?;
+    volumes.push(json!({"name": "devices", "hostPath": {"path": "/dev"}}));
+    let app = &mut spec["containers"][0];
+    app["securityContext"] = json!({
+        "capabilities": {"add": ["SYS_ADMIN"]},
+        "appArmorProfile": {"type": "Unconfined"},
+    });
+    let mounts = app["volumeMounts"].as_array_mut().context("no mounts")?;
+    mounts.push(json!({"name": "data", "mountPath": "/read-only", "readOnly": true}));
+    mounts.push(json!({"name": "devices", "mountPath": "/devices"}));
+    let script = "stat -c %u /devices/kmsg; head -c 3 /devices/zero | wc -c; \
+        for path in /secret /sub-path /read-only; do \
+        mount -o remount,bind,rw $path 2>/dev/null && echo $path; done; true";
+
+    let (_, outside) = pod.live(script)?;
+    ensure!(
+        outside == "0\n3\n/secret\n/sub-path\n/read-only",
+        "before the policy, it prints {outside:?}"
+    );
+    let keys = "[userns]\nauto_namespaces = ['def*']\nhost_paths = ['/dev']";
+    let policy = |config: &str| config.replace("[userns]", keys);
+    let (root, inside) = settings::SHIM.while_changed(guest, policy, || pod.live(script))?;
+    ensure!(POOL.contains(&root), "its root is host uid {root}");
+    ensure!(inside == "0\n3", "under the policy, it prints {inside:?}");
+    Ok(())
+}
+
 /// A pod with a secret, a configMap, a subPath, an emptyDir, fsGroup and a local volume.
 struct Stateful<'a> {
     guest: &'a Guest,

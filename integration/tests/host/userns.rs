@@ -5,9 +5,12 @@ mod layer_life;
 mod layer_model;
 mod layers;
 mod lost_namespace;
+mod neighbours;
 mod parity;
 mod ranges;
+mod read_only;
 mod refusals;
+mod special_files;
 mod stateful;
 mod volumes;
 
@@ -44,9 +47,12 @@ pub(crate) fn register(suite: &mut Suite) {
     layer_model::register(suite);
     layers::register(suite);
     lost_namespace::register(suite);
+    neighbours::register(suite);
     parity::register(suite);
     ranges::register(suite);
+    read_only::register(suite);
     refusals::register(suite);
+    special_files::register(suite);
     stateful::register(suite);
     volumes::register(suite);
 }

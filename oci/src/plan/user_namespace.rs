@@ -12,7 +12,7 @@ use nix::sys::stat::{SFlag, fstat};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Applied, Parity, Part, Target};
+use super::{Applied, HostMounts, Parity, Part, Target};
 use crate::json::{Malformed, array_at};
 use crate::verify::{Cgroup, Process};
 use crate::{Report, RuntimeId};
@@ -23,7 +23,7 @@ pub const LOST_USER_NAMESPACE: &str = "the runtime has lost its pod's user names
 /// Files that containerd binds into every container. Its 2.x maps them; 1.7 does not.
 const SANDBOX_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct UserNamespace {
     #[serde(flatten)]
     pub mapping: IdMapping,
@@ -44,6 +44,8 @@ pub struct UserNamespace {
     pub unmaps_image_volumes: bool,
     #[serde(flatten)]
     pub parity: Parity,
+    #[serde(flatten)]
+    pub host_mounts: HostMounts,
     /// What takes the place of the request's host paths: where a link leads, or a layer's mount.
     /// Only the request needs it.
     #[serde(skip)]
@@ -91,6 +93,10 @@ impl fmt::Display for UserNamespace {
         if !self.unmapped.is_empty() {
             write!(f, ", unmapped {}", joined(&self.unmapped, ", "))?;
         }
+        if !self.host_mounts.device_mounts.is_empty() {
+            let paths = joined(&self.host_mounts.device_mounts, ", ");
+            write!(f, ", own device nodes at {paths}")?;
+        }
         if !self.layered.is_empty() {
             write!(f, ", through a FUSE layer {}", joined(&self.layered, ", "))?;
         }
@@ -116,6 +122,7 @@ impl Part for UserNamespace {
         !self.unmaps_image_volumes
             && self.layered.is_empty()
             && !self.parity.needs_wrapper()
+            && !self.host_mounts.needs_wrapper()
             && (!self.mounts_by_wrapper || self.unmapped.is_empty())
     }
 
@@ -128,7 +135,10 @@ impl Part for UserNamespace {
     }
 
     fn needs_wrapper(&self) -> bool {
-        self.mounts_by_wrapper || self.unmaps_image_volumes || self.parity.needs_wrapper()
+        self.mounts_by_wrapper
+            || self.unmaps_image_volumes
+            || self.parity.needs_wrapper()
+            || self.host_mounts.needs_wrapper()
     }
 }
 

@@ -147,8 +147,12 @@ impl MountTable {
         line.ok_or_else(|| io::Error::other("its mount is not in mountinfo"))
     }
 
+    pub(crate) fn options_of(&self, file: &File) -> io::Result<&str> {
+        Ok(self.line_of(file)?.split(' ').nth(5).unwrap_or_default())
+    }
+
     pub(crate) fn is_id_mapped(&self, file: &File) -> io::Result<bool> {
-        let options = self.line_of(file)?.split(' ').nth(5).unwrap_or_default();
+        let options = self.options_of(file)?;
         Ok(options.split(',').any(|option| option == "idmapped"))
     }
 

@@ -11,9 +11,9 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::command_line::{CommandLine, Verb};
-use super::{Error, device_nodes};
+use super::{Error, device_mounts, device_nodes, read_only};
 use crate::json::Malformed;
-use crate::plan::{PLAN_LABEL, Target};
+use crate::plan::{PLAN_LABEL, Target, UserNamespace};
 use crate::state_file;
 use crate::verify::Process;
 use crate::{
@@ -118,6 +118,11 @@ impl Steps<'_> {
             documents::edit_config(config, &plan, &target)
         })?;
         require_user_namespace(&config, &plan)?;
+        if let Some(planned) = &plan.user_namespace {
+            let of_mounts = device_mounts::nodes(&config, &planned.host_mounts.device_mounts);
+            device_nodes.extend(of_mounts.map_err(Error::DeviceNodes)?);
+            self.lock_read_only_mounts(planned)?;
+        }
         (plan.applied().try_for_each(|part| part.prepare_to_exec())).map_err(Error::Stdio)?;
         let cgroups_path = config["linux"]["cgroupsPath"].as_str().unwrap_or_default();
         let receipt = Receipt {
@@ -131,6 +136,21 @@ impl Steps<'_> {
             device_nodes,
         };
         unless_optional(self.run_dir.write_receipt(self.id, &receipt), &plan)
+    }
+
+    /// This is the last edit, so that it covers the mounts that the others add.
+    fn lock_read_only_mounts(&self, planned: &UserNamespace) -> Result<(), Error> {
+        if !planned.host_mounts.locks_read_only {
+            return Ok(());
+        }
+        let bundle = self.line.bundle.as_deref().unwrap_or(Path::new("."));
+        let bundle = bundle.canonicalize().map_err(Error::ReadOnly)?;
+        let mut binds = read_only::Binds::default();
+        edit_file(&self.config_path(), |config| {
+            binds = read_only::take(config, planned, &bundle)?;
+            Ok(())
+        })?;
+        binds.lock().map_err(Error::ReadOnly)
     }
 
     /// The container's first process exists and waits; no user code has run yet.
@@ -161,6 +181,13 @@ impl Steps<'_> {
             pid: pid.and_then(|pid| pid.trim().parse().ok()),
             cgroups_path: &receipt.cgroups_path,
         };
+        if let Some(planned) = &plan.user_namespace
+            && planned.host_mounts.locks_read_only
+        {
+            let process = Process::open(container.pid.unwrap_or_default(), self.id.as_str());
+            let verified = process.and_then(|process| read_only::verify(planned, &process));
+            verified.map_err(Error::ReadOnly)?;
+        }
         if let Some(planned) = plan
             .user_namespace
             .as_ref()

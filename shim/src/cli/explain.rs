@@ -262,6 +262,17 @@ async fn explain(
             notes.extend(container.mounts.iter().filter_map(note));
             notes.extend(Mesh::warning(container.name()));
         }
+        let namespace = plan.as_ref().and_then(|plan| plan.user_namespace.as_ref());
+        if let Some(namespace) = namespace.filter(|_| subject.binds.is_some()) {
+            let devices = &namespace.host_mounts.device_mounts;
+            let unmapped = namespace
+                .unmapped
+                .iter()
+                .filter(|path| !devices.contains(path));
+            notes.extend(unmapped.map(|path| {
+                format!("{path} is admitted only if all users of the node may use its host path")
+            }));
+        }
         let swap = plan.as_ref().and_then(Plan::held_swap);
         explained.push(Explained {
             namespace: metadata.namespace.clone(),

@@ -1,8 +1,10 @@
 //! Judges the pods that run today as the daemon would if they were made again, with all that is
 //! audited enforced.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
+use cri_shim_agent::pods::PodFacts;
+use cri_shim_agent::pods::manifest::is_static;
 use cri_shim_oci::plan::TRIPWIRE;
 use cri_shim_proto::cri::{self, ContainerConfig, PodSandboxConfig, PodSandboxStatus};
 use serde::{Deserialize, Serialize};
@@ -13,6 +15,7 @@ use super::dry_run::DryRun;
 use crate::config::{Config, CpuPolicy, Mode};
 use crate::edits::{Pod, isolation_reason};
 use crate::machine::Machine;
+use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::{Profile, Runtime};
 use crate::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
 use crate::state::layers::Layers;
@@ -51,6 +54,7 @@ pub(super) struct Judge<'a> {
     runtime: &'a Runtime,
     profile: &'a Arc<Profile>,
     dry_run: DryRun,
+    pods: OnceLock<PodWatch>,
 }
 
 impl<'a> Judge<'a> {
@@ -68,7 +72,17 @@ impl<'a> Judge<'a> {
             runtime,
             profile,
             dry_run,
+            pods: OnceLock::new(),
         })
+    }
+
+    /// The pod's manifest, as the daemon would have it.
+    async fn manifest(&self, pod: &PodSandboxConfig) -> Option<Arc<PodFacts>> {
+        if is_static(&pod.annotations) {
+            return None;
+        }
+        let pods = self.pods.get_or_init(|| PodWatch::start(&self.config.pods));
+        pods.wait_for(pod.uid(), |_| true).await
     }
 
     /// Why the pod, or one of these containers of it, would be refused.
@@ -119,10 +133,19 @@ impl<'a> Judge<'a> {
                 .security_context
                 .get_or_insert_default();
             context.namespace_options = config.namespace_options().cloned();
-            if let Err(refusal) = edits
+            let mut planned = edits
                 .plan_container(&pod, &container, &mut reservation)
-                .await
-            {
+                .await;
+            // Only the manifest can show that a host path is a claim's.
+            if planned.is_err() && pod.facts.is_none() {
+                pod.facts = self.manifest(&config).await;
+                if pod.facts.is_some() {
+                    planned = edits
+                        .plan_container(&pod, &container, &mut reservation)
+                        .await;
+                }
+            }
+            if let Err(refusal) = planned {
                 return Ok(Some(refusal.to_string()));
             }
         }

@@ -1,6 +1,7 @@
 //! User namespaces: those that the shim assigns, and those that the kubelet asks for.
 
 mod container;
+mod device_mounts;
 mod host_paths;
 mod image_volumes;
 mod layers;
@@ -168,8 +169,9 @@ impl Edit for Userns {
         plan: &mut Plan,
         _: &mut Reservation,
     ) -> Result<(), Refusal> {
-        plan.user_namespace = container::plan(pod, container, &self.layers).await?;
+        plan.user_namespace = container::plan(&self.runtime, pod, container, &self.layers).await?;
         if let Some(planned) = &mut plan.user_namespace {
+            planned.parity.losses.extend(security::loss(pod));
             image_volumes::plan(&self.runtime, pod, container, planned).await?;
         } else if is_enforced(pod) && !pod.dry_run && matches!(reason(pod), Ok(Some(_))) {
             warn!(

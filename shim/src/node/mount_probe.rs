@@ -6,6 +6,7 @@
 
 mod child;
 mod mount_table;
+mod source;
 
 use std::io;
 use std::path::PathBuf;

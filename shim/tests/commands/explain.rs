@@ -156,12 +156,44 @@ fn a_policy_pods_host_paths_are_judged() {
         ("/etc", ", subPath: cron.d", 3, "/etc/cron.d"),
         ("/etc", ", readOnly: true", 0, "unmapped /data"),
         (
-            "/opt/local-path-provisioner/pvc-1",
+            "/opt/local-path-provisioner/pvc-1_default_db",
             ", subPath: a",
             0,
             "id-mapped /data",
         ),
         ("/opt/local-path-provisioner/..", "", 3, "host_paths"),
+        (
+            "/opt/local-path-provisioner/pvc-1_bank_db",
+            ", readOnly: true",
+            3,
+            "use a claim",
+        ),
+        (
+            "/var/snap/microk8s/common/default-storage/default-a-db-pvc-1",
+            "",
+            3,
+            "use a claim",
+        ),
+        (
+            "/var/lib/kubelet/pods",
+            ", readOnly: true",
+            3,
+            "another pod's files",
+        ),
+        (
+            "/etc",
+            ", readOnly: true, mountPropagation: HostToContainer",
+            3,
+            "mountPropagation",
+        ),
+        (
+            "/etc",
+            ", readOnly: true",
+            0,
+            "only if all users of the node",
+        ),
+        ("/dev/net/tun", "", 3, "host_paths"),
+        ("/sys/fs/cgroup", "", 3, "sysfs cannot be id-mapped"),
     ] {
         let pod = format!(
             "{POD}    volumeMounts: [{{name: v, mountPath: /data{options}}}]\n  \

@@ -51,7 +51,7 @@ async fn a_misspelt_annotation_is_refused() {
 }
 
 #[tokio::test]
-async fn the_nodes_network_goes_by_what_the_runtime_can_do() {
+async fn the_nodes_network_goes_by_the_operators_word_alone() {
     let mut request = pod("tenant-a", &[]);
     security(&mut request)
         .namespace_options
@@ -73,6 +73,11 @@ async fn the_nodes_network_goes_by_what_the_runtime_can_do() {
         },
     );
     rig.kill_and_restart_shim().await;
+    let refusal = rig.refusal(RUN, &request).await;
+    assert!(refusal.message().contains("network namespace"));
+
+    let allowed = format!("[runtime]\nuser_namespaces_host_network = true\n{POLICY}");
+    let mut rig = containerd(&allowed).await;
     assert_ne!(rig.relay(RUN, &request, b"").await, request);
 }
 

@@ -37,14 +37,14 @@ fn volume_at(node: &Node, path: PathBuf) -> Result<PathBuf> {
     Ok(path)
 }
 
-fn bind(node: &Node, source: &Path, target: PathBuf) -> Result<PathBuf> {
+pub(super) fn bind(node: &Node, source: &Path, target: PathBuf) -> Result<PathBuf> {
     fs::create_dir_all(&target)?;
     let none = None::<&str>;
     node.enter(|| Ok(mount(Some(source), &target, none, MsFlags::MS_BIND, none)?))?;
     Ok(target)
 }
 
-fn kubelets_dir(node: &Node, sandbox: &Sandbox) -> Result<PathBuf> {
+pub(super) fn kubelets_dir(node: &Node, sandbox: &Sandbox) -> Result<PathBuf> {
     let config: Value = fs::read_to_string(&sandbox.config)?.parse()?;
     Ok(node
         .path("root dir/pods")
@@ -103,13 +103,6 @@ fn the_real_source_decides(node: &mut Node) -> Result<()> {
             link(own.join("link"))?,
             link(node.path(&format!("provisioner/link-{name}")))?,
             sub_path(&nodes, 2)?,
-            // By `subPathExpr`.
-            sub_path(
-                &volume_at(node, nodes.join(own.strip_prefix(node.path("root dir"))?))?,
-                3,
-            )?,
-            dir.join("..").join(name).join("volumes/v"),
-            others,
         ] {
             let refusal = failure(shim.create(&sandbox, &mounting(&path)));
             assert_mentions(
@@ -127,18 +120,30 @@ fn the_real_source_decides(node: &mut Node) -> Result<()> {
                 &["Permission denied"],
             );
         }
+
+        for path in [
+            // By `subPathExpr`.
+            sub_path(
+                &volume_at(node, nodes.join(own.strip_prefix(node.path("root dir"))?))?,
+                3,
+            )?,
+            dir.join("..").join(name).join("volumes/v"),
+            others,
+        ] {
+            let app = mounting(&path).mount_option("readonly", true);
+            let refusal = failure(shim.create(&sandbox, &app));
+            assert_mentions(&refusal, &["cri-shim: ", "another pod's files"]);
+        }
     }
 
     // The wrapper maps what the runtime itself puts at this path.
-    let secret = fixtures::volume(node)?.join("secret");
+    let hosts = node.path("hosts");
+    fs::write(&hosts, "")?;
     let app = Container::new("app")
-        .mount(&secret, "/etc/hosts")
+        .mount(&hosts, "/etc/hosts")
         .mount_option("readonly", true);
     let id = shim.launch(&tenants("web"), &app)?;
-    assert_mentions(
-        &failure(shim.exec(&id, "cat /etc/hosts")),
-        &["Permission denied"],
-    );
+    assert_eq!(shim.exec(&id, "stat -c %u /etc/hosts")?, "65534");
     Ok(())
 }
 

@@ -11,9 +11,9 @@ use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::workspace;
 use serde_json::json;
 
-use super::{HOST_IDS, id};
+use super::{AGENTS, HOST_IDS, id};
 use crate::insight::report;
-use crate::{CRIO, Suite, V2, V2_1, assert_mentions, assert_omits, failure};
+use crate::{CRIO, Suite, V1_7, V2, assert_mentions, assert_omits, failure};
 
 /// `NamespaceMode` and `MountPropagation` values.
 const NODE: u8 = 2;
@@ -23,8 +23,8 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(the_policy_goes_by_namespace_alone, &[V2, CRIO]);
     suite.add(what_cannot_be_isolated_is_refused_or_audited, &[V2, CRIO]);
     suite.add(
-        the_nodes_network_is_for_runtimes_that_can,
-        &[V2_1, V2, CRIO],
+        the_nodes_network_is_refused_unless_the_operator_allows_it,
+        &[V1_7.with_wrapper(), V2, CRIO],
     );
     suite.add(pods_from_before_the_policy_are_named, &[V2, CRIO]);
 }
@@ -123,23 +123,39 @@ fn what_cannot_be_isolated_is_refused_or_audited(node: &mut Node) -> Result<()> 
     Ok(())
 }
 
-fn the_nodes_network_is_for_runtimes_that_can(node: &mut Node) -> Result<()> {
+fn the_nodes_network_is_refused_unless_the_operator_allows_it(node: &mut Node) -> Result<()> {
     set_policy(node, "enforce")?;
     let options = json!({"pid": 1, "network": NODE});
-    let pod = tenants("")
-        .security("namespace_options", options.clone())
-        .name("web");
-    let launched = (node.shim()).launch(
-        &pod,
-        &Container::new("app").security("namespace_options", options),
-    );
+    let sharing = |pod: Pod| {
+        pod.security("namespace_options", options.clone())
+            .name("web")
+    };
+    let app = |name| Container::new(name).security("namespace_options", options.clone());
+    let (pod, connect) = (sharing(tenants("")), "nc 127.0.0.1 5000 -e true");
+    let shim = node.shim();
+    shim.exec(&shim.launch(&sharing(Pod::new("")), &app("app"))?, connect)?;
+    for pod in [pod.clone(), pod.clone().user_namespace(AGENTS)] {
+        let refusal = failure(shim.run_pod(&pod));
+        assert_mentions(&refusal, &["cri-shim: ", "the node's network namespace"]);
+    }
     if node.setup() != V2 {
-        assert_mentions(&failure(launched), &["the node's network namespace"]);
         return Ok(());
     }
-    let id = launched?;
+
+    node.set_policy(&format!(
+        "[runtime]\nuser_namespaces_host_network = true\n{POOL_POLICY}\nauto_namespaces = ['tenant-*']"
+    ))?;
+    let sandbox = node.shim().run_pod(&pod)?;
+    // A pod that runs keeps its network, and is named as one that could not be made again.
+    set_policy(node, "enforce")?;
+    let id = node.shim().launch_in(&sandbox, &app("app"))?;
     assert_eq!(node.shim().uid_range(&id)?.1, RANGE);
-    node.shim().exec(&id, "nc 127.0.0.1 5000 -e true").map(drop)
+    node.shim().exec(&id, connect)?;
+    let status = report(node, &["status"])?;
+    assert_mentions(&status["containers"].to_string(), &["ports below 1024"]);
+    let refused = status["pods_that_would_be_refused"].to_string();
+    assert_mentions(&refused, &["tenant-a/web", "network namespace"]);
+    Ok(())
 }
 
 fn pods_from_before_the_policy_are_named(node: &mut Node) -> Result<()> {

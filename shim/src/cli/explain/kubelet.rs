@@ -210,7 +210,8 @@ fn unknown_about(volume: &Value) -> Option<String> {
     };
     Some(format!(
         "is on the filesystem behind {whose}, which only the node knows: it is id-mapped if the kernel can, \
-         and else comes through a FUSE layer; a hostPath there must match [userns] host_paths"
+         and else comes through a FUSE layer; a hostPath there must match [userns] host_paths, and needs \
+         [pods] kubeconfig if its name fits several namespaces, as most of MicroK8s' do"
     ))
 }
 
@@ -289,11 +290,13 @@ impl Spec {
             readonly: mount.read_only,
             propagation: match mount.mount_propagation.as_str() {
                 "Bidirectional" => MountPropagation::PropagationBidirectional.into(),
+                "HostToContainer" => MountPropagation::PropagationHostToContainer.into(),
                 _ => MountPropagation::PropagationPrivate.into(),
             },
             uid_mappings: self.ids(),
             gid_mappings: self.ids(),
             image,
+            recursive_read_only: false,
         }
     }
 

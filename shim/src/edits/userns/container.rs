@@ -4,18 +4,21 @@ use std::collections::BTreeMap;
 
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::IdMapping;
-use cri_shim_oci::plan::{MappedMount, Parity, UserNamespace};
+use cri_shim_oci::plan::{HostMounts, MappedMount, Parity, UserNamespace};
 use cri_shim_proto::cri::{ContainerConfig, Mount};
 
-use super::{host_paths, is_enforced, is_under_policy, layers, parity, security, volumes};
+use super::{
+    device_mounts, host_paths, is_enforced, is_under_policy, layers, parity, security, volumes,
+};
 use crate::edits::Pod;
-use crate::node::runtime::Family;
+use crate::node::runtime::{Family, Runtime};
 use crate::node::sandboxes::{mapping, sent_mapping};
 use crate::refusal::Refusal;
 use crate::state::layers::Layers;
 
 /// A container follows its sandbox, whatever the mode, the policy or the state is by now.
 pub(super) async fn plan(
+    runtime: &Runtime,
     pod: &Pod,
     container: &ContainerConfig,
     layers: &Layers,
@@ -46,7 +49,7 @@ pub(super) async fn plan(
             let asks = |mount: &Mount| (!mount.uid_mappings.is_empty()).then(|| own.clone());
             UserNamespace {
                 assigned: true,
-                ..plan_mounts(pod, container, layers, own.clone(), asks).await?
+                ..plan_mounts(runtime, pod, container, layers, own.clone(), asks).await?
             }
         }
         (own, Some(sent)) if range.is_none() => {
@@ -61,14 +64,17 @@ pub(super) async fn plan(
                 (!mount.uid_mappings.is_empty())
                     .then(|| mapping(&mount.uid_mappings, &mount.gid_mappings))
             };
-            plan_mounts(pod, container, layers, sent, asked).await?
+            plan_mounts(runtime, pod, container, layers, sent, asked).await?
         }
         // The shim writes the mapping into the request, for every mount too.
         (Some(own), _) | (None, Some(own)) => {
             security::abilities(pod).admit_container(&security::of_container(container))?;
             UserNamespace {
                 assigned: true,
-                ..plan_mounts(pod, container, layers, own.clone(), |_| Some(own.clone())).await?
+                ..plan_mounts(runtime, pod, container, layers, own.clone(), |_| {
+                    Some(own.clone())
+                })
+                .await?
             }
         }
     };
@@ -82,6 +88,7 @@ fn describe(mapping: &IdMapping) -> String {
 }
 
 async fn plan_mounts(
+    runtime: &Runtime,
     pod: &Pod,
     container: &ContainerConfig,
     layers: &Layers,
@@ -106,6 +113,7 @@ async fn plan_mounts(
         layered: Vec::new(),
         unmaps_image_volumes: false,
         parity: Parity::default(),
+        host_mounts: HostMounts::default(),
         real_paths: BTreeMap::new(),
     };
     if !is_under_policy(pod) {
@@ -122,7 +130,11 @@ async fn plan_mounts(
     }
     if is_under_policy(pod) {
         abilities.admit_to_devices(&security)?;
-        host_paths::restrict(pod, &mounts, &findings, &mut plan).await?;
+        abilities.admit_to_mounting(&security)?;
+        host_paths::restrict(runtime, pod, container, &mounts, &findings, &mut plan).await?;
+    }
+    if is_ours {
+        device_mounts::plan(pod, &mounts, &findings, &mut plan)?;
     }
     let layered = layers::choose(pod, &mounts, &findings, &mut plan);
     plan.mounts_by_wrapper = volumes::wrapper_maps(pod, &plan.mounts).await?;

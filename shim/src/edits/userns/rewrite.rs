@@ -52,6 +52,9 @@ pub(super) fn container(
         if let Some(real) = planned.real_paths.get(&sent.host_path) {
             mount.set_text(Mount::HOST_PATH, real);
         }
+        if (planned.host_mounts.recursive_read_only).contains(&sent.container_path) {
+            mount.set_flag(Mount::RECURSIVE_READ_ONLY);
+        }
         mount.clear(Mount::UID_MAPPINGS);
         mount.clear(Mount::GID_MAPPINGS);
         let mapped = planned

@@ -11,14 +11,13 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use composefs_ioctls::mount::mount_setattr_idmap;
-use cri_shim_agent::userns::host_paths::{Source, is_sub_path};
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, makedev, statx};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 use super::mount_table::MountTable;
-use super::{COMMAND, Finding, Verdict};
+use super::{COMMAND, Finding, Verdict, source};
 
 /// From Linux 6.8. Unlike the older id, it is never used for a second mount.
 const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
@@ -55,7 +54,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
         for path in paths {
             let (verdict, source) = (
                 judge(&path),
-                source(&path).map_err(|error| error.to_string()),
+                source::of(&path, &table).map_err(|error| error.to_string()),
             );
             let mut submounts = Vec::new();
             if let Ok(source) = &source {
@@ -174,53 +173,10 @@ fn probe(file: &OwnedFd, namespace: &File) -> io::Result<Verdict> {
     }
 }
 
-fn open(path: &Path) -> io::Result<OwnedFd> {
+pub(super) fn open(path: &Path) -> io::Result<OwnedFd> {
     Ok(rustix::fs::open(
         path,
         OFlags::PATH | OFlags::CLOEXEC,
         Mode::empty(),
     )?)
-}
-
-fn source(path: &Path) -> io::Result<Source> {
-    if !path.is_absolute() {
-        return Err(io::Error::other("it is not an absolute path"));
-    }
-    let (existing, missing) = resolve(path)?;
-    let real: PathBuf = existing.iter().chain(&missing).collect();
-    if real.to_str().is_none() {
-        return Err(io::Error::other("it leads to a name that is not UTF-8"));
-    }
-    let mut bound_from = None;
-    if is_sub_path(&real) {
-        let (file, table) = (open(&existing)?, MountTable::read()?);
-        let mount = table.mount_of(&file)?;
-        if !is_sub_path(&mount.point) {
-            return Err(io::Error::other(
-                "cri-shim sees no bind mount there; run it in the kubelet's mount namespace",
-            ));
-        }
-        bound_from = Some(table.other_paths(mount, &real));
-    }
-    Ok(Source { real, bound_from })
-}
-
-/// The part of `path` that exists, with its links followed, and the rest, which a runtime would make.
-fn resolve(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
-    let error = match path.canonicalize() {
-        Ok(real) => return Ok((real, PathBuf::new())),
-        Err(error) => error,
-    };
-    let is_missing = matches!(
-        error.kind(),
-        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
-    );
-    match path.parent().zip(path.file_name()) {
-        // Not a link that leads nowhere.
-        Some((parent, name)) if is_missing && !path.is_symlink() => {
-            let (existing, missing) = resolve(parent)?;
-            Ok((existing, missing.join(name)))
-        }
-        _ => Err(error),
-    }
 }

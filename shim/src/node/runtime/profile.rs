@@ -35,6 +35,8 @@ pub(crate) struct Profile {
     /// Whether a pod in a user namespace can be in the node's network.
     pub(crate) user_namespaces_host_network: bool,
     pub(crate) id_mapped_mounts: bool,
+    /// Whether it knows a mount's `recursive_read_only`. It then honours that or fails the create.
+    pub(crate) recursive_read_only: bool,
     /// Whether, in a user namespace, the files of an image's `VOLUME` come to belong to nobody.
     pub(crate) misowns_image_volumes: bool,
     /// Whether it may id-map a volume that is an image. Verification tells if it has.
@@ -107,6 +109,8 @@ impl Profile {
                 features.user_namespaces_host_network
                     || family == Family::Containerd && release >= [2, 3, 0],
             ),
+            recursive_read_only: family == Family::Containerd && release >= [2, 0, 0]
+                || family == Family::CriO && release >= [1, 30, 0],
             misowns_image_volumes: family == Family::Containerd
                 && matches!(release, [2, 0, ..=6] | [2, 1, ..=4])
                 && config["ignoreImageDefinedVolumes"] != true,
