@@ -6,6 +6,7 @@ mod limits;
 mod lost_namespace;
 mod neighbours;
 mod reconcile;
+mod unreadable_plan;
 mod verify;
 
 pub(crate) use self::background::Background;

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
+use cri_shim_agent::text::excerpt;
 use cri_shim_proto::cri::PodSandboxConfig;
+use tonic::Status;
 
 use crate::activity;
 use crate::config::{Config, LiveConfig, Mode};
-use crate::edits::{Edits, Pod};
+use crate::edits::{Edits, Pod, isolation_reason};
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::{Profile, Runtime};
 use crate::node::sandboxes::{Sandbox, Sandboxes};
@@ -64,7 +66,12 @@ impl Facts {
             return Ok(None);
         }
         let profile = self.profile().await?;
-        let sandbox = self.sandboxes.get(id, &profile).await?;
+        let sandbox = match self.sandboxes.get(id, &profile).await? {
+            Some(sandbox) => sandbox,
+            None if self.may_be_isolated(&policy, &config).await => return Err(no_status(id)),
+            // Nothing rests on it, so it is the runtime's to refuse.
+            None => Sandbox::default(),
+        };
         // The policy goes by the sandbox that the container joins.
         config.metadata = sandbox.metadata.clone().or(config.metadata);
         let mut pod = self
@@ -89,9 +96,18 @@ impl Facts {
     /// Such a sandbox's containers must follow it in every mode.
     async fn has_user_namespace(&self, id: &str) -> Result<bool, Refusal> {
         match self.sandboxes.has_user_namespace(id).await {
-            Err(_) if self.edits.id_ranges.are_none().await => Ok(false),
-            known => Ok(known?),
+            Ok(Some(has_one)) => Ok(has_one),
+            _ if self.edits.id_ranges.are_none().await => Ok(false),
+            Ok(None) => Err(no_status(id)),
+            Err(status) => Err(status.into()),
         }
+    }
+
+    /// Whether a sandbox of which the runtime gives no status may have a range of the shim's.
+    async fn may_be_isolated(&self, policy: &Config, pod: &PodSandboxConfig) -> bool {
+        let reason = isolation_reason(policy, pod.namespace(), &pod.annotations);
+        let is_enforced = policy.mode_of(policy.userns.mode) == Mode::Enforce;
+        is_enforced && !matches!(reason, Ok(None)) || !self.edits.id_ranges.are_none().await
     }
 
     /// What the API server says of the pod, after a short wait for it and for its `container`.
@@ -101,8 +117,10 @@ impl Facts {
         pod: &PodSandboxConfig,
         container: Option<&str>,
     ) -> Option<Arc<PodFacts>> {
-        let is_used =
-            [policy.swap.mode, policy.cpu.mode].map(|mode| policy.mode_of(mode)) != [Mode::Off; 2];
+        let is_on = |mode| policy.mode_of(mode) != Mode::Off;
+        let is_used = is_on(policy.swap.mode)
+            || is_on(policy.cpu.mode)
+            || is_on(policy.userns.mode) && policy.userns.covers(pod.namespace());
         // A static pod's mirror has another UID.
         let metadata = pod
             .metadata
@@ -123,4 +141,13 @@ impl Facts {
         };
         Ok(self.plans.find(&status.id, &status.labels)?)
     }
+}
+
+/// The runtime might make the container all the same, and without its pod's mapping.
+fn no_status(sandbox_id: &str) -> Refusal {
+    Refusal::Status(Status::not_found(format!(
+        "cri-shim: the runtime gives no status for sandbox {:?}, so it is not known whether the \
+         container needs a user namespace; re-create the pod if this lasts",
+        excerpt(sandbox_id)
+    )))
 }

@@ -80,7 +80,7 @@ pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream)
         background
     });
     let reconciler = wire!(Reconciler {
-        config, runtime, pods, plans, edits, limits, verifier, neighbours, layer_keeper, background; has_listed
+        config, runtime, pods, plans, edits, limits, verifier, neighbours, layer_keeper, background; has_listed, saw_no_plans, unreadable_plans
     });
     let state = wire!(StateReader { config, pods, edits, pulls; reading });
     let facts = wire!(Facts {

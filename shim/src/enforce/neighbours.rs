@@ -194,7 +194,8 @@ impl Neighbours {
         let sandbox = self
             .sandboxes
             .get(&container.pod_sandbox_id, &runtime)
-            .await?;
+            .await?
+            .unwrap_or_default();
         let path = self.limits.cgroups_path(&id).await?;
         let held = path
             .and_then(|path| self.machine.cgroups.cpus(&path).ok())

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
+use cri_shim_oci::plan::PLAN_LABEL;
 use cri_shim_oci::state_file;
 use cri_shim_proto::cri::{Container, ContainerState};
 use futures_util::future::{join, join_all};
@@ -11,6 +12,7 @@ use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
 
+use super::unreadable_plan::UnreadablePlans;
 use super::{Background, LayerKeeper, Limits, Neighbours, Verifier};
 use crate::config::{Config, LiveConfig};
 use crate::edits::Edits;
@@ -40,6 +42,9 @@ pub(crate) struct Reconciler {
     pub(crate) background: Background,
     /// Whether a pass has seen the runtime's containers yet.
     pub(crate) has_listed: AtomicBool,
+    /// Whether the last pass found no running container that names a plan.
+    pub(crate) saw_no_plans: AtomicBool,
+    pub(crate) unreadable_plans: UnreadablePlans,
 }
 
 impl Reconciler {
@@ -94,6 +99,9 @@ impl Reconciler {
         if snapshot.is_none() && !self.plans.are_none() {
             snapshot = self.plans.collect(&self.runtime).await?;
         }
+        if snapshot.is_none() && self.may_have_lost_all_plans().await {
+            snapshot = Some(self.runtime.snapshot().await?);
+        }
         let Some(snapshot) = snapshot else {
             return Ok(());
         };
@@ -118,10 +126,21 @@ impl Reconciler {
                 })
         };
         let running = Vec::from_iter(containers.iter().filter(|container| is_running(container)));
+        let names_a_plan = |container: &&Container| container.labels.contains_key(PLAN_LABEL);
+        self.saw_no_plans
+            .store(!running.iter().any(names_a_plan), Ordering::Relaxed);
+        self.unreadable_plans.forget_all_but(&running);
         stream::iter(running)
             .for_each_concurrent(CONTAINERS_AT_ONCE, visit)
             .await;
         Ok(())
+    }
+
+    /// Without any file, only the runtime's list shows the containers that had a plan.
+    async fn may_have_lost_all_plans(&self) -> bool {
+        let may_have_planned =
+            !self.saw_no_plans.load(Ordering::Relaxed) && !self.edits.are_off(&self.config.get());
+        may_have_planned || !self.edits.id_ranges.are_none().await
     }
 
     /// The last shim may have forwarded its start.
@@ -135,10 +154,20 @@ impl Reconciler {
     }
 
     async fn reconcile_container(&self, container: &Container) -> Result<(), Refusal> {
+        // This comes first, since adoption gives a container whose plan is lost a plan of CPUs alone.
+        let named = self.plans.find(&container.id, &container.labels)?;
+        let mut plan = named.map(|planned| self.plans.read(&planned));
+        if let Some(Err(error)) = &plan {
+            self.unreadable_plans.report(container, error);
+            self.verifier.verify_isolation(container).await?;
+        }
         let Some(planned) = self.neighbours.adopt(container).await? else {
             return Ok(());
         };
-        let Ok(plan) = self.plans.read(&planned) else {
+        if self.config.get().assigns_cpus() {
+            plan = Some(self.plans.read(&planned));
+        }
+        let Some(Ok(plan)) = plan else {
             return Ok(());
         };
         let restored = self.plans.restore(&planned).await;

@@ -145,7 +145,7 @@ impl Verifier {
         Err(self.stop(&planned.id, plan, faults).await)
     }
 
-    async fn stop(&self, id: &RuntimeId, plan: &Plan, faults: String) -> Refusal {
+    pub(super) async fn stop(&self, id: &RuntimeId, plan: &Plan, faults: String) -> Refusal {
         let fate = match self.runtime.stop(id.as_str(), 0).await {
             Ok(()) => "was stopped".to_owned(),
             Err(status) => format!("could not be stopped yet ({})", status.message()),

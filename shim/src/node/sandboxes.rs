@@ -85,6 +85,12 @@ impl Sandbox {
         self.kubelets_mapping.take_if(|_| range.is_some());
     }
 
+    /// The ids of its user namespace, whoever chose them.
+    pub(crate) fn mapping(&self) -> Option<IdMapping> {
+        let assigned = self.range.map(IdRange::mapping);
+        assigned.or_else(|| self.kubelets_mapping.clone())
+    }
+
     pub(crate) fn has_user_namespace(&self) -> bool {
         self.range.is_some() || self.kubelets_mapping.is_some()
     }
@@ -98,26 +104,26 @@ impl Sandboxes {
         }
     }
 
-    /// `id` may be a prefix. One that the runtime lacks is empty, and the runtime's to refuse.
-    pub(crate) async fn get(&self, id: &str, profile: &Profile) -> Result<Sandbox, Status> {
+    /// `id` may be a prefix. It returns `None` if the runtime gives no status for it.
+    pub(crate) async fn get(&self, id: &str, profile: &Profile) -> Result<Option<Sandbox>, Status> {
         if let Some(sandbox) = lock(&self.known).get(id) {
-            return Ok(sandbox.clone());
+            return Ok(Some(sandbox.clone()));
         }
         let Some(status) = self.runtime.sandbox(id).await? else {
-            return Ok(Sandbox::default());
+            return Ok(None);
         };
         let sandbox = Sandbox::of(&status, self.runtime.handler_of(&status, profile).await?);
         self.remember(sandbox.clone());
-        Ok(sandbox)
+        Ok(Some(sandbox))
     }
 
-    /// It needs no more of the runtime than the sandbox's status.
-    pub(crate) async fn has_user_namespace(&self, id: &str) -> Result<bool, Status> {
+    /// It needs no more of the runtime than the sandbox's status, and is `None` without that.
+    pub(crate) async fn has_user_namespace(&self, id: &str) -> Result<Option<bool>, Status> {
         if let Some(sandbox) = lock(&self.known).get(id) {
-            return Ok(sandbox.has_user_namespace());
+            return Ok(Some(sandbox.has_user_namespace()));
         }
         let status = self.runtime.sandbox(id).await?;
-        Ok(status.is_some_and(|status| Sandbox::of(&status, String::new()).has_user_namespace()))
+        Ok(status.map(|status| Sandbox::of(&status, String::new()).has_user_namespace()))
     }
 
     pub(crate) fn remember(&self, sandbox: Sandbox) {

@@ -29,6 +29,19 @@ pub(crate) async fn containerd(config: &str) -> Rig {
     rig
 }
 
+/// Makes the runtime know `pod1`, as a sandbox without a user namespace.
+pub(crate) fn answer_plain_sandbox(rig: &Rig) {
+    let status = PodSandboxStatus {
+        id: "pod1".into(),
+        ..PodSandboxStatus::default()
+    };
+    let response = PodSandboxStatusResponse {
+        status: Some(status),
+        ..Default::default()
+    };
+    rig.answer("PodSandboxStatus", &response);
+}
+
 pub(crate) fn field(number: u8, payload: &[u8]) -> Vec<u8> {
     let key = if number < 16 {
         vec![number << 3 | 2]
@@ -303,6 +316,7 @@ async fn a_plan_survives_a_kill_guides_updates_and_goes_with_its_container() {
 #[tokio::test]
 async fn without_its_plan_a_container_does_not_start_but_all_else_works() {
     let mut rig = containerd(POLICY).await;
+    answer_plain_sandbox(&rig);
     let token = planned_container(&mut rig).await;
     fs::remove_dir_all(rig.path("run")).unwrap();
     let missing = rig.refusal(START, &field(1, b"c1")).await;

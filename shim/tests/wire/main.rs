@@ -20,5 +20,6 @@ mod pulls;
 mod reload;
 mod rig;
 mod transport;
+mod unknowns;
 mod userns;
 mod verification;

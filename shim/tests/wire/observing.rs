@@ -8,7 +8,9 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tonic::Status;
 
-use crate::edits::{CREATE, POLICY, RUN, containerd, create, entry, field, pod};
+use crate::edits::{
+    CREATE, POLICY, RUN, answer_plain_sandbox, containerd, create, entry, field, pod,
+};
 use crate::rig::{Rig, outcome, serve_command, until};
 
 const LIST: &str = "/runtime.v1.RuntimeService/ListContainers";
@@ -16,7 +18,7 @@ const LIST: &str = "/runtime.v1.RuntimeService/ListContainers";
 pub(crate) async fn metrics_address(rig: &Rig) -> String {
     until(|| rig.log().contains("serving metrics")).await;
     let log = rig.log();
-    let (_, rest) = log.split_once("address=").unwrap();
+    let (_, rest) = log.rsplit_once("address=").unwrap();
     rest.lines().next().unwrap().to_owned()
 }
 
@@ -83,6 +85,7 @@ async fn an_edit_or_a_refusal_is_one_line_and_polling_is_none() {
 #[tokio::test]
 async fn metrics_count_calls_and_edits_under_bounded_labels() {
     let mut rig = containerd(&format!("metrics_address = '127.0.0.1:0'\n{POLICY}")).await;
+    answer_plain_sandbox(&rig);
     for path in [LIST, "/made.Up/One", "/runtime.v1.RuntimeService/MadeUp"] {
         rig.relay(path, b"", b"").await;
     }
