@@ -101,8 +101,8 @@ impl HostMount<'_> {
     ) -> Option<String> {
         if kubelet::is_some_pods(source) {
             return Some(format!(
-                "would give it the node's {shown}, which is among another pod's files; share those \
-                 through a claim, or add that path to [userns] host_paths"
+                "would give it the node's {shown}, and so another pod's files; use a claim or a \
+                 narrower path, or add that path to [userns] host_paths"
             ));
         }
         // A tenant could swap a directory there for a link between this check and the start.

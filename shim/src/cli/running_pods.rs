@@ -177,7 +177,12 @@ fn sandbox_config(sandbox: &PodSandboxStatus) -> PodSandboxConfig {
 fn from_spec(status: cri::ContainerStatus, info: &Value) -> ContainerConfig {
     let user = &info["runtimeSpec"]["process"]["user"];
     let id = |key: &str| user[key].as_i64().map(|value| cri::Int64Value { value });
+    let held = &info["runtimeSpec"]["process"]["capabilities"]["bounding"];
     let context = cri::LinuxContainerSecurityContext {
+        capabilities: Some(cri::Capability {
+            add_capabilities: Vec::deserialize(held).unwrap_or_default(),
+            drop_capabilities: Vec::new(),
+        }),
         privileged: info["privileged"] == true,
         run_as_user: id("uid"),
         run_as_group: id("gid"),

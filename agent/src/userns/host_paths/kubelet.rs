@@ -50,6 +50,7 @@ pub(super) fn is_some_pods(source: &Source) -> bool {
     // A subPath whose volume cannot be found may be anybody's.
     source.origins().next().is_none()
         || source.origins().any(is_in_pods_dir)
+        || source.holds_a_pods_volume
         || source.aliases.iter().any(|alias| is_pod_volume(alias))
 }
 

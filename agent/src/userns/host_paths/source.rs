@@ -26,6 +26,8 @@ pub struct Source {
     pub bound_from: Option<Vec<PathBuf>>,
     /// If it is not: the paths at which bind mounts show the same file.
     pub aliases: Vec<PathBuf>,
+    /// Whether a directory below it is mounted as some pod's volume, as a `local` volume is.
+    pub holds_a_pods_volume: bool,
     pub permissions: Permissions,
 }
 

@@ -68,7 +68,7 @@ fn assert_is_root_on(node: &Node, sandbox: &Sandbox, path: &Path) -> Result<()> 
 
 #[track_caller]
 fn assert_is_refused(node: &Node, sandbox: &Sandbox, path: &Path, reason: &str) {
-    for is_read_only in [false, true] {
+    for is_read_only in [true, false] {
         let created = (node.shim()).create(sandbox, &mounting(node, path, is_read_only));
         assert_mentions(&failure(created), &["cri-shim: ", reason]);
     }
@@ -176,7 +176,7 @@ fn another_pods_files_are_refused(node: &mut Node) -> Result<()> {
     let plain = shim.run_pod(&Pod::new("plain"))?;
     let volumes = kubelets_dir(node, &plain)?.join("volumes");
     let secret = volume(node, volumes.join("kubernetes.io~secret/token"))?;
-    let local = volume(node, node.path("local"))?;
+    let local = volume(node, node.path("disks/local"))?;
     bind(node, &local, volumes.join("kubernetes.io~local-volume/pv"))?;
     // Runtimes and CSI drivers keep pods' files below such a directory.
     let staged = volume(node, node.path("closed/globalmount"))?;
@@ -196,6 +196,7 @@ fn another_pods_files_are_refused(node: &mut Node) -> Result<()> {
         assert_eq!(shim.exec(&id, "cat /data/rows")?, ROWS);
         assert_is_refused(node, &sandbox, &path, reason);
     }
+    assert_is_refused(node, &sandbox, &node.path("disks"), pods);
     let public = volume(node, node.path("public"))?;
     for path in [bind(node, &public, sub_paths.join("2"))?, public] {
         let id = shim.launch_in(&sandbox, &mounting(node, &path, true))?;

@@ -14,6 +14,7 @@ use serde_json::json;
 use super::AGENTS;
 use super::refusals::tenants;
 use super::volumes::mount_new;
+use crate::insight::report;
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, assert_omits, failure};
 
 /// `MountPropagation`, `NamespaceMode` and `SecurityProfile` values.
@@ -141,6 +142,7 @@ fn a_locked_volume_works_as_before(node: &mut Node) -> Result<()> {
         mount(Some(&volume), &volume, none, MsFlags::MS_BIND, none)?;
         Ok(mount(none, &volume, none, share, none)?)
     })?;
+    mount_new(node, volume.join("disk"), "tmpfs", "mode=700")?;
     let file = node.path("allowed/file");
     fs::write(&file, "text")?;
     let app = Container::new("app")
@@ -161,6 +163,10 @@ fn a_locked_volume_works_as_before(node: &mut Node) -> Result<()> {
     assert_eq!(shim.exec(&id, "stat -c %a /data/later")?, "751");
     // The node never has the wrapper's binds.
     assert_omits(&node.read("/proc/1/mountinfo")?, "cri-shim-read-only");
+    assert_eq!(shim.exec(&id, "stat -c %u /data/disk")?, "0");
+    // Nor does a runtime that reads the container's spec again miss them.
+    node.restart_runtime()?;
+    assert_eq!(node.shim().exec(&id, "cat /file")?, "text");
     Ok(())
 }
 
@@ -170,5 +176,9 @@ fn sys_admin_is_refused_without_the_wrapper(node: &mut Node) -> Result<()> {
     shim.launch(&Pod::new("plain"), &admin("app"))?;
     let refusal = failure(shim.launch(&tenants("web"), &admin("app")));
     assert_mentions(&refusal, &["cri-shim: ", "SYS_ADMIN", "cri-shim-oci"]);
+
+    node.direct().launch(&tenants("old"), &admin("app"))?;
+    let refused = report(node, &["status"])?["pods_that_would_be_refused"].to_string();
+    assert_mentions(&refused, &["tenant-a/old", "SYS_ADMIN"]);
     Ok(())
 }

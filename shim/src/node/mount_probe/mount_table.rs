@@ -23,6 +23,10 @@ impl MountTable {
         Ok(Self(table.lines().filter_map(Mount::parse).collect()))
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &Mount> {
+        self.0.iter()
+    }
+
     pub(super) fn mount_of(&self, file: &OwnedFd) -> io::Result<&Mount> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
         let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));

@@ -53,8 +53,15 @@ pub(super) fn of(path: &Path, table: &MountTable) -> io::Result<Source> {
     }
     if !source.origins().any(is_pod_volume) {
         source.permissions = permissions(&source);
+        source.holds_a_pods_volume = holds_a_pods_volume(&source, table);
     }
     Ok(source)
+}
+
+fn holds_a_pods_volume(source: &Source, table: &MountTable) -> bool {
+    let is_below = |path: &PathBuf| source.origins().any(|origin| path.starts_with(origin));
+    let mut volumes = table.iter().filter(|mount| is_pod_volume(&mount.point));
+    volumes.any(|mount| table.other_paths(mount, &mount.point).iter().any(is_below))
 }
 
 fn permissions(source: &Source) -> Permissions {
