@@ -1,5 +1,7 @@
 //! A FUSE layer that a test starts by itself, without a shim or a pod.
 
+pub mod stub;
+
 use std::path::Path;
 
 use serde_json::json;

@@ -14,6 +14,7 @@ use crate::image::{Image, add_file};
 use crate::process::Run;
 use crate::workspace;
 
+const NEEDRESTART_RULE: &str = "/etc/needrestart/conf.d/cri-shim.conf";
 const PROGRAMS: [&str; 2] = ["cri-shim", "cri-shim-oci"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -72,6 +73,11 @@ impl Contents {
         copy(&self.prefix().join("."), &root.join("usr"))?;
         copy(&packaging.join("debian/."), &root.join("DEBIAN"))?;
         copy(&packaging.join("config.toml"), &root.join("etc/cri-shim"))?;
+        fs::create_dir_all(root.join("etc/needrestart/conf.d"))?;
+        fs::copy(
+            packaging.join("needrestart.conf"),
+            root.join(&NEEDRESTART_RULE[1..]),
+        )?;
         write_units(&root.join("usr"), "/usr")?;
         let docs = root.join("usr/share/doc/cri-shim");
         fs::rename(docs.join("LICENSE"), docs.join("copyright"))?;
@@ -134,6 +140,12 @@ impl Contents {
                     .permissions(0o644)
                     .config()
                     .noreplace(),
+            )?
+            .with_file(
+                packaging.join("needrestart.conf"),
+                FileOptions::new(NEEDRESTART_RULE)
+                    .permissions(0o644)
+                    .config(),
             )?;
         // Files only, since it must not own directories such as /usr/bin.
         let files = Command::new("find")

@@ -51,7 +51,7 @@ impl Edits {
         let id_ranges = Arc::new(IdRanges::new(config, runtime));
         let cpus = Arc::new(ExclusiveCpus::new(runtime, plans));
         let hosting = Arc::new(Hosting::new(config, runtime));
-        let layers = Arc::new(Layers::new(config));
+        let layers = Arc::new(Layers::new(config, runtime));
         let all: Vec<Arc<dyn Edit>> = vec![
             // First, while the request's mounts still have the positions that they were sent in.
             Arc::new(userns::Userns::new(&id_ranges, &layers, runtime)),

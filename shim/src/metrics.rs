@@ -52,7 +52,7 @@ const COUNTERS: [(&str, &str); 11] = [
     ),
     (
         "layer_losses",
-        "Containers that were stopped because their FUSE layer had died",
+        "Containers that were stopped because their FUSE layer had died, or its volume was mounted anew",
     ),
     (
         "pull_stalls",

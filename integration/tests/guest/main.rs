@@ -6,6 +6,7 @@ mod exclusive_cpus;
 mod helm;
 mod install;
 mod kubelet;
+mod layer_life;
 mod limits;
 mod nfs;
 mod plugins;
@@ -63,6 +64,7 @@ fn register(suite: &mut Suite) {
 
     suite.add_in_cluster(V2, userns::policy_keeps_old_data);
     suite.add_in_cluster(V2, nfs::postgres_keeps_every_commit);
+    suite.add_in_cluster(V2, layer_life::sub_paths_share_one_confined_unit);
     suite.add_in_cluster(V2, kubelet::is_ready_on_the_shim);
     suite.add_in_cluster_for(V2, Plain, kubelet::pod_lifecycle);
     suite.add_in_cluster_for(V2, Plain, kubelet::registry_unavailable);

@@ -3,6 +3,7 @@
 mod host_paths;
 mod layer_life;
 mod layer_model;
+mod layer_sub_paths;
 mod layers;
 mod lost_namespace;
 mod neighbours;
@@ -45,6 +46,7 @@ pub(crate) fn register(suite: &mut Suite) {
     host_paths::register(suite);
     layer_life::register(suite);
     layer_model::register(suite);
+    layer_sub_paths::register(suite);
     layers::register(suite);
     lost_namespace::register(suite);
     neighbours::register(suite);

@@ -2,6 +2,7 @@
 
 mod endpoints;
 mod features;
+mod layers;
 mod machine;
 mod mesh;
 mod node;
@@ -111,7 +112,7 @@ impl Findings {
 
 type Examine = fn(&Node) -> anyhow::Result<Findings>;
 
-const CHECKS: [(&str, Examine); 15] = [
+const CHECKS: [(&str, Examine); 16] = [
     ("config", node::config),
     ("runtime", runtime::answers),
     ("shim", endpoints::shim_answers),
@@ -127,6 +128,7 @@ const CHECKS: [(&str, Examine); 15] = [
     ("id_pools", machine::id_pools),
     ("mesh", mesh::plugins),
     ("isolation", runtime::isolation),
+    ("layers", layers::releases),
 ];
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<ExitCode> {

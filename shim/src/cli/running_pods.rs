@@ -18,7 +18,7 @@ use crate::machine::Machine;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::{Profile, Runtime};
 use crate::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
-use crate::state::layers::Layers;
+use crate::state::layers::LayerDirectory;
 use crate::state::pending::Reservation;
 
 #[derive(Serialize)]
@@ -110,7 +110,7 @@ impl<'a> Judge<'a> {
             Ok(plan) => pod.sandbox.assign(plan.range),
             Err(refusal) => return Ok(Some(refusal.to_string())),
         }
-        let layers = Layers::new(self.config);
+        let layers = LayerDirectory::new(self.config);
         for listed in containers {
             let Some((status, info)) = self.runtime.inspect(&listed.id).await? else {
                 continue;
@@ -121,11 +121,11 @@ impl<'a> Judge<'a> {
             container
                 .mounts
                 .retain(|mount| mount.container_path != TRIPWIRE);
-            for mount in &mut container.mounts {
-                if let Some(source) = layers.source_of(mount.host_path.as_ref()) {
-                    mount.host_path = source.display().to_string();
-                }
-            }
+            container.mounts.retain_mut(|mount| {
+                let sent = layers.as_sent(mount.host_path.as_ref());
+                sent.map(|sent| mount.host_path = sent.display().to_string())
+                    .is_some()
+            });
             container.metadata.clone_from(&listed.metadata);
             let context = container
                 .linux

@@ -1,13 +1,14 @@
-//! StopPodSandbox, on a node that has FUSE layers. A pod's must have ended when the call returns,
-//! since the kubelet then unmounts the volumes that they hold open.
+//! StopPodSandbox, on a node that has FUSE layers. A pod's have ended when the call returns, so that
+//! the kubelet's unmounts then release the filesystems below them.
 
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use cri_shim_proto::cri::StopPodSandboxRequest;
-use tokio::time::timeout;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tonic::Code;
+use tracing::warn;
 
 use crate::enforce::LayerKeeper;
 use crate::proxy::{Reply, UnaryCall};
@@ -18,7 +19,7 @@ use crate::threads::DISK;
 /// layer whose server hangs, and only the layer's end frees it.
 const LAYERS_FIRST_AFTER: Duration = Duration::from_secs(20);
 /// The answer does not depend on the shim's state, so it waits no longer than this for it.
-const END_TIMEOUT: Duration = Duration::from_secs(15);
+const END_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub(crate) struct StopPodSandbox {
     pub(crate) layer_keeper: Arc<LayerKeeper>,
@@ -28,24 +29,42 @@ impl StopPodSandbox {
     pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, Refusal> {
         // A malformed request is the runtime's to refuse.
         let request: StopPodSandboxRequest = call.decode().unwrap_or_default();
-        let end_layers = || async {
-            let (keeper, id) = (
-                Arc::clone(&self.layer_keeper),
-                request.pod_sandbox_id.clone(),
-            );
-            if let Some(ending) = DISK.spawn(async move { keeper.end_those_of(&id).await }) {
-                let _ = timeout(END_TIMEOUT, ending).await;
-            }
-        };
-        let mut forwarded = pin!(call.forward());
-        let Ok(reply) = timeout(LAYERS_FIRST_AFTER, &mut forwarded).await else {
-            end_layers().await;
-            return Ok(forwarded.await?);
-        };
-        let reply = reply?;
-        if reply.code() == Code::Ok {
-            end_layers().await;
+        let id = request.pod_sandbox_id;
+        let (answer, answered) = oneshot::channel();
+        // A task of its own, since a caller that gives up sooner would never get its pod stopped.
+        tokio::spawn(Arc::clone(&self).end_unless_answered(id.clone(), answered));
+        let reply = call.forward().await;
+        let code = (reply.as_ref()).map_or_else(|status| status.code(), Reply::code);
+        if !matches!(code, Code::Cancelled | Code::DeadlineExceeded) {
+            let _ = answer.send(());
         }
-        Ok(reply)
+        if code == Code::Ok {
+            self.end_layers(id).await;
+        }
+        Ok(reply?)
+    }
+
+    async fn end_unless_answered(self: Arc<Self>, id: String, answered: oneshot::Receiver<()>) {
+        let deadline = Instant::now() + LAYERS_FIRST_AFTER;
+        if !matches!(timeout_at(deadline, answered).await, Ok(Ok(()))) {
+            sleep_until(deadline).await;
+            self.end_layers(id).await;
+        }
+    }
+
+    async fn end_layers(&self, id: String) {
+        let keeper = Arc::clone(&self.layer_keeper);
+        let ending = DISK.spawn(async move {
+            if let Err(refusal) = keeper.end_those_of(&id).await {
+                warn!(
+                    id,
+                    reason = refusal.to_string(),
+                    "cannot end a FUSE layer yet"
+                );
+            }
+        });
+        if let Some(ending) = ending {
+            let _ = timeout(END_TIMEOUT, ending).await;
+        }
     }
 }

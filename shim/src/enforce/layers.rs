@@ -1,19 +1,24 @@
-//! Ends a FUSE layer with its pod, and stops the containers of one that has died, so that the
-//! kubelet starts them again with a new one.
+//! Ends a FUSE layer with its pod. Stops the containers of one that has died, or whose volume has
+//! been mounted anew, so that the kubelet starts them again with a new one.
 
-use std::future::pending;
+mod watch;
+
+use std::collections::HashSet;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use cri_shim_proto::cri::ContainerState;
-use futures_util::future::{join_all, select_all, try_join_all};
+use cri_shim_agent::userns::layers::below::is_replaced;
+use cri_shim_proto::cri::{ContainerState, ContainerStatus, Mount, MountPropagation};
+use futures_util::future::join_all;
 use tracing::{info, warn};
 
 use super::Background;
 use crate::metrics::{self, Event};
+use crate::node::mount_probe::MountTable;
 use crate::node::runtime::Runtime;
 use crate::refusal::Refusal;
-use crate::state::layers::{Layer, Layers};
+use crate::state::layers::{self, Layer, Layers, Listed, Part};
 
 pub(crate) struct LayerKeeper {
     pub(crate) runtime: Arc<Runtime>,
@@ -21,122 +26,196 @@ pub(crate) struct LayerKeeper {
     pub(crate) background: Background,
 }
 
-fn internal(error: std::io::Error) -> Refusal {
+#[derive(Clone, Copy, PartialEq)]
+enum Condition {
+    Sound,
+    /// The node has other mounts at its source by now.
+    Replaced,
+    /// Its spec cannot be read, so only its containers tell whether it is needed.
+    Ownerless,
+    Dead,
+    Ending,
+}
+
+fn internal(error: io::Error) -> Refusal {
     Refusal::Internal(format!("a FUSE layer: {error}"))
 }
 
+fn condition(listed: &Listed, table: &MountTable) -> io::Result<Condition> {
+    Ok(if listed.layer.is_ending() {
+        Condition::Ending
+    } else if !listed.layer.is_alive()? {
+        Condition::Dead
+    } else if listed.spec.is_none() {
+        Condition::Ownerless
+    } else if has_other_mounts(listed, table, Path::new("")) {
+        Condition::Replaced
+    } else {
+        Condition::Sound
+    })
+}
+
+/// `within` is relative to the layer's source.
+fn has_other_mounts(listed: &Listed, table: &MountTable, within: &Path) -> bool {
+    listed.spec.as_ref().is_some_and(|spec| {
+        let before = spec.mounts.as_deref().unwrap_or_default();
+        let now = table.below(&spec.source);
+        is_replaced(before, &now, &spec.source.join(within))
+    })
+}
+
+/// Whether a plain container would see the new mounts. Any other keeps the old ones.
+fn follows(mount: &Mount, listed: &Listed, table: &MountTable) -> bool {
+    let part = Part::at(Path::new(&mount.host_path));
+    let within = part.map(|part| part.within).unwrap_or_default();
+    mount.propagation() != MountPropagation::PropagationPrivate
+        && has_other_mounts(listed, table, &within)
+}
+
 impl LayerKeeper {
-    /// Looks at the layers at the shim's start, and whenever one starts or dies.
-    pub(crate) async fn watch(self: Arc<Self>) {
-        loop {
-            let processes = self.layers.all().unwrap_or_default().into_iter();
-            let processes = Vec::from_iter(processes.filter_map(|layer| layer.process().ok()?));
-            self.check_all().await;
-            let death = async {
-                match processes.is_empty() {
-                    true => pending().await,
-                    false => drop(
-                        select_all(processes.iter().map(|process| Box::pin(process.readable())))
-                            .await,
-                    ),
-                }
-            };
-            tokio::select! {
-                () = death => {}
-                () = self.layers.started.notified() => {}
-            }
-        }
-    }
-
+    /// Checks the pods whose layers are in doubt, and those that have stopped.
     pub(super) async fn check_all(self: &Arc<Self>) {
-        let check = |layer: Layer| {
-            let this = Arc::clone(self);
-            self.background
-                .job(layer.dir.display().to_string(), async move {
-                    this.check(&layer).await
-                })
-        };
-        join_all(self.layers.all().unwrap_or_default().into_iter().map(check)).await;
-    }
-
-    async fn check(&self, layer: &Layer) -> Result<(), Refusal> {
-        let Some(spec) = layer.spec()? else {
-            return Ok(());
-        };
-        let _lock = self.layers.lock(&spec.sandbox_id).await;
-        if !layer.dir.exists() {
-            return Ok(());
-        }
-        if layer.process().map_err(internal)?.is_some() {
-            if self
-                .runtime
-                .snapshot()
-                .await?
-                .live_sandboxes()
-                .await?
-                .contains(&*spec.sandbox_id)
-            {
+        let this = Arc::clone(self);
+        let work = async move {
+            let all = this.check_doubtful()?;
+            if all.is_empty() {
                 return Ok(());
             }
-        } else if !self.stop_users(layer, &spec.sandbox_id).await? {
-            // Without its mount, no container that is yet to start can.
-            return Layers::kill(layer).await.map_err(internal);
-        }
-        info!(source = ?spec.source, "ending a FUSE layer");
-        Layers::end(layer).await.map_err(internal)
+            let snapshot = this.runtime.snapshot().await?;
+            let live = snapshot.live_sandboxes().await?;
+            let owners: HashSet<_> = all.iter().filter_map(Listed::sandbox_id).collect();
+            for &id in owners.difference(&live) {
+                this.check_soon(Some(id));
+            }
+            Ok(())
+        };
+        self.background.job("layers".into(), work).await;
     }
 
-    /// Whether none is left that could still start.
-    async fn stop_users(&self, layer: &Layer, sandbox_id: &str) -> Result<bool, Refusal> {
-        let mut containers = self.runtime.containers().await?;
-        containers.retain(|container| {
-            container.pod_sandbox_id == sandbox_id
-                && container.state() != ContainerState::ContainerExited
-        });
-        let stop = |id: String| async move {
-            let status = self.runtime.container(&id).await?.unwrap_or_default();
-            let Some(mount) = status
-                .mounts
-                .iter()
-                .find(|mount| Path::new(&mount.host_path) == layer.mount_point())
-            else {
-                return Ok(true);
-            };
-            if status.state() == ContainerState::ContainerCreated {
-                return Ok(false);
+    /// It asks the runtime nothing about sound layers. Returns all layers.
+    fn check_doubtful(self: &Arc<Self>) -> Result<Vec<Listed>, Refusal> {
+        let all = self.layers.all()?;
+        if all.is_empty() {
+            return Ok(all);
+        }
+        let table = MountTable::read().map_err(internal)?;
+        let mut doubtful = HashSet::new();
+        for listed in &all {
+            self.layers.have_watched(&listed.layer);
+            if condition(listed, &table).ok() != Some(Condition::Sound) {
+                doubtful.insert(listed.sandbox_id());
             }
-            warn!(
-                id,
-                volume = mount.container_path,
-                "stopping a container whose FUSE layer has died"
-            );
-            metrics::count(Event::LayerLost);
-            // At once: its locks are gone, and it may still write to files that are passed through.
-            self.runtime.stop(&id, 0).await.map(|()| true)
+        }
+        doubtful.into_iter().for_each(|id| self.check_soon(id));
+        Ok(all)
+    }
+
+    /// One job for each sandbox, so that trouble with one pod delays no other.
+    fn check_soon(self: &Arc<Self>, sandbox_id: Option<&str>) {
+        let name = format!("layers of {}", sandbox_id.unwrap_or("no known pod"));
+        let id = sandbox_id.map(str::to_owned);
+        let this = Arc::clone(self);
+        let work = async move { this.check(id.as_deref()).await };
+        drop(self.background.job(name, work));
+    }
+
+    async fn check(&self, sandbox_id: Option<&str>) -> Result<(), Refusal> {
+        let lock = self.layers.lock(sandbox_id.unwrap_or_default()).await;
+        let own = self.layers.of(sandbox_id)?;
+        let table = MountTable::read().map_err(internal)?;
+        let conditions = own.iter().map(|listed| condition(listed, &table));
+        let conditions: Vec<_> = conditions.collect::<Result<_, _>>().map_err(internal)?;
+        drop(lock);
+        let mut judged = Vec::from_iter(own.iter().zip(conditions));
+        if judged.is_empty() {
+            return Ok(());
+        }
+        if let Some(id) = sandbox_id {
+            let snapshot = self.runtime.snapshot().await?;
+            if !snapshot.live_sandboxes().await?.contains(id) {
+                return end(own.into_iter().map(|listed| listed.layer).collect()).await;
+            }
+        }
+        judged.retain(|&(_, condition)| condition != Condition::Sound);
+        if judged.is_empty() {
+            return Ok(());
+        }
+
+        let mut left = self.layers.containers(sandbox_id).await?;
+        let has_lost = |mount: &Mount| {
+            let found = (judged.iter()).find(|(listed, _)| listed.layer.serves(&mount.host_path));
+            match found? {
+                (_, Condition::Dead) => Some("whose FUSE layer has died"),
+                (listed, Condition::Replaced) if follows(mount, listed, &table) => {
+                    Some("whose volume has been mounted anew below its FUSE layer")
+                }
+                _ => None,
+            }
         };
-        let stopped =
-            try_join_all(containers.into_iter().map(|container| stop(container.id))).await?;
-        Ok(!stopped.contains(&false))
+        let stops = left.iter().map(|status| self.stop_if(status, &has_lost));
+        let stopped = join_all(Vec::from_iter(stops)).await;
+        let mut has_stopped = stopped.iter().map(|result| matches!(result, Ok(true)));
+        left.retain(|_| has_stopped.next() != Some(true));
+
+        let mut unneeded = Vec::new();
+        let mut dead = Vec::new();
+        for &(Listed { layer, .. }, condition) in &judged {
+            let mut mounts = left.iter().flat_map(|status| &status.mounts);
+            if condition == Condition::Ending || !mounts.any(|m| layer.serves(&m.host_path)) {
+                unneeded.push(layer.clone());
+            } else if condition == Condition::Dead {
+                dead.push(layer.clone());
+            }
+        }
+        // Without its mounts, no container that is yet to start can.
+        let killed = layers::kill(&dead).await.map_err(internal);
+        let ended = end(unneeded).await;
+        let stopped = stopped.into_iter().try_for_each(|result| result.map(drop));
+        stopped.and(killed).and(ended)
+    }
+
+    /// Stops a container that has been started, if there is a `reason` for one of its mounts.
+    async fn stop_if(
+        &self,
+        status: &ContainerStatus,
+        reason: impl Fn(&Mount) -> Option<&'static str>,
+    ) -> Result<bool, Refusal> {
+        let mut mounts = status.mounts.iter();
+        let lost = mounts.find_map(|mount| Some((&mount.container_path, reason(mount)?)));
+        let is_started = status.state() != ContainerState::ContainerCreated;
+        let Some((volume, reason)) = lost.filter(|_| is_started) else {
+            return Ok(false);
+        };
+        warn!(id = status.id, volume, "stopping a container {reason}");
+        metrics::count(Event::LayerLost);
+        // At once: its locks are gone, and it may still write to files that it has mapped.
+        self.runtime.stop(&status.id, 0).await?;
+        Ok(true)
     }
 
     /// For a sandbox that is being stopped. `id` may be a prefix, as crictl sends it.
-    pub(crate) async fn end_those_of(&self, id: &str) {
-        for layer in self.layers.all().unwrap_or_default() {
-            let Some(spec) = layer
-                .spec()
-                .ok()
-                .flatten()
-                .filter(|spec| !id.is_empty() && spec.sandbox_id.starts_with(id))
-            else {
-                continue;
-            };
-            let _lock = self.layers.lock(&spec.sandbox_id).await;
-            match Layers::end(&layer).await {
-                Err(error) if layer.dir.exists() => {
-                    warn!(%error, dir = ?layer.dir, "cannot end a FUSE layer yet")
-                }
-                _ => info!(source = ?spec.source, "ended a FUSE layer"),
-            }
-        }
+    pub(crate) async fn end_those_of(&self, id: &str) -> Result<(), Refusal> {
+        let all = self.layers.all()?;
+        let owners = all.iter().filter_map(Listed::sandbox_id);
+        let matches = |own: &&str| !id.is_empty() && own.starts_with(id);
+        let matching: HashSet<_> = owners.filter(matches).collect();
+        let [sandbox_id] = Vec::from_iter(matching)[..] else {
+            return Ok(());
+        };
+        let own = || -> Result<Vec<Layer>, Refusal> {
+            let own = self.layers.of(Some(sandbox_id))?;
+            Ok(own.into_iter().map(|listed| listed.layer).collect())
+        };
+        // First without the lock, which a create may hold while it waits for one of these layers.
+        let _ = end(own()?).await;
+        let _lock = self.layers.lock(sandbox_id).await;
+        end(own()?).await
     }
+}
+
+async fn end(layers: Vec<Layer>) -> Result<(), Refusal> {
+    for layer in layers.iter().filter(|layer| !layer.is_ending()) {
+        info!(dir = ?layer.dir, "ending a FUSE layer");
+    }
+    layers::end(&layers).await.map_err(internal)
 }

@@ -31,6 +31,8 @@ const UNITS: [(&str, &str); 2] = [
     ),
 ];
 const PACKAGED_PROGRAM: &str = "/usr/bin/cri-shim";
+const NEEDRESTART: &str = "/etc/needrestart";
+const NEEDRESTART_RULE: &str = include_str!("../../../packaging/needrestart.conf");
 
 pub(super) struct Planner {
     pub(super) tree: Tree,
@@ -160,6 +162,10 @@ impl Planner {
                 let unit = unit::find(&self.tree, name).context("the unit was not staged")?;
                 self.tree.put(link, Entry::Link(unit))?;
             }
+        }
+        let rule = Path::new(NEEDRESTART).join("conf.d/cri-shim.conf");
+        if self.tree.exists(NEEDRESTART) && !self.tree.exists(&rule) {
+            self.tree.write(rule, NEEDRESTART_RULE.into())?;
         }
         changes.extend(self.tree.take_changes());
         let mut phase = Phase {

@@ -6,6 +6,7 @@
 
 mod child;
 mod mount_table;
+mod origin;
 mod source;
 
 use std::io;
@@ -23,6 +24,8 @@ use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::timeout;
 
 pub(crate) use self::child::{Args, run};
+pub(crate) use self::mount_table::{MOUNTINFO, MountTable};
+use self::origin::Origin;
 use crate::activity::waiting_for;
 use crate::sync::lock;
 use crate::threads::DISK;
@@ -44,6 +47,8 @@ pub(crate) enum Verdict {
     Mappable,
     /// With the type of the filesystem.
     Unsupported(String),
+    /// It would take a FUSE layer, behind which this filesystem loses data.
+    UploadsByProcess(String),
     AlreadyMapped,
     KernelTooOld,
     Hung,
@@ -54,8 +59,8 @@ pub(crate) enum Verdict {
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Finding {
     pub(crate) verdict: Verdict,
-    /// Its device and inode.
-    pub(crate) file: (u64, u64),
+    /// What a FUSE layer would serve, if it takes one.
+    pub(crate) origin: Result<Origin, String>,
     /// The filesystems that are mounted below it.
     pub(crate) submounts: Vec<(PathBuf, Verdict)>,
     /// Or why that is not known.
@@ -77,10 +82,19 @@ impl Verdict {
 }
 
 impl Finding {
+    /// Whether one of its filesystems needs a FUSE layer, and all of them can be served by it.
+    pub(crate) fn takes_a_layer(&self) -> bool {
+        let below = self.submounts.iter().map(|(_, verdict)| verdict);
+        let mut all = below.chain([&self.verdict]);
+        self.source.is_ok()
+            && all.clone().any(Verdict::takes_a_layer)
+            && all.all(Verdict::can_be_shifted)
+    }
+
     fn hung() -> Self {
         Self {
             verdict: Verdict::Hung,
-            file: (0, 0),
+            origin: Err(String::new()),
             submounts: Vec::new(),
             source: Err("it does not answer".into()),
         }
@@ -89,7 +103,7 @@ impl Finding {
     fn unknown(reason: String) -> Self {
         Self {
             verdict: Verdict::Unknown(reason.clone()),
-            file: (0, 0),
+            origin: Err(String::new()),
             submounts: Vec::new(),
             source: Err(reason),
         }

@@ -1,51 +1,58 @@
 //! The FUSE layers of this node. A pod has one for each volume that the kernel cannot id-map, and
-//! its containers share it.
+//! all its containers and subPaths share it.
 //!
 //! Each is a process of its own that outlives the shim, so all that is known of it is in its
 //! directory. It is ended by SIGKILL alone, and so an end and a crash are cleaned up alike.
 
+mod directory;
+mod end;
 mod launch;
 mod layer;
+mod parts;
+mod provide;
 
-use std::io;
-use std::path::{Path, PathBuf};
+use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
 
-use cri_shim_oci::{PlanToken, StateError, state_file};
-use rustix::process::{Signal, pidfd_send_signal};
+use cri_shim_oci::StateError;
+use cri_shim_proto::cri::{ContainerState, ContainerStatus};
 use tokio::sync::Notify;
-use tokio::time::{sleep, timeout};
-use tracing::info;
+use tonic::Status;
 
+pub(crate) use self::directory::{FAULTY, LayerDirectory, Listed};
+pub(crate) use self::end::{end, kill};
 pub(crate) use self::launch::{Args, COMMAND, run};
 pub(crate) use self::layer::{Layer, Spec};
-use crate::activity::waiting_for;
+pub(crate) use self::parts::Part;
+pub(crate) use self::provide::Wanted;
 use crate::config::Config;
-use crate::sync::{Guard, KeyedLocks};
-
-const START_TIMEOUT: Duration = Duration::from_secs(30);
-/// A process that waits for a hung server may take longer to die. Its mount goes all the same.
-const DEATH_TIMEOUT: Duration = Duration::from_secs(5);
+use crate::node::runtime::Runtime;
+use crate::sync::{Guard, KeyedLocks, lock};
 
 pub(crate) struct Layers {
-    dir: PathBuf,
+    directory: LayerDirectory,
+    runtime: Arc<Runtime>,
     by_sandbox: KeyedLocks<String>,
+    /// Held from counting the layers until a new one has its spec, and for each listing. So the
+    /// limits hold, and a new layer is never taken for one that has lost its spec.
+    admission: Mutex<()>,
     /// Once set it stays set, so that a node without layers never looks.
     may_exist: AtomicBool,
-    pub(crate) started: Notify,
+    to_watch: Mutex<HashSet<Layer>>,
+    has_more_to_watch: Notify,
 }
 
 impl Layers {
-    pub(crate) fn new(config: &Config) -> Self {
-        // Beside `run_dir`, so that wiping that leaves the mounts alone.
-        let mut dir = config.run_dir.components().as_path().as_os_str().to_owned();
-        dir.push("-volumes");
+    pub(crate) fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
         Self {
-            dir: dir.into(),
+            directory: LayerDirectory::new(config),
+            runtime: Arc::clone(runtime),
             by_sandbox: KeyedLocks::default(),
+            admission: Mutex::default(),
             may_exist: AtomicBool::new(false),
-            started: Notify::new(),
+            to_watch: Mutex::default(),
+            has_more_to_watch: Notify::new(),
         }
     }
 
@@ -53,87 +60,49 @@ impl Layers {
         self.may_exist.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn all(&self) -> Result<Vec<Layer>, StateError> {
-        let mut dirs = state_file::list(&self.dir)?;
-        dirs.retain(|dir| !dir.ends_with(layer::SHARED_DIR));
-        self.may_exist.fetch_or(!dirs.is_empty(), Ordering::Relaxed);
-        Ok(dirs.into_iter().map(|dir| Layer { dir }).collect())
+    pub(crate) fn all(&self) -> Result<Vec<Listed>, StateError> {
+        let _admission = lock(&self.admission);
+        let all = self.directory.list()?;
+        self.may_exist.fetch_or(!all.is_empty(), Ordering::Relaxed);
+        Ok(all)
     }
 
-    /// The volume that a container's mount shows, if that is a layer.
-    pub(crate) fn source_of(&self, host_path: &Path) -> Option<PathBuf> {
-        let dir = host_path
-            .parent()
-            .filter(|dir| dir.parent() == Some(&self.dir))?;
-        Some(Layer { dir: dir.into() }.spec().ok()??.source)
+    /// With `None`, those whose spec cannot be read.
+    pub(crate) fn of(&self, sandbox_id: Option<&str>) -> Result<Vec<Listed>, StateError> {
+        let mut all = self.all()?;
+        all.retain(|listed| listed.sandbox_id() == sandbox_id);
+        Ok(all)
     }
 
-    /// To be held while a layer of this sandbox is started, judged or ended.
+    /// It is held while layers of this sandbox start, when they look like layers that have died.
     pub(crate) async fn lock(&self, sandbox_id: &str) -> Guard {
         self.by_sandbox.lock(&sandbox_id.to_owned()).await
     }
 
-    /// The layer that serves `spec`, started if there is none.
-    pub(crate) async fn provide(&self, spec: &Spec) -> io::Result<Layer> {
-        let _lock = self.lock(&spec.sandbox_id).await;
-        for layer in self.all().map_err(io::Error::other)? {
-            if layer.spec().is_ok_and(|own| own.as_ref() == Some(spec))
-                && layer.outcome().is_some_and(|why| why.is_empty())
-                && layer.process()?.is_some()
+    /// It is no error if the layer is watched already.
+    pub(crate) fn have_watched(&self, layer: &Layer) {
+        lock(&self.to_watch).insert(layer.clone());
+        self.has_more_to_watch.notify_one();
+    }
+
+    pub(crate) async fn next_to_watch(&self) -> HashSet<Layer> {
+        self.has_more_to_watch.notified().await;
+        std::mem::take(&mut lock(&self.to_watch))
+    }
+
+    /// The containers that have not exited, of one sandbox or of all.
+    pub(crate) async fn containers(
+        &self,
+        sandbox_id: Option<&str>,
+    ) -> Result<Vec<ContainerStatus>, Status> {
+        let mut statuses = Vec::new();
+        for container in self.runtime.containers().await? {
+            if sandbox_id.is_none_or(|id| container.pod_sandbox_id == id)
+                && container.state() != ContainerState::ContainerExited
             {
-                return Ok(layer);
+                statuses.extend(self.runtime.container(&container.id).await?);
             }
         }
-        let layer = Layer {
-            dir: self.dir.join(PlanToken::random()?.to_string()),
-        };
-        self.may_exist.store(true, Ordering::Relaxed);
-        layer.prepare(spec).map_err(io::Error::other)?;
-        let started = waiting_for(
-            "a volume's FUSE layer",
-            timeout(START_TIMEOUT, start(&layer)),
-        )
-        .await;
-        if let Err(error) = started.unwrap_or_else(|_| Err(io::Error::other("it has not answered")))
-        {
-            let _ = Self::end(&layer).await;
-            return Err(error);
-        }
-        info!(source = ?spec.source, dir = ?layer.dir, "started a FUSE layer");
-        self.started.notify_one();
-        Ok(layer)
-    }
-
-    /// Every call that waits for the layer then fails with ENOTCONN.
-    pub(crate) async fn kill(layer: &Layer) -> io::Result<()> {
-        if let Some(process) = layer.process()? {
-            // It fails only if the process has just ended.
-            let _ = pidfd_send_signal(&process, Signal::KILL);
-            let _ = timeout(DEATH_TIMEOUT, process.readable()).await;
-        }
-        launch::unmount(&layer.dir).await
-    }
-
-    pub(crate) async fn end(layer: &Layer) -> io::Result<()> {
-        Self::kill(layer).await?;
-        layer.remove()
-    }
-}
-
-async fn start(layer: &Layer) -> io::Result<()> {
-    // A task of its own, which also reaps a layer that is the shim's own child.
-    let child = tokio::spawn(launch::failure(launch::serve(&layer.dir)?));
-    let mut child = Some(child);
-    loop {
-        let ended = child.take_if(|child| child.is_finished());
-        match layer.outcome() {
-            Some(why) if why.is_empty() => return Ok(()),
-            Some(why) => return Err(io::Error::other(why)),
-            None => {}
-        }
-        if let Some(ended) = ended {
-            ended.await?.map_or(Ok(()), Err)?;
-        }
-        sleep(Duration::from_millis(5)).await;
+        Ok(statuses)
     }
 }

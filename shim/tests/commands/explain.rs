@@ -332,3 +332,20 @@ fn an_isolated_pod_that_counts_on_a_meshs_cni_plugin_gets_a_note() {
         assert_eq!(text.contains("iptables rules"), is_noted, "{text}");
     }
 }
+
+#[test]
+fn a_writable_volume_of_mountpoint_for_s3_is_refused() {
+    for (is_read_only, code, words) in [
+        (false, 3, "is on Mountpoint for Amazon S3"),
+        (true, 0, "/bucket"),
+    ] {
+        let csi = json!({"driver": "s3.csi.aws.com", "readOnly": is_read_only});
+        let pod = json!({"kind": "Pod", "metadata": {"name": "job"}, "spec": {
+            "containers": [{"name": "job", "volumeMounts": [{"name": "b", "mountPath": "/bucket"}]}],
+            "volumes": [{"name": "b", "csi": csi}],
+        }});
+        Desk::new(&[("config.toml", TENANTS), ("stdin", &pod.to_string())])
+            .run("explain -n tenant-a -f -")
+            .assert(code, &[words]);
+    }
+}

@@ -201,6 +201,15 @@ fn a_kubeadm_node_is_redirected_and_restored() {
 }
 
 #[test]
+fn needrestart_is_told_to_leave_the_layers_alone() {
+    let root = Root::kubeadm();
+    let rule = "etc/needrestart/conf.d/cri-shim.conf";
+    root.round_trip(|| assert!(!root.path(rule).exists()));
+    root.write("etc/needrestart/conf.d/README.needrestart", "");
+    root.round_trip(|| assert!(root.read(rule).contains("{qr(^cri-shim-volume-)} = 0;")));
+}
+
+#[test]
 fn a_dry_run_shows_each_action_and_changes_nothing() {
     let root = Root::kubeadm();
     for command in ["install", "uninstall"] {

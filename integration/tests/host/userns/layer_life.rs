@@ -1,32 +1,47 @@
 //! A FUSE layer starts with the first container that needs it, and ends with its pod.
 
 use std::fs;
+use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use cri_shim_integration::host::Node;
-use cri_shim_integration::host::fixtures::SECRET;
-use cri_shim_integration::spec::Container;
-use cri_shim_integration::{layer, wait, workspace};
+use cri_shim_integration::doctor::Diagnosis;
+use cri_shim_integration::host::fixtures::{POOL_POLICY, SECRET};
+use cri_shim_integration::host::{BUSYBOX, Node};
+use cri_shim_integration::layer::stub::{LOOKUP, STATFS, Stub};
+use cri_shim_integration::spec::{Container, Pod};
+use cri_shim_integration::{tools, wait, workspace};
 use nix::mount::{MsFlags, mount, umount};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
+use serde_json::{Value, json};
 
 use super::isolated_pod;
 use super::layers::{app, layers, on_node, share};
+use super::volumes::mount_new;
+use crate::insight::report;
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
 
-const PATIENCE: Duration = Duration::from_secs(30);
-const NONE: Option<&str> = None;
+pub(super) const PATIENCE: Duration = Duration::from_secs(30);
+pub(super) const NONE: Option<&str> = None;
 
 pub(super) fn register(suite: &mut Suite) {
     let all = [V1_7.with_wrapper(), V2, CRIO];
     suite.add(it_outlives_the_shim_and_ends_with_its_pod, &all);
     suite.add(its_death_stops_the_container, &all);
-    suite.add(a_hung_server_stalls_its_volume_alone, &[V2]);
+    suite.add(a_hung_server_stalls_its_volume_alone, &[V2, CRIO]);
+    suite.add(a_cancelled_create_leaves_one_and_it_is_watched, &[V2]);
+    suite.add(one_without_a_readable_spec_goes_with_its_containers, &[V2]);
+    suite.add(a_new_mount_below_reaches_those_that_follow_mounts, &all);
+    suite.add(a_hundred_start_and_end_and_too_many_are_refused, &[V2]);
+    suite.add(
+        one_of_the_faulty_release_is_named_and_never_joined,
+        &[V2, CRIO],
+    );
+    suite.add(mountpoint_for_s3_is_refused_by_name, &[V2]);
     suite.add(without_the_device_the_pod_is_refused, &[V2]);
 }
 
-fn none_is_left(node: &Node) -> Result<()> {
+pub(super) fn none_is_left(node: &Node) -> Result<()> {
     ensure!(layers(node)?.is_empty(), "a process is left");
     ensure!(
         !node.read("/proc/1/mountinfo")?.contains("shim-run-volumes"),
@@ -84,36 +99,207 @@ fn its_death_stops_the_container(node: &mut Node) -> Result<()> {
     Ok(())
 }
 
-/// Another layer, stopped, stands for the server.
 fn a_hung_server_stalls_its_volume_alone(node: &mut Node) -> Result<()> {
-    let (share, server) = (share(node)?, node.path("server"));
-    fs::create_dir(&server)?;
-    fs::write(server.join("layer.json"), layer::spec(&share, 0))?;
-    let serve = format!(
-        "{} serve-volume {} >/dev/null 2>&1 & echo $!",
-        workspace::product("cri-shim")?.display(),
-        server.display()
-    );
-    let server_pid = on_node(node, &serve)?;
-    wait::until("the server", PATIENCE, || {
-        Ok(server.join("outcome").metadata()?)
-    })?;
+    let share = share(node)?;
+    let volume = node.path("volume");
+    let server = Stub::mount(node, &volume, "stub", MsFlags::empty())?;
     let shim = node.shim();
     let sandbox = shim.run_pod(&isolated_pod())?;
-    let id = shim.launch_in(
-        &sandbox,
-        &app("app", &server.join("mount"), 0).mount(&share, "/healthy"),
-    )?;
-    assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
+    let app = app("app", &volume, 0).mount(&share, "/healthy");
+    let id = shim.launch_in(&sandbox, &app)?;
 
-    on_node(node, &format!("kill -STOP {server_pid}"))?;
-    let _stalled = shim.spawn(&["exec", &id, "cat", "/data/db/rows"])?;
-    wait::until("the stall", PATIENCE, || {
-        shim.exec(&id, "grep -q request_wait_answer /proc/*/wchan")
-    })?;
+    server.hold(Some(LOOKUP));
+    let _stalled = shim.spawn(&["exec", &id, "cat", "/data/file"])?;
+    server.await_held()?;
     assert_eq!(shim.exec(&id, "cat /healthy/secret")?, SECRET);
     shim.run(&["stopp", &sandbox.id])?;
-    none_is_left(node)
+    assert_eq!(shim.status(&id)?["state"], "CONTAINER_EXITED");
+    node.enter(|| {
+        Ok([&volume, &share]
+            .into_iter()
+            .try_for_each(|dir| umount(dir))?)
+    })?;
+
+    // Only now can the layer's last thread die.
+    drop(server);
+    wait::until("the clean-up", PATIENCE, || none_is_left(node))
+}
+
+fn a_cancelled_create_leaves_one_and_it_is_watched(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let volume = node.path("volume");
+    let server = Stub::mount(node, &volume, "stub", MsFlags::empty())?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let app = app("app", &volume, 0);
+    let file = node.path("app.json").display().to_string();
+    fs::write(&file, app.json(BUSYBOX).to_string())?;
+    let create = ["create", "--no-pull", &sandbox.id, &file, &sandbox.config];
+
+    // A layer asks this as it starts, and the probe does not.
+    server.hold(Some(STATFS));
+    let first = shim.spawn(&create)?;
+    server.await_held()?;
+    drop(first);
+    for _ in 0..2 {
+        failure(shim.run(&[&["create", "--cancel-timeout=500ms"], &create[1..]].concat()));
+    }
+    assert_eq!(server.held(), 1, "each retry has started another");
+    server.hold(None);
+    let id = shim.launch_in(&sandbox, &app)?;
+    let running = layers(node)?;
+    assert_eq!(running.len(), 1);
+    on_node(node, &format!("kill -9 {}", running[0].0))?;
+    shim.await_exit(&id)?;
+    wait::until("the clean-up", PATIENCE, || none_is_left(node))
+}
+
+fn one_without_a_readable_spec_goes_with_its_containers(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let id = shim.launch_in(&sandbox, &app("app", &share, 0))?;
+    node.kill_shim();
+    let dir = layers(node)?.remove(0).1;
+    fs::write(dir.join("layer.json"), "{")?;
+    let stray = dir.with_file_name("stray");
+    fs::create_dir(&stray)?;
+    node.start_shim()?;
+    wait::until("the stray directory to go", PATIENCE, || {
+        ensure!(!stray.exists());
+        Ok(())
+    })?;
+    assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
+    shim.run(&["stopp", &sandbox.id])?;
+    wait::until("the clean-up", PATIENCE, || none_is_left(node))
+}
+
+/// As the drivers of JuiceFS and Fluid do when their server has died.
+fn a_new_mount_below_reaches_those_that_follow_mounts(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let volume = node.path("volume");
+    let server = Stub::mount(node, &volume, "stub", MsFlags::empty())?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let following = |name| app(name, &volume, 0).mount_option("propagation", 1);
+    let plain = shim.launch(&Pod::new("plain"), &following("app"))?;
+    let follower = shim.launch_in(&sandbox, &following("follower"))?;
+    let private = shim.launch_in(&sandbox, &app("private", &volume, 0))?;
+
+    drop(server);
+    node.enter(|| {
+        mount(Some("test"), &volume, Some("ramfs"), MsFlags::empty(), NONE)?;
+        Ok(fs::write(volume.join("file"), "new")?)
+    })?;
+    assert_eq!(shim.exec(&plain, "cat /data/file")?, "new");
+    shim.await_exit(&follower)?;
+    let restarted = shim.launch_in(&sandbox, &following("restarted"))?;
+    assert_eq!(shim.exec(&restarted, "cat /data/file")?, "new");
+
+    // It keeps the old mount, as it would without a layer. The old layer goes when it does.
+    assert_eq!(shim.status(&private)?["state"], "CONTAINER_RUNNING");
+    shim.run(&["rm", "--force", &private])?;
+    wait::until("the old layer's end", PATIENCE, || {
+        ensure!(layers(node)?.len() == 1);
+        Ok(())
+    })?;
+    assert_eq!(shim.exec(&restarted, "cat /data/file")?, "new");
+    Ok(())
+}
+
+fn a_hundred_start_and_end_and_too_many_are_refused(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let volume = |index| mount_new(node, node.path(&format!("v{index}")), "ramfs", "mode=777");
+    let volumes: Vec<_> = (0..129).map(volume).collect::<Result<_>>()?;
+    let mounting = |name: &str, volumes: &[PathBuf]| {
+        let add = |app: Container, (index, volume): (usize, &PathBuf)| {
+            app.mount(volume, &format!("/v/{index}"))
+        };
+        volumes.iter().enumerate().fold(Container::new(name), add)
+    };
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let id = shim.launch_in(&sandbox, &mounting("app", &volumes[..100]))?;
+    let served = shim.exec(&id, "grep -c fuse.cri-shim /proc/self/mountinfo")?;
+    assert_eq!(served, "100");
+    let refusal = failure(shim.create(&sandbox, &mounting("more", &volumes[90..])));
+    assert_mentions(&refusal, &["ResourceExhausted", "129 volumes", "128"]);
+    assert_eq!(layers(node)?.len(), 100);
+
+    shim.run(&["stopp", &sandbox.id])?;
+    none_is_left(node)?;
+    node.enter(|| Ok(volumes.iter().try_for_each(|volume| umount(volume))?))
+}
+
+fn one_of_the_faulty_release_is_named_and_never_joined(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let old = shim.launch_in(&sandbox, &app("old", &share, 0))?;
+    let named = || -> Result<(Value, Diagnosis)> {
+        let program = workspace::product("cri-shim")?.display().to_string();
+        let doctor = [
+            "sh",
+            "-c",
+            Diagnosis::SCRIPT,
+            &program,
+            "--config=shim.toml",
+        ];
+        let doctor = Diagnosis::parse(&node.run(&tools::busybox()?, &doctor)?)?;
+        Ok((
+            report(node, &["status"])?["pods_to_recreate"].take(),
+            doctor,
+        ))
+    };
+
+    node.kill_shim();
+    let (pid, dir) = layers(node)?.remove(0);
+    let mut spec: Value = fs::read_to_string(dir.join("layer.json"))?.parse()?;
+    spec["version"] = 1.into();
+    spec.as_object_mut().and_then(|spec| spec.remove("mounts"));
+    fs::write(dir.join("layer.json"), spec.to_string())?;
+    node.start_shim()?;
+
+    let (status, doctor) = named()?;
+    assert_eq!(status[0]["pod"], "default/web", "{status}");
+    doctor.expect("layers", "fail", "default/web")?;
+    let refusal = failure(shim.create(&sandbox, &app("new", &share.join("db"), 0)));
+    assert_mentions(&refusal, &["earlier release", "re-create the pod"]);
+    assert_eq!(shim.exec(&old, "cat /data/secret")?, SECRET);
+
+    // A container that is the volume's only user gets a new layer when it restarts.
+    shim.run(&["stop", "--timeout=0", &old])?;
+    let new = shim.launch_in(&sandbox, &app("new", &share, 0))?;
+    assert_eq!(shim.exec(&new, "cat /data/secret")?, SECRET);
+    let running = layers(node)?;
+    assert!(running.len() == 1 && running[0].0 != pid, "{running:?}");
+    let (status, doctor) = named()?;
+    assert_eq!(status, json!([]));
+    doctor.expect("layers", "ok", "no pod")
+}
+
+/// The stub has the type and the source that Mountpoint and its CSI driver give their mounts.
+fn mountpoint_for_s3_is_refused_by_name(node: &mut Node) -> Result<()> {
+    let [bucket, read_only] = ["bucket", "read-only"].map(|name| node.path(name));
+    let _bucket = Stub::mount(node, &bucket, "mountpoint-s3", MsFlags::empty())?;
+    let _read_only = Stub::mount(node, &read_only, "mountpoint-s3", MsFlags::MS_RDONLY)?;
+    let app = app("app", &bucket, 0);
+    node.set_policy(&format!("mode = 'audit'\n{POOL_POLICY}"))?;
+    node.shim().launch(&isolated_pod(), &app)?;
+    node.await_log("Mountpoint for Amazon S3", 1)?;
+    let status = report(node, &["status"])?["pods_that_would_be_refused"].to_string();
+    assert_mentions(&status, &["Mountpoint for Amazon S3"]);
+
+    node.set_policy(POOL_POLICY)?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let refusal = failure(shim.create(&sandbox, &app));
+    assert_mentions(&refusal, &["volume /data", "Mountpoint for Amazon S3"]);
+    assert_eq!(layers(node)?, []);
+    let reader = Container::new("reader").mount(&read_only, "/data");
+    shim.launch_in(&sandbox, &reader.mount_option("readonly", true))?;
+    assert_eq!(layers(node)?.len(), 1);
+    Ok(())
 }
 
 fn without_the_device_the_pod_is_refused(node: &mut Node) -> Result<()> {

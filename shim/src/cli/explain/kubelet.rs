@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use cri_shim_agent::pods::manifest;
 use cri_shim_agent::userns::id_range::IDS_PER_POD;
+use cri_shim_agent::userns::layers::S3_DRIVER;
 use cri_shim_proto::cri::{self, MountPropagation, NamespaceMode};
 use serde::Deserialize;
 use serde_json::Value;
@@ -188,6 +189,8 @@ pub(super) fn subject(pod: &Value, namespace: &str, name: &str) -> Result<Subjec
 /// The kubelet's directory for a volume, whose name tells the kinds that take a FUSE layer.
 fn volume_path(volume: &Value, name: &str, pod_dir: &str) -> String {
     let remote = REMOTE.into_iter().find(|kind| volume[kind].is_object());
+    let is_s3 = volume["csi"]["driver"] == S3_DRIVER && volume["csi"]["readOnly"] != true;
+    let remote = remote.or(is_s3.then_some(S3_DRIVER));
     let name = name.replace(['/', '.'], "_");
     remote.map_or(format!("{pod_dir}/volumes/{name}"), |kind| {
         format!("{pod_dir}{IMAGINED_REMOTE}{kind}/{name}")
@@ -210,7 +213,8 @@ fn unknown_about(volume: &Value) -> Option<String> {
     };
     Some(format!(
         "is on the filesystem behind {whose}, which only the node knows: it is id-mapped if the kernel can, \
-         and else comes through a FUSE layer; a hostPath there must match [userns] host_paths, and needs \
+         and else comes through a FUSE layer, unless it is a writable mount of Mountpoint for Amazon S3 or \
+         goofys, which is refused; a hostPath there must match [userns] host_paths, and needs \
          [pods] kubeconfig if its name fits several namespaces, as most of MicroK8s' do"
     ))
 }

@@ -13,6 +13,7 @@ use crate::cli::running_pods::{Judge, Stale, is_unisolated, must_be_isolated};
 use crate::config::{Config, Mode};
 use crate::machine::Machine;
 use crate::node::runtime::{Labels, Runtime};
+use crate::state::layers::{FAULTY, LayerDirectory};
 use crate::state::plans::{Planned, Plans};
 
 #[derive(Default, Serialize)]
@@ -60,6 +61,8 @@ impl Inspector<'_> {
             Judge::new(self.config, runtime, &profile)?,
             Found::default(),
         );
+        let faulty = LayerDirectory::new(self.config).faulty_sandboxes();
+        let faulty = faulty.map_err(|error| Status::internal(error.to_string()))?;
         for sandbox in runtime.sandboxes().await? {
             let metadata = sandbox.metadata.clone().unwrap_or_default();
             let pod = format!("{}/{}", metadata.namespace, metadata.name);
@@ -104,6 +107,9 @@ impl Inspector<'_> {
                 pod: pod.clone(),
                 reason,
             };
+            if faulty.contains(&sandbox.id) {
+                found.to_recreate.push(stale(FAULTY.into()));
+            }
             match refusal {
                 Some(reason) => found.would_be_refused.push(stale(reason)),
                 None => found.to_recreate.extend(reasons.into_iter().map(stale)),

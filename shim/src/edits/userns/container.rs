@@ -1,6 +1,7 @@
 //! A container's share of its pod's user namespace: its mapping, and its volumes'.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::IdMapping;
@@ -21,7 +22,7 @@ pub(super) async fn plan(
     runtime: &Runtime,
     pod: &Pod,
     container: &ContainerConfig,
-    layers: &Layers,
+    layers: &Arc<Layers>,
 ) -> Result<Option<UserNamespace>, Refusal> {
     let (range, sent) = (
         pod.sandbox.range,
@@ -91,7 +92,7 @@ async fn plan_mounts(
     runtime: &Runtime,
     pod: &Pod,
     container: &ContainerConfig,
-    layers: &Layers,
+    layers: &Arc<Layers>,
     mapping: IdMapping,
     mapping_of: impl Fn(&Mount) -> Option<IdMapping>,
 ) -> Result<UserNamespace, Refusal> {

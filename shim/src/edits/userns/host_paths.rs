@@ -14,6 +14,7 @@ use crate::edits::Pod;
 use crate::node::mount_probe::{self, Finding};
 use crate::node::runtime::Runtime;
 use crate::refusal::Refusal;
+use crate::state::layers::LayerDirectory;
 
 /// Takes the node's own files out of the plan's id-mapped mounts, and refuses those that the pod may
 /// not have.
@@ -151,10 +152,13 @@ impl Judge<'_> {
         }
         let mut containers = self.runtime.containers().await?;
         containers.retain(|container| container.pod_sandbox_id == self.pod.sandbox.id);
+        let layers = LayerDirectory::new(&self.pod.policy);
         for container in containers {
             let status = self.runtime.container(&container.id).await?;
             let mut mounts = status.iter().flat_map(|status| &status.mounts);
-            if mounts.any(|mount| source.real == Path::new(&mount.host_path)) {
+            if mounts.any(|mount| {
+                layers.as_sent(mount.host_path.as_ref()).as_ref() == Some(&source.real)
+            }) {
                 return Ok(true);
             }
         }

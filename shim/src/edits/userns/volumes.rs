@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use cri_shim_agent::userns::host_paths::Source;
+use cri_shim_agent::userns::layers::{MOUNTPOINT_S3, S3_DRIVER};
 use cri_shim_fuse::DEVICE;
 use cri_shim_oci::plan::MappedMount;
 use cri_shim_proto::cri::Mount;
@@ -45,11 +46,14 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
 pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>, Refusal> {
     if let Some(binds) = &pod.imagined_binds {
         let imagine = |mount: &&Mount| Finding {
-            verdict: match mount.host_path.contains(IMAGINED_REMOTE) {
-                true => Verdict::Unsupported("nfs".into()),
-                false => Verdict::Mappable,
+            verdict: match mount.host_path.split_once(IMAGINED_REMOTE) {
+                Some((_, kind)) if kind.starts_with(S3_DRIVER) => {
+                    Verdict::UploadsByProcess(MOUNTPOINT_S3.into())
+                }
+                Some(_) => Verdict::Unsupported("nfs".into()),
+                None => Verdict::Mappable,
             },
-            file: (0, 0),
+            origin: Err(String::new()),
             submounts: Vec::new(),
             source: Ok(Source {
                 bound_from: binds
@@ -115,6 +119,11 @@ pub(super) fn check_filesystems<'a>(
             Verdict::Unsupported(filesystem) => format!(
                 "is on {filesystem}, which this kernel cannot id-map; move it to a filesystem \
                  such as ext4, xfs or btrfs, or run the pod without a user namespace"
+            ),
+            Verdict::UploadsByProcess(filesystem) => format!(
+                "is on {filesystem}, which cannot be id-mapped and would lose uploads behind a \
+                 FUSE layer; make the volume itself read-only, or run the pod without a user \
+                 namespace"
             ),
             Verdict::AlreadyMapped => {
                 "is an id-mapped mount already; name the directory that it was made from".into()

@@ -11,12 +11,14 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use composefs_ioctls::mount::mount_setattr_idmap;
+use cri_shim_agent::userns::layers::uploads_by_process;
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, makedev, statx};
+use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
-use super::mount_table::MountTable;
+use super::mount_table::{Mount, MountTable};
+use super::origin::Origin;
 use super::{COMMAND, Finding, Verdict, source};
 
 /// From Linux 6.8. Unlike the older id, it is never used for a second mount.
@@ -69,27 +71,35 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
                     }
                 }
             }
-            writeln!(
-                out,
-                "{}",
-                serde_json::to_string(&Finding {
-                    verdict,
-                    file: identity(&path).unwrap_or_default(),
-                    submounts,
-                    source
-                })?
-            )?;
+            let mut found = Finding {
+                verdict,
+                origin: Err(String::new()),
+                submounts,
+                source,
+            };
+            add_origin(&mut found)?;
+            writeln!(out, "{}", serde_json::to_string(&found)?)?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn identity(path: &Path) -> Option<(u64, u64)> {
-    let found = statx(CWD, path, AtFlags::STATX_DONT_SYNC, StatxFlags::INO).ok()?;
-    Some((
-        makedev(found.stx_dev_major, found.stx_dev_minor),
-        found.stx_ino,
-    ))
+/// For a path that the kernel will not map.
+fn add_origin(found: &mut Finding) -> io::Result<()> {
+    let is_unmappable = found.verdict.takes_a_layer() || found.takes_a_layer();
+    let Some(source) = found.source.as_ref().ok().filter(|_| is_unmappable) else {
+        return Ok(());
+    };
+    // Read again, since an automounter may have mounted it just now.
+    let table = &MountTable::read()?;
+    let mut writable = table.visible_at(&source.real);
+    writable.retain(|mount| !mount.has_option("ro"));
+    let name = |mount: &Mount| uploads_by_process(&mount.filesystem, &mount.source);
+    match writable.into_iter().find_map(name) {
+        Some(name) => found.verdict = Verdict::UploadsByProcess(name.into()),
+        None => found.origin = Origin::of(&source.real, table).map_err(|error| error.to_string()),
+    }
+    Ok(())
 }
 
 /// Made by another process, since the one that enters it loses its powers over the node's mounts.

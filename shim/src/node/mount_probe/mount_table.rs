@@ -4,23 +4,35 @@ use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-pub(super) struct MountTable(Vec<Mount>);
+use cri_shim_agent::userns::layers::below::MountBelow;
+
+pub(crate) const MOUNTINFO: &str = "/proc/self/mountinfo";
+
+pub(crate) struct MountTable(pub(super) Vec<Mount>);
 
 pub(super) struct Mount {
-    id: String,
-    device: String,
+    pub(super) id: String,
+    parent: String,
+    pub(super) device: String,
     /// The directory of the filesystem that is mounted.
-    root: PathBuf,
+    pub(super) root: PathBuf,
     pub(super) point: PathBuf,
+    /// Such as `ro` and `nosuid`, of the mount or its filesystem.
+    options: String,
+    /// A bind mount joins that of the mount which it is made from.
+    pub(super) peer_group: Option<String>,
     pub(super) filesystem: String,
+    pub(super) source: String,
     pub(super) is_id_mapped: bool,
 }
 
 impl MountTable {
-    pub(super) fn read() -> io::Result<Self> {
-        let table = fs::read("/proc/self/mountinfo")?;
-        let table = String::from_utf8_lossy(&table);
-        Ok(Self(table.lines().filter_map(Mount::parse).collect()))
+    pub(crate) fn read() -> io::Result<Self> {
+        Ok(Self::parse(&String::from_utf8_lossy(&fs::read(MOUNTINFO)?)))
+    }
+
+    pub(super) fn parse(table: &str) -> Self {
+        Self(table.lines().filter_map(Mount::parse).collect())
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Mount> {
@@ -44,48 +56,136 @@ impl MountTable {
 
     /// Where other mounts of the same filesystem show `path`, which is within `mount`.
     pub(super) fn other_paths(&self, mount: &Mount, path: &Path) -> Vec<PathBuf> {
-        let in_filesystem = mount
-            .root
-            .join(path.strip_prefix(&mount.point).unwrap_or(path));
+        let others = self.others_showing(mount, path);
+        others.map(|(_, path)| path).collect()
+    }
+
+    /// The same, each with its mount.
+    pub(super) fn others_showing<'a>(
+        &'a self,
+        mount: &'a Mount,
+        path: &Path,
+    ) -> impl Iterator<Item = (&'a Mount, PathBuf)> + use<'a> {
+        let in_filesystem = mount.in_filesystem(path);
         let others = self
             .0
             .iter()
             .filter(|other| other.device == mount.device && other.id != mount.id);
-        let shown = |other: &Mount| {
-            Some(
-                other
-                    .point
-                    .join(in_filesystem.strip_prefix(&other.root).ok()?),
-            )
+        others.filter_map(move |other| {
+            let within = in_filesystem.strip_prefix(&other.root).ok()?;
+            Some((other, other.point.iter().chain(within).collect()))
+        })
+    }
+
+    /// The mount that holds `path`, and then those within `path`. It leaves out those that another
+    /// hides, and those within that NFS makes and drops by itself.
+    pub(super) fn visible_at(&self, path: &Path) -> Vec<&Mount> {
+        let is_related = |m: &&Mount| m.point.starts_with(path) || path.starts_with(&m.point);
+        let related = Vec::from_iter(self.0.iter().filter(is_related));
+        // An automounter's own mount shows again whenever the real one has expired.
+        let counts = |m: &&Mount| m.filesystem != "autofs" && m.is_visible(&related);
+        let visible = related.iter().copied().filter(counts);
+        let (holding, mut within): (Vec<_>, Vec<_>) =
+            visible.partition(|mount| path.starts_with(&mount.point));
+        within.retain(|mount| !self.is_automount(mount));
+        within.sort_by_key(|mount| &mount.point);
+        let holder = holding.into_iter().max_by_key(|mount| &mount.point);
+        holder.into_iter().chain(within).collect()
+    }
+
+    /// [`Self::visible_at`], as a layer records it.
+    pub(crate) fn below(&self, path: &Path) -> Vec<MountBelow> {
+        let record = |mount: &Mount| MountBelow {
+            point: mount.point.clone(),
+            device: mount.device.clone(),
+            root: mount.root.clone(),
         };
-        others.filter_map(shown).collect()
+        self.visible_at(path).into_iter().map(record).collect()
+    }
+
+    /// The client mounts another filesystem of the server where a path crosses into it.
+    pub(super) fn is_automount(&self, mount: &Mount) -> bool {
+        let continues = |parent: &Mount| {
+            parent.id == mount.parent
+                && parent.is_nfs()
+                && parent.in_filesystem(&mount.point) == mount.root
+        };
+        mount.is_nfs() && self.0.iter().any(continues)
     }
 }
 
 impl Mount {
     fn parse(line: &str) -> Option<Self> {
         let (mount, superblock) = line.split_once(" - ")?;
-        let [id, _, device, root, point, options, ..] = Vec::from_iter(mount.split(' '))[..] else {
+        let fields = Vec::from_iter(mount.split(' '));
+        let [id, parent, device, root, point, options, ref tags @ ..] = fields[..] else {
             return None;
         };
-        Some(Self {
+        let mut superblock = superblock.split(' ');
+        let filesystem = superblock.next()?;
+        let source = unescape(superblock.next().unwrap_or_default());
+        let access = superblock.next().and_then(|all| all.split(',').next());
+        let peer_group = tags.iter().find_map(|tag| tag.split_once(':'));
+        let mut mount = Self {
             id: id.into(),
+            parent: parent.into(),
             device: device.into(),
-            root: unescape(root),
-            point: unescape(point),
-            filesystem: superblock.split(' ').next()?.into(),
+            root: unescape(root).into(),
+            point: unescape(point).into(),
+            options: format!("{options},{}", access.unwrap_or_default()),
+            peer_group: peer_group.map(|(_, group)| group.into()),
+            filesystem: filesystem.into(),
+            source,
             is_id_mapped: options.contains("idmapped"),
-        })
+        };
+        // NFS gives `/` as the root of every mount, and the directory as part of the source.
+        if let Some((_, directory)) = mount.source.split_once(":/").filter(|_| mount.is_nfs()) {
+            mount.root = Path::new("/").join(directory);
+        }
+        Some(mount)
+    }
+
+    pub(super) fn has_option(&self, option: &str) -> bool {
+        self.options.split(',').any(|own| own == option)
+    }
+
+    fn is_nfs(&self) -> bool {
+        matches!(&*self.filesystem, "nfs" | "nfs4")
+    }
+
+    fn in_filesystem(&self, path: &Path) -> PathBuf {
+        (self.root).join(path.strip_prefix(&self.point).unwrap_or(path))
+    }
+
+    /// `all` holds at least the mounts at and above this one's point.
+    fn is_visible(&self, all: &[&Self]) -> bool {
+        let others = |of: &Self| {
+            let id = of.id.clone();
+            all.iter().filter(move |m| m.id != id && m.id != m.parent)
+        };
+        let is_covered = others(self).any(|m| m.parent == self.id && m.point == self.point);
+        let is_hidden = |mount: &Self| {
+            others(mount).any(|sibling| {
+                sibling.parent == mount.parent
+                    && sibling.point != mount.point
+                    && mount.point.starts_with(&sibling.point)
+            })
+        };
+        let parent = |mount: &&Self| all.iter().copied().find(|m| m.id == mount.parent);
+        // The root may be its own parent.
+        let mut chain = std::iter::successors(Some(self), parent).take(all.len());
+        !is_covered && !chain.any(is_hidden)
     }
 }
 
-fn unescape(path: &str) -> PathBuf {
+fn unescape(text: &str) -> String {
     let escapes = [
         ("\\040", " "),
         ("\\011", "\t"),
         ("\\012", "\n"),
+        ("\\043", "#"),
         ("\\134", "\\"),
     ];
-    let replace = |path: String, (escape, plain)| path.replace(escape, plain);
-    escapes.into_iter().fold(path.into(), replace).into()
+    let replace = |text: String, (escape, plain)| text.replace(escape, plain);
+    escapes.into_iter().fold(text.into(), replace)
 }

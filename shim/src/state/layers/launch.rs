@@ -1,21 +1,27 @@
-//! Starts the processes that mount and unmount layers.
+//! Starts the processes that serve layers, bind their parts and unmount them.
 //!
 //! Under systemd they are transient units. The shim's own unit may not mount or change its ids, its
 //! mounts would not reach the runtime, and a layer has to outlive it.
 
-use std::path::{Path, PathBuf};
+use std::ffi::OsStr;
+use std::path::PathBuf;
 use std::process::{ExitCode, Stdio};
+use std::time::Duration;
 use std::{env, io};
 
 use tokio::process::{Child, Command};
+use tokio::time::timeout;
 
-use super::Layer;
+use super::{Layer, parts};
 
 /// The hidden subcommand that they run.
 pub(crate) const COMMAND: &str = "serve-volume";
 
+/// An unmount waits for no filesystem, so only for systemd.
+const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
+
 /// None of them gives the unit a mount namespace of its own.
-const PROPERTIES: [&str; 11] = [
+const PROPERTIES: [&str; 8] = [
     "CapabilityBoundingSet=CAP_CHOWN CAP_DAC_OVERRIDE CAP_DAC_READ_SEARCH CAP_FOWNER CAP_FSETID CAP_SETFCAP CAP_SETGID CAP_SETUID CAP_SYS_ADMIN",
     "NoNewPrivileges=yes",
     "DevicePolicy=closed",
@@ -23,8 +29,19 @@ const PROPERTIES: [&str; 11] = [
     "RestrictAddressFamilies=AF_UNIX",
     "SystemCallFilter=@system-service @mount",
     "OOMScoreAdjust=-998",
-    "LimitNOFILE=524288",
     "Environment=MALLOC_ARENA_MAX=2",
+];
+
+const SERVER_PROPERTIES: [&str; 7] = [
+    // A layer keeps itself to 65,536 descriptors, 1,200 threads and 256 MiB. These are the backstop.
+    "LimitNOFILE=70000",
+    "TasksMax=1280",
+    // The page cache of the volume is charged to it too. `MemoryHigh` has that reclaimed, and
+    // slows a writer down, well before the layer would be killed.
+    "MemoryHigh=768M",
+    "MemoryMax=1G",
+    // A restart would kill the pod's containers, and tools ask for one after each upgrade.
+    "RefuseManualStop=yes",
     // At a shutdown it then ends after the pods, and before the network.
     "Before=kubepods.slice",
     "After=network-online.target remote-fs.target",
@@ -34,15 +51,31 @@ const PROPERTIES: [&str; 11] = [
 pub(crate) struct Args {
     /// The layer's directory
     dir: PathBuf,
-    /// Take its mount away instead
+    /// With --unmount, those of further layers
+    #[arg(requires = "unmount")]
+    others: Vec<PathBuf>,
+    /// Take its mounts away instead
     #[arg(long)]
     unmount: bool,
+    /// Bind this part of its volume instead
+    #[arg(long, conflicts_with = "unmount")]
+    bind: Vec<String>,
 }
 
 pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
     let layer = Layer { dir: args.dir };
     if args.unmount {
-        cri_shim_fuse::unmount(&layer.mount_point())?;
+        let others = args.others.into_iter().map(|dir| Layer { dir });
+        // One failure must not keep the rest mounted.
+        let mut result = Ok(());
+        for layer in others.chain([layer]) {
+            for point in layer.mount_points()? {
+                result = result.and(cri_shim_fuse::unmount(&point));
+            }
+        }
+        result?;
+    } else if !args.bind.is_empty() {
+        parts::bind_all(&layer, &args.bind)?;
     } else {
         // A layer that has lost a thread must end, so that its containers get a new one.
         std::panic::set_hook(Box::new(|panic| {
@@ -55,33 +88,41 @@ pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 /// The child ends in failure if the layer could not be started. Its success says nothing.
-pub(super) fn serve(dir: &Path) -> io::Result<Child> {
-    let unit = format!(
-        "--unit=cri-shim-volume-{}",
-        dir.file_name().unwrap_or_default().display()
-    );
-    command(dir, &unit)?.spawn()
+pub(super) fn serve(layer: &Layer) -> io::Result<Child> {
+    let name = layer.dir.file_name().unwrap_or_default().display();
+    let mut options = vec![format!("--unit=cri-shim-volume-{name}")];
+    options.extend(SERVER_PROPERTIES.map(|property| format!("--property={property}")));
+    spawn(&options, &[layer.dir.as_os_str()])
 }
 
-pub(super) async fn unmount(dir: &Path) -> io::Result<()> {
-    let child = command(dir, "--wait")?.arg("--unmount").spawn()?;
-    failure(child).await.map_or(Ok(()), Err)
-}
-
-/// Waits for the child's end.
-pub(super) async fn failure(child: Child) -> Option<io::Error> {
-    match child.wait_with_output().await {
-        Ok(output) if output.status.success() => None,
-        Ok(output) => Some(io::Error::other(format!(
-            "{} ({})",
-            String::from_utf8_lossy(&output.stderr).trim(),
-            output.status
-        ))),
-        Err(error) => Some(error),
+pub(super) fn bind(layer: &Layer, points: &[PathBuf]) -> io::Result<Child> {
+    let mut args = vec![layer.dir.as_os_str()];
+    for name in points.iter().filter_map(|point| point.file_name()) {
+        args.extend(["--bind".as_ref(), name]);
     }
+    spawn(&["--wait".into()], &args)
 }
 
-fn command(dir: &Path, for_systemd: &str) -> io::Result<Command> {
+pub(super) async fn unmount(layers: &[&Layer]) -> io::Result<()> {
+    let mut args = Vec::from_iter(layers.iter().map(|layer| layer.dir.as_os_str()));
+    args.push("--unmount".as_ref());
+    let child = spawn(&["--wait".into()], &args)?;
+    timeout(UNMOUNT_TIMEOUT, wait(child)).await?
+}
+
+pub(super) async fn wait(child: Child) -> io::Result<()> {
+    let output = child.wait_with_output().await?;
+    if output.status.success() {
+        return Ok(());
+    }
+    Err(io::Error::other(format!(
+        "{} ({})",
+        String::from_utf8_lossy(&output.stderr).trim(),
+        output.status
+    )))
+}
+
+fn spawn(for_systemd: &[String], args: &[&OsStr]) -> io::Result<Child> {
     let mut command;
     if env::var_os("INVOCATION_ID").is_some() && sd_notify::booted()? {
         // After an upgrade the path is the new release's, which reads this one's files.
@@ -92,22 +133,22 @@ fn command(dir: &Path, for_systemd: &str) -> io::Result<Command> {
             "--collect",
             "--service-type=exec",
             "--description=cri-shim's FUSE layer",
-            for_systemd,
         ]);
+        command.args(for_systemd);
         command.args(PROPERTIES.map(|property| format!("--property={property}")));
         command.args(["--", program.trim_end_matches(" (deleted)"), COMMAND]);
-        command.arg(dir.display().to_string().replace('$', "$$"));
+        command.args((args.iter()).map(|arg| arg.to_string_lossy().replace('$', "$$")));
     } else {
         command = Command::new("/proc/self/exe");
         command
             .arg0("cri-shim")
             .arg(COMMAND)
-            .arg(dir)
+            .args(args)
             .process_group(0);
     }
     command
         .stdin(Stdio::null())
         .stdout(Stdio::null())
-        .stderr(Stdio::piped());
-    Ok(command)
+        .stderr(Stdio::piped())
+        .spawn()
 }

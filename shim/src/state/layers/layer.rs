@@ -1,20 +1,24 @@
-//! One FUSE layer's directory, through which the shim and the layer's process talk.
+//! One FUSE layer's directory, through which the shim and the layer's processes talk.
 //!
 //! | File | Holds |
 //! |---|---|
 //! | `layer.json` | a [`Spec`] |
 //! | `lock` | nothing; the process holds a lock on it, which shows that it lives and gives its pid |
 //! | `outcome` | nothing once it serves, or why it cannot |
+//! | `ending` | nothing; from when it exists, the layer may neither start nor be joined |
 //! | `nested` | the names on the way to mounts within the volume |
 //! | `mount` | the volume, with its ids shifted |
+//! | `part-*`, `binding*` | see [`super::parts`] |
 
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use cri_shim_agent::userns::IdMapping;
+use cri_shim_agent::userns::layers::below::MountBelow;
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use rustix::fs::{FlockOperation, fcntl_lock};
@@ -24,22 +28,33 @@ use tokio::io::unix::AsyncFd;
 
 /// Beside the layers' directories. It holds the lock files that they share.
 pub(super) const SHARED_DIR: &str = "locks";
+const SPEC: &str = "layer.json";
+const ENDING: &str = "ending";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Spec {
     pub(crate) sandbox_id: String,
     pub(crate) source: PathBuf,
-    /// The source's device and inode. Once it has been mounted anew, it needs a new layer.
+    /// The source's device and inode. Once it has been made anew, it needs a new layer.
     pub(crate) file: (u64, u64),
     pub(crate) mapping: IdMapping,
+    /// The mounts that make up the source. Format 1 lacks them.
+    pub(crate) mounts: Option<Vec<MountBelow>>,
 }
 
 impl StateFile for Spec {
-    const VERSION: u32 = 1;
+    const VERSION: u32 = 2;
     const LIFETIME: Lifetime = Lifetime::UntilReboot;
 }
 
-#[derive(Clone)]
+impl Spec {
+    /// Whether the release that wrote format 1 has started it. Those layers can lose data.
+    pub(crate) fn is_faulty(&self) -> bool {
+        self.mounts.is_none()
+    }
+}
+
+#[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Layer {
     pub(crate) dir: PathBuf,
 }
@@ -49,20 +64,25 @@ impl Layer {
         self.dir.join("mount")
     }
 
-    pub(crate) fn spec(&self) -> Result<Option<Spec>, StateError> {
-        state_file::read(&self.dir.join("layer.json"))
+    /// Whether a container's mount of this path comes through the layer.
+    pub(crate) fn serves(&self, host_path: &str) -> bool {
+        Path::new(host_path).parent() == Some(&self.dir)
+    }
+
+    pub(super) fn spec(&self) -> Result<Option<Spec>, StateError> {
+        state_file::read(&self.dir.join(SPEC))
     }
 
     pub(super) fn prepare(&self, spec: &Spec) -> Result<(), StateError> {
         state_file::create_dir(&self.dir)?;
-        state_file::write(&self.dir.join("layer.json"), spec)
+        state_file::write(&self.dir.join(SPEC), spec)
     }
 
-    /// `paths` are relative to the volume.
-    pub(crate) fn add_nested<'a>(&self, paths: impl Iterator<Item = &'a Path>) -> io::Result<()> {
+    pub(super) fn add_nested(&self, paths: &[PathBuf]) -> io::Result<()> {
         let file = self.dir.join("nested");
-        let (known, mut new) = (fs::read(&file).unwrap_or_default(), Vec::new());
-        for name in paths.flat_map(Path::iter).map(OsStrExt::as_bytes) {
+        let known = fs::read(&file).unwrap_or_default();
+        let mut new = Vec::new();
+        for name in paths.iter().flatten().map(OsStrExt::as_bytes) {
             if !known.split(|&byte| byte == 0).any(|known| known == name) {
                 new.extend([name, b"\0"].concat());
             }
@@ -78,41 +98,52 @@ impl Layer {
         fs::read_to_string(self.dir.join("outcome")).ok()
     }
 
-    fn pid(&self) -> io::Result<Option<Pid>> {
-        match File::open(self.dir.join("lock")) {
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
-            lock => Ok(fcntl_getlk(lock?, &FlockType::WriteLock.into())?.and_then(|held| held.pid)),
-        }
+    /// Returns for how long it has been ending. A full disk must not keep a layer alive, so a
+    /// failure is no error.
+    pub(super) fn mark_ending(&self) -> Duration {
+        let file = self.dir.join(ENDING);
+        let _ = File::create_new(&file);
+        let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
+        age().unwrap_or_default()
+    }
+
+    pub(crate) fn is_ending(&self) -> bool {
+        self.dir.join(ENDING).exists()
+    }
+
+    pub(crate) fn is_alive(&self) -> io::Result<bool> {
+        Ok(holder(&self.dir.join("lock"))?.is_some())
     }
 
     /// A pidfd of its process, if that lives. It becomes readable when the process ends.
-    #[expect(
-        deprecated,
-        reason = "it is sound for an OwnedFd, and its successor is unsafe"
-    )]
     pub(crate) fn process(&self) -> io::Result<Option<AsyncFd<OwnedFd>>> {
-        let Some(pid) = self.pid()? else {
-            return Ok(None);
-        };
-        let process = pidfd_open(pid, PidfdFlags::NONBLOCK);
-        // Asked again, since the pid may have gone to another process in between.
-        match self.pid()? == Some(pid) {
-            true => AsyncFd::new(process?).map(Some),
-            false => Ok(None),
-        }
+        process_holding(&self.dir.join("lock"))
     }
 
-    /// Of one that is unmounted. It never descends, so it cannot reach a volume's files.
+    /// `mount` and those of the parts, as far as they exist. None of them is looked into.
+    pub(super) fn mount_points(&self) -> io::Result<Vec<PathBuf>> {
+        let mut paths = state_file::list(&self.dir).map_err(io::Error::other)?;
+        paths.retain(|path| *path == self.mount_point() || super::parts::is_mount_point(path));
+        Ok(paths)
+    }
+
+    /// It fails while one is mounted. It never descends, so it cannot reach a volume's files.
+    pub(super) fn remove_mount_points(&self) -> io::Result<()> {
+        (self.mount_points()?.iter()).try_for_each(|path| remove_entry(path))
+    }
+
+    /// Of one without mount points.
     pub(super) fn remove(&self) -> io::Result<()> {
-        let _ = fs::remove_dir(self.mount_point());
-        fs::read_dir(&self.dir)?.try_for_each(|entry| fs::remove_file(entry?.path()))?;
-        fs::remove_dir(&self.dir)
+        // First, since a process that starts late may no longer find `ending`.
+        remove_entry(&self.dir.join(SPEC))?;
+        let rest = state_file::list(&self.dir).map_err(io::Error::other)?;
+        rest.iter().try_for_each(|path| remove_entry(path))?;
+        remove_entry(&self.dir)
     }
 
     /// In the layer's own process.
-    pub(crate) fn serve(&self) -> anyhow::Result<()> {
-        let lock = File::create(self.dir.join("lock"))?;
-        fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive)?;
+    pub(super) fn serve(&self) -> anyhow::Result<()> {
+        let _lock = self.hold("lock")?;
         let mounted = self.spec().map_err(io::Error::other).and_then(|spec| {
             let spec = spec.ok_or(io::ErrorKind::NotFound)?;
             let settings = cri_shim_fuse::Settings {
@@ -124,15 +155,55 @@ impl Layer {
             cri_shim_fuse::mount(&spec.source, settings)
         });
         let unfinished = self.dir.join("outcome.new");
-        fs::write(
-            &unfinished,
-            mounted
-                .as_ref()
-                .err()
-                .map(ToString::to_string)
-                .unwrap_or_default(),
-        )?;
+        let why = mounted.as_ref().err().map(ToString::to_string);
+        fs::write(&unfinished, why.unwrap_or_default())?;
         fs::rename(unfinished, self.dir.join("outcome"))?;
         Ok(mounted?.serve()?)
+    }
+
+    /// Locks a file for a process of this layer. The shim marks the layer before it looks for
+    /// locks, so either it finds this process, or this process finds the mark.
+    pub(super) fn hold(&self, name: &str) -> io::Result<File> {
+        let lock = File::create(self.dir.join(name))?;
+        fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive)?;
+        if self.is_ending() {
+            return Err(io::Error::other("it is being ended"));
+        }
+        Ok(lock)
+    }
+}
+
+fn holder(lock: &Path) -> io::Result<Option<Pid>> {
+    match File::open(lock) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        lock => Ok(fcntl_getlk(lock?, &FlockType::WriteLock.into())?.and_then(|held| held.pid)),
+    }
+}
+
+#[expect(
+    deprecated,
+    reason = "it is sound for an OwnedFd, and its successor is unsafe"
+)]
+pub(super) fn process_holding(lock: &Path) -> io::Result<Option<AsyncFd<OwnedFd>>> {
+    let Some(pid) = holder(lock)? else {
+        return Ok(None);
+    };
+    let process = pidfd_open(pid, PidfdFlags::NONBLOCK);
+    // Asked again, since the pid may have gone to another process in between.
+    if holder(lock)? != Some(pid) {
+        return Ok(None);
+    }
+    AsyncFd::new(process?).map(Some)
+}
+
+/// Removes a file or an empty directory, if there is one.
+pub(super) fn remove_entry(path: &Path) -> io::Result<()> {
+    let removed = match fs::remove_dir(path) {
+        Err(error) if error.kind() == io::ErrorKind::NotADirectory => fs::remove_file(path),
+        removed => removed,
+    };
+    match removed {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(()),
+        removed => removed,
     }
 }

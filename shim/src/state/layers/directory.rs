@@ -1,0 +1,84 @@
+//! The directory of a node's layers, as the daemon and the commands read it.
+
+use std::collections::{BTreeSet, HashMap};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+
+use cri_shim_oci::{StateError, state_file};
+
+use super::layer::{Layer, SHARED_DIR, Spec};
+use super::parts::Part;
+use crate::config::Config;
+use crate::sync::lock;
+
+/// Why a pod with a layer of [`Spec::is_faulty`] must be made again.
+pub(crate) const FAULTY: &str = "its FUSE layer is of an earlier release, which can lose data";
+
+pub(crate) struct LayerDirectory {
+    pub(super) path: PathBuf,
+    /// A spec never changes, so each is read once.
+    specs: Mutex<HashMap<Layer, Arc<Spec>>>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Listed {
+    pub(crate) layer: Layer,
+    /// `None` if it cannot be read.
+    pub(crate) spec: Option<Arc<Spec>>,
+}
+
+impl Listed {
+    pub(crate) fn sandbox_id(&self) -> Option<&str> {
+        Some(&self.spec.as_ref()?.sandbox_id)
+    }
+}
+
+impl LayerDirectory {
+    pub(crate) fn new(config: &Config) -> Self {
+        // Beside `run_dir`, so that wiping that leaves the mounts alone.
+        let mut path = config.run_dir.components().as_path().as_os_str().to_owned();
+        path.push("-volumes");
+        Self {
+            path: path.into(),
+            specs: Mutex::default(),
+        }
+    }
+
+    pub(crate) fn list(&self) -> Result<Vec<Listed>, StateError> {
+        let mut specs = lock(&self.specs);
+        let mut dirs = state_file::list(&self.path)?;
+        dirs.retain(|dir| !dir.ends_with(SHARED_DIR));
+        let read = |dir| {
+            let layer = Layer { dir };
+            let known = specs.get(&layer).cloned();
+            let spec = known.or_else(|| layer.spec().ok()?.map(Arc::new));
+            Listed { layer, spec }
+        };
+        let all = Vec::from_iter(dirs.into_iter().map(read));
+        let readable = |listed: &Listed| Some((listed.layer.clone(), listed.spec.clone()?));
+        *specs = all.iter().filter_map(readable).collect();
+        Ok(all)
+    }
+
+    /// The sandboxes in which a faulty layer runs.
+    pub(crate) fn faulty_sandboxes(&self) -> Result<BTreeSet<String>, StateError> {
+        let faulty = |Listed { layer, spec }| {
+            let spec = spec.filter(|spec| spec.is_faulty() && layer.is_alive().unwrap_or(true))?;
+            Some(spec.sandbox_id.clone())
+        };
+        Ok(self.list()?.into_iter().filter_map(faulty).collect())
+    }
+
+    /// The path that the kubelet had named for a container's mount. `None` if the mount came through
+    /// a layer that has ended.
+    pub(crate) fn as_sent(&self, host_path: &Path) -> Option<PathBuf> {
+        let Some(dir) = (host_path.parent()).filter(|dir| dir.parent() == Some(&self.path)) else {
+            return Some(host_path.into());
+        };
+        let layer = Layer { dir: dir.into() };
+        if host_path == layer.mount_point() {
+            return Some(layer.spec().ok()??.source);
+        }
+        Some(Part::at(host_path)?.original)
+    }
+}

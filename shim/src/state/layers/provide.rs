@@ -1,0 +1,280 @@
+//! Gives a container its layers: those that its pod has, and new ones for the rest.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+use std::{fs, io, slice};
+
+use cri_shim_agent::userns::layers::admit;
+use cri_shim_agent::userns::layers::below::volume_name;
+use cri_shim_oci::PlanToken;
+use cri_shim_proto::cri::ContainerState;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, sleep};
+use tracing::{info, warn};
+
+use super::layer::process_holding;
+use super::{Layer, Layers, Listed, Part, Spec, end, launch, parts};
+use crate::activity::waiting_for;
+use crate::refusal::Refusal;
+use crate::sync::lock;
+use crate::threads::DISK;
+
+/// For a layer to start, and for its parts to be bound.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+/// One mount of a container.
+pub(crate) struct Wanted {
+    /// How a refusal names it.
+    pub(crate) name: String,
+    pub(crate) spec: Spec,
+    /// `None` for the whole volume.
+    pub(crate) part: Option<Part>,
+    /// The container's other mounts within this one, relative to the volume.
+    pub(crate) nested: Vec<PathBuf>,
+}
+
+impl Wanted {
+    fn refusal(&self, error: io::Error) -> Refusal {
+        Refusal::FailedPrecondition(format!(
+            "its volume {} cannot be id-mapped, and its FUSE layer did not start: {error}",
+            self.name
+        ))
+    }
+
+    /// A faulty layer has a subPath's bind mount for its source, where the new one has the volume.
+    fn overlaps(&self, faulty: &Spec) -> bool {
+        let original = (self.part.as_ref()).map_or(&self.spec.source, |part| &part.original);
+        match (volume_name(&faulty.source), volume_name(original)) {
+            (Some(old), Some(new)) => old == new,
+            _ => faulty.file.0 == self.spec.file.0,
+        }
+    }
+}
+
+/// The first of those that want each layer.
+fn distinct(wanted: &[Wanted]) -> Vec<&Wanted> {
+    let mut distinct = Vec::<&Wanted>::new();
+    for one in wanted {
+        if !distinct.iter().any(|known| known.spec == one.spec) {
+            distinct.push(one);
+        }
+    }
+    distinct
+}
+
+impl Layers {
+    /// The path to give the runtime for each of `wanted`, which are of one sandbox.
+    pub(crate) async fn provide(
+        self: &Arc<Self>,
+        wanted: Vec<Wanted>,
+    ) -> Result<Vec<PathBuf>, Refusal> {
+        let Some(sandbox_id) = wanted.first().map(|first| first.spec.sandbox_id.clone()) else {
+            return Ok(Vec::new());
+        };
+        let (answer, answered) = oneshot::channel();
+        let this = Arc::clone(self);
+        // A task of its own, so that a layer is started whole or not at all if the caller hangs up.
+        DISK.spawn(async move {
+            let _lock = this.lock(&sandbox_id).await;
+            let is_awaited = || !answer.is_closed();
+            let paths = this.provide_all(&sandbox_id, &wanted, is_awaited).await;
+            let _ = answer.send(paths);
+        });
+        let answered = waiting_for("a volume's FUSE layer", answered).await;
+        answered.unwrap_or_else(|_| Err(Refusal::Unavailable("it is shutting down".into())))
+    }
+
+    async fn provide_all(
+        &self,
+        sandbox_id: &str,
+        wanted: &[Wanted],
+        is_awaited: impl Fn() -> bool,
+    ) -> Result<Vec<PathBuf>, Refusal> {
+        let all = self.all()?;
+        let node_count = all.len();
+        let is_own = |listed: &Listed| listed.sandbox_id() == Some(sandbox_id);
+        let own = Vec::from_iter(all.into_iter().filter(is_own));
+        self.retire_faulty(sandbox_id, &own, wanted).await?;
+        let mut volumes = Vec::new();
+        for first in distinct(wanted) {
+            let found = find_running(&own, &first.spec).await;
+            volumes.push((first, found.map_err(|error| first.refusal(error))?));
+        }
+        let new = volumes.iter().filter(|(_, found)| found.is_none()).count();
+        admit(new, own.len(), node_count)?;
+
+        let mut paths = vec![PathBuf::new(); wanted.len()];
+        for (first, found) in volumes {
+            if !is_awaited() {
+                return Err(Refusal::Unavailable("the call was cancelled".into()));
+            }
+            let layer = match found {
+                Some(layer) => layer,
+                None => self.start(first).await?,
+            };
+            self.have_watched(&layer);
+            let members = wanted.iter().zip(&mut paths);
+            let members = members.filter(|(member, _)| member.spec == first.spec);
+            let joined = join(&layer, members.collect()).await;
+            joined.map_err(|error| first.refusal(error))?;
+        }
+        Ok(paths)
+    }
+
+    /// No container joins a faulty layer. A second layer beside it would share no FIFO, socket or
+    /// mapped page with it, so the container gets one only if no other uses the old.
+    async fn retire_faulty(
+        &self,
+        sandbox_id: &str,
+        own: &[Listed],
+        wanted: &[Wanted],
+    ) -> Result<(), Refusal> {
+        let rival = |listed: &Listed| {
+            let spec = listed.spec.as_ref().filter(|spec| spec.is_faulty())?;
+            let wanted = wanted.iter().find(|wanted| wanted.overlaps(spec))?;
+            let is_alive = listed.layer.is_alive().unwrap_or(true);
+            is_alive.then(|| (listed.layer.clone(), &wanted.name))
+        };
+        let (faulty, names): (Vec<_>, Vec<_>) = own.iter().filter_map(rival).unzip();
+        if faulty.is_empty() {
+            return Ok(());
+        }
+        let mut running = self.containers(Some(sandbox_id)).await?;
+        running.retain(|status| status.state() != ContainerState::ContainerCreated);
+        for (layer, name) in faulty.iter().zip(names) {
+            let mut mounts = running.iter().flat_map(|status| &status.mounts);
+            if mounts.any(|mount| layer.serves(&mount.host_path)) {
+                return Err(Refusal::FailedPrecondition(format!(
+                    "another container of its pod has its volume {name} through a FUSE layer of an \
+                     earlier release, which can lose data; re-create the pod"
+                )));
+            }
+        }
+        info!(
+            sandbox_id,
+            "replacing the FUSE layers of an earlier release"
+        );
+        let killed = end::kill(&faulty).await;
+        killed.map_err(|error| Refusal::Internal(format!("a FUSE layer: {error}")))
+    }
+
+    async fn start(&self, wanted: &Wanted) -> Result<Layer, Refusal> {
+        let token = PlanToken::random().map_err(|error| wanted.refusal(error))?;
+        let layer = Layer {
+            dir: self.directory.path.join(token.to_string()),
+        };
+        self.may_exist.store(true, Ordering::Relaxed);
+        {
+            let _admission = lock(&self.admission);
+            // Other pods may have started some since this one was admitted.
+            admit(1, 0, self.directory.list()?.len())?;
+            layer.prepare(&wanted.spec)?;
+        }
+        if let Err(error) = serve(&layer).await {
+            if let Err(error) = end::end(slice::from_ref(&layer)).await {
+                warn!(%error, dir = ?layer.dir, "cannot end a FUSE layer yet");
+            }
+            self.have_watched(&layer);
+            return Err(wanted.refusal(error));
+        }
+        info!(source = ?wanted.spec.source, dir = ?layer.dir, "started a FUSE layer");
+        Ok(layer)
+    }
+}
+
+async fn find_running(own: &[Listed], spec: &Spec) -> io::Result<Option<Layer>> {
+    for Listed { layer, .. } in own.iter().filter(|own| own.spec.as_deref() == Some(spec)) {
+        if !layer.is_ending() && layer.outcome().is_some_and(|why| why.is_empty()) {
+            if layer.is_alive()? {
+                return Ok(Some(layer.clone()));
+            }
+            // It has died. Its directory tells which containers must be stopped.
+            continue;
+        }
+        // It is ending, or a shim was killed while it started.
+        end::end(slice::from_ref(layer)).await?;
+        if layer.is_alive()? {
+            return Err(still_waits());
+        }
+    }
+    Ok(None)
+}
+
+fn still_waits() -> io::Error {
+    io::Error::other("an earlier attempt still waits for the filesystem; repair its server")
+}
+
+async fn serve(layer: &Layer) -> io::Result<()> {
+    // A task of its own, which also reaps a layer that is the shim's own child.
+    let mut child = Some(tokio::spawn(launch::wait(launch::serve(layer)?)));
+    let deadline = Instant::now() + TIMEOUT;
+    loop {
+        let ended = child.take_if(|child| child.is_finished());
+        match layer.outcome() {
+            Some(why) if why.is_empty() => return Ok(()),
+            Some(why) => return Err(io::Error::other(why)),
+            None => {}
+        }
+        if let Some(ended) = ended {
+            ended.await??;
+        }
+        pause(layer, deadline).await?;
+    }
+}
+
+/// Sets the path of each member.
+async fn join(layer: &Layer, members: Vec<(&Wanted, &mut PathBuf)>) -> io::Result<()> {
+    let mut to_bind = Vec::new();
+    for (member, path) in members {
+        layer.add_nested(&member.nested)?;
+        match &member.part {
+            Some(part) => to_bind.push((part, path)),
+            None => *path = layer.mount_point(),
+        }
+    }
+    if to_bind.is_empty() {
+        return Ok(());
+    }
+    if process_holding(&layer.dir.join(parts::LOCK))?.is_some() {
+        end::kill_binder(layer)?;
+        return Err(still_waits());
+    }
+    let (parts, paths): (Vec<_>, Vec<_>) = to_bind.into_iter().unzip();
+    let points = parts::prepare(layer, &parts)?;
+    bind(layer, &points).await?;
+    for (path, point) in paths.into_iter().zip(points) {
+        *path = point;
+    }
+    Ok(())
+}
+
+async fn bind(layer: &Layer, points: &[PathBuf]) -> io::Result<()> {
+    let error_file = layer.dir.join(parts::ERROR);
+    let _ = fs::remove_file(&error_file);
+    let child = tokio::spawn(launch::wait(launch::bind(layer, points)?));
+    let deadline = Instant::now() + TIMEOUT;
+    while !child.is_finished() {
+        if let Err(error) = pause(layer, deadline).await {
+            end::kill_binder(layer)?;
+            return Err(error);
+        }
+    }
+    let explain = |error| fs::read_to_string(error_file).map_or(error, io::Error::other);
+    child.await?.map_err(explain)
+}
+
+async fn pause(layer: &Layer, deadline: Instant) -> io::Result<()> {
+    if layer.is_ending() || !layer.dir.exists() {
+        return Err(io::Error::other("its pod is being stopped"));
+    }
+    if Instant::now() >= deadline {
+        return Err(io::Error::other(format!(
+            "its filesystem has not answered for {} seconds",
+            TIMEOUT.as_secs()
+        )));
+    }
+    sleep(Duration::from_millis(5)).await;
+    Ok(())
+}
