@@ -28,6 +28,14 @@ thread_local! {
     static HAS_OWN_UMASK: Cell<bool> = const { Cell::new(false) };
 }
 
+/// What a request says of the thread that has made it, in the host's numbering.
+#[derive(Clone, Copy)]
+pub(crate) struct Sender {
+    pub(crate) uid: Option<u32>,
+    gid: Option<u32>,
+    pub(crate) pid: u32,
+}
+
 /// In the pod's numbering.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Identity {
@@ -45,6 +53,16 @@ pub(crate) struct Caller {
     pub(crate) pid: u32,
 }
 
+impl Sender {
+    pub(crate) fn of(request: &Request) -> Self {
+        Self {
+            uid: request.uid(),
+            gid: request.gid(),
+            pid: request.pid(),
+        }
+    }
+}
+
 impl Caller {
     /// The layer's own root, with these capabilities.
     pub(crate) fn root(capabilities: CapabilitySet) -> Self {
@@ -56,9 +74,21 @@ impl Caller {
         }
     }
 
+    /// A user with one group and no capabilities.
+    pub(crate) fn user(uid: u32, gid: u32) -> Self {
+        let groups = Vec::new();
+        Self {
+            identity: Identity { uid, gid, groups },
+            capabilities: CapabilitySet::empty(),
+            is_host_root: false,
+            pid: 0,
+        }
+    }
+
     /// Anybody but the pod and host root is refused.
-    pub(crate) fn of(request: &Request, mapping: &IdMapping) -> Result<Self> {
-        let (host_uid, pid) = (request.uid().ok_or(Errno::ACCESS)?, request.pid());
+    pub(crate) fn of(sender: Sender, mapping: &IdMapping) -> Result<Self> {
+        let host_uid = sender.uid.ok_or(Errno::ACCESS)?;
+        let pid = sender.pid;
         let Some(uid) = container_id(&mapping.uids, host_uid) else {
             return (host_uid == 0)
                 .then(|| Self {
@@ -85,7 +115,7 @@ impl Caller {
         Ok(Self {
             identity: Identity {
                 uid,
-                gid: request.gid().and_then(gid_in_pod).unwrap_or(OVERFLOW),
+                gid: sender.gid.and_then(gid_in_pod).unwrap_or(OVERFLOW),
                 groups: groups.map(Gid::from_raw).collect(),
             },
             capabilities: if are_in_force {
@@ -103,6 +133,19 @@ impl Caller {
             capabilities: self.capabilities | more,
             ..self.clone()
         }
+    }
+
+    pub(crate) fn without(&self, less: CapabilitySet) -> Self {
+        Self {
+            capabilities: self.capabilities - less,
+            ..self.clone()
+        }
+    }
+
+    /// Does `work` as `other`, and then goes on as this caller.
+    pub(crate) fn switching_to<T>(&self, other: &Self, work: impl FnOnce() -> T) -> Result<T> {
+        let done = other.assume().map(|()| work());
+        self.assume().and(done)
     }
 
     /// Makes this thread act as the caller, until it assumes another.
@@ -149,7 +192,7 @@ pub(crate) fn set_umask(umask: u32) -> Result<()> {
 }
 
 /// Empty for a caller that has gone, which then has no groups and no capabilities.
-fn read_proc(pid: u32, name: &str) -> String {
+pub(crate) fn read_proc(pid: u32, name: &str) -> String {
     let mut bytes = Vec::with_capacity(4096);
     let _ = File::open(format!("/proc/{pid}/{name}"))
         .and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));

@@ -3,24 +3,39 @@
 //! The pod's processes have host ids, and the filesystem below must see the ids that they have in
 //! the pod. So each request is carried out by a thread that has taken on those ids, and the
 //! filesystem below decides what is allowed. The layer itself grants nothing.
+//!
+//! It caches no names and no attributes, since only the client below knows when another pod has
+//! changed them. One open above is one open below, and its reads, writes and locks go through that.
 
-mod attributes;
+mod below;
 mod caller;
-mod closing;
-mod files;
+mod description;
+mod handles;
 mod ids;
+mod kernel;
+mod leases;
 mod listing;
-mod locks;
+mod lock_table;
 mod mount;
-mod names;
 mod node;
 mod nodes;
+mod open_file;
 mod protocol;
+mod requests;
+mod retries;
+mod rights;
+mod server;
+mod shifted;
+mod sweeps;
+mod system_call;
 mod volume;
+mod waiters;
+mod workers;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use self::mount::{CAPABILITIES, DEVICE, Mounted, Settings, mount, unmount};
+pub use self::mount::{CAPABILITIES, DEVICE, mount, unmount};
+pub use self::server::{Mounted, Settings};
 
 type Result<T> = rustix::io::Result<T>;
 

@@ -1,22 +1,18 @@
 //! The reading of a directory.
 
 use std::ffi::OsStr;
+use std::os::fd::OwnedFd;
 use std::os::unix::ffi::OsStrExt;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
 
-use fuser::{FileAttr, FileHandle, Generation, INodeNo, ReplyDirectory, ReplyDirectoryPlus};
-use rustix::fs::{self, Dir, DirEntry, FileType, Mode, OFlags};
+use fuser::{INodeNo, ReplyDirectory};
+use rustix::fs::{self, AtFlags, Dir, DirEntry, FileType, Mode, OFlags, StatxFlags};
 
-use crate::attributes::fuse_kind;
-use crate::caller::Caller;
-use crate::names::plain;
-use crate::node::{glance, kind_of, path_of};
-use crate::volume::Volume;
-use crate::{Result, lock};
+use crate::Result;
+use crate::below::{kind_of, path_of, plain};
+use crate::shifted::fuse_kind;
 
 pub(crate) struct Listing {
-    pub(crate) dir: Dir,
+    dir: Dir,
     /// The offset of the next entry, so that reading on takes no seek.
     offset: u64,
     /// That entry, if the last reply had no room for it.
@@ -24,30 +20,40 @@ pub(crate) struct Listing {
 }
 
 impl Listing {
-    /// Offers `add` each entry from `offset` on with its own offset, until it says that it is full.
-    fn read(
-        &mut self,
-        offset: u64,
-        mut add: impl FnMut(&DirEntry, &OsStr, u64) -> bool,
-    ) -> Result<()> {
+    pub(crate) fn open(found: &OwnedFd) -> Result<Self> {
+        let flags = OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC;
+        Ok(Self {
+            dir: Dir::new(fs::open(path_of(found), flags, Mode::empty())?)?,
+            offset: 0,
+            next: None,
+        })
+    }
+
+    pub(crate) fn sync(&self) -> Result<()> {
+        fs::fsync(self.dir.fd()?)
+    }
+
+    /// Adds the entries from `offset` on, until the reply is full.
+    pub(crate) fn read(&mut self, offset: u64, reply: &mut ReplyDirectory) -> Result<()> {
         if offset != self.offset || offset == 0 {
             self.dir.seek(offset.cast_signed())?;
-            (self.offset, self.next) = (offset, None);
+            self.offset = offset;
+            self.next = None;
         }
         while let Some(entry) = self.next.take().map(Ok).or_else(|| self.dir.read()) {
             let entry = match entry {
                 Ok(entry) => entry,
-                // What was added must reach the kernel. Its next request meets the error again.
                 Err(error) => {
-                    return if std::mem::take(&mut self.offset) == offset {
-                        Err(error)
-                    } else {
-                        Ok(())
-                    };
+                    // What was added must reach the kernel. Its next request seeks, and meets the
+                    // error again.
+                    let has_added = std::mem::take(&mut self.offset) != offset;
+                    return if has_added { Ok(()) } else { Err(error) };
                 }
             };
+            let name = OsStr::from_bytes(entry.file_name().to_bytes());
+            let kind = fuse_kind(self.kind(&entry, name));
             let end = entry.offset().cast_unsigned();
-            if add(&entry, OsStr::from_bytes(entry.file_name().to_bytes()), end) {
+            if reply.add(INodeNo(entry.ino()), end, kind, name) {
                 self.next = Some(entry);
                 break;
             }
@@ -55,84 +61,18 @@ impl Listing {
         }
         Ok(())
     }
-}
 
-impl Volume {
-    pub(crate) fn open_directory(&self, id: INodeNo) -> Result<FileHandle> {
-        let held = self.node(id)?.reach()?;
-        let dir = fs::open(
-            path_of(&held),
-            OFlags::RDONLY | OFlags::DIRECTORY | OFlags::CLOEXEC,
-            Mode::empty(),
-        )?;
-        Ok(self.listings.add(Arc::new(Mutex::new(Listing {
-            dir: Dir::new(dir)?,
-            offset: 0,
-            next: None,
-        }))))
-    }
-
-    pub(crate) fn list(
-        &self,
-        id: INodeNo,
-        handle: FileHandle,
-        offset: u64,
-        reply: &mut ReplyDirectory,
-    ) -> Result<()> {
-        let dir = self.node(id)?.reach()?;
-        lock(&*self.listings.get(handle)?).read(offset, |entry, name, end| {
-            // The protocol's crate cannot say that a type is unknown.
-            let kind = match entry.file_type() {
-                FileType::Unknown if plain(name).is_err() => FileType::Directory,
-                FileType::Unknown => {
-                    glance(&dir, name).map_or(FileType::Unknown, |found| kind_of(&found))
-                }
-                kind => kind,
-            };
-            reply.add(INodeNo(entry.ino()), end, fuse_kind(kind), name)
-        })
-    }
-
-    /// The same with each entry looked up.
-    pub(crate) fn list_plus(
-        &self,
-        caller: &Caller,
-        id: INodeNo,
-        handle: FileHandle,
-        offset: u64,
-        reply: &mut ReplyDirectoryPlus,
-    ) -> Result<()> {
-        let parent = self.parent(id)?;
-        let own = self.shifted(id, &glance(&parent.fd, "".as_ref())?);
-        lock(&*self.listings.get(handle)?).read(offset, |listed, name, end| {
-            let Ok(entry) = self.look_up(caller, &parent, name) else {
-                // The kernel lists `.`, `..` and an entry that claims to be the root, and caches none.
-                let attr = match plain(name) {
-                    Ok(_) => FileAttr {
-                        ino: INodeNo::ROOT,
-                        kind: fuse_kind(listed.file_type()),
-                        ..own
-                    },
-                    Err(_) => FileAttr {
-                        ino: INodeNo(listed.ino()),
-                        ..own
-                    },
-                };
-                return reply.add(attr.ino, end, name, &Duration::ZERO, &attr, Generation(0));
-            };
-            let is_full = reply.add_with_ttls(
-                entry.node.id,
-                end,
-                name,
-                &entry.attr_ttl,
-                &entry.name_ttl,
-                &entry.attr,
-                entry.generation,
-            );
-            if is_full {
-                lock(&self.nodes).forget(entry.node.id, 1);
+    /// The protocol's crate cannot say that a type is unknown.
+    fn kind(&self, entry: &DirEntry, name: &OsStr) -> FileType {
+        match entry.file_type() {
+            FileType::Unknown if plain(name).is_err() => FileType::Directory,
+            FileType::Unknown => {
+                let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT;
+                let dir = self.dir.fd();
+                let found = dir.and_then(|dir| fs::statx(dir, name, flags, StatxFlags::TYPE));
+                found.map_or(FileType::Unknown, |found| kind_of(&found))
             }
-            is_full
-        })
+            kind => kind,
+        }
     }
 }

@@ -4,58 +4,27 @@ use std::fs::{DirBuilder, File};
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::DirBuilderExt;
-use std::path::{Path, PathBuf};
-use std::sync::{Arc, Mutex, OnceLock};
+use std::path::Path;
 
-use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::layers::FILESYSTEM;
-use fuser::{Config, INodeNo, Session, SessionACL};
 use nix::mount::MsFlags;
 use rustix::fs::{self, CWD, FileType, Mode, OFlags, ResolveFlags, StatVfsMountFlags};
 use rustix::io::Errno;
-use rustix::mount::{
-    FsPickFlags, MountPropagationFlags, OpenTreeFlags, UnmountFlags, fsconfig_reconfigure, fspick,
-    mount_change, open_tree,
-};
+use rustix::mount::{MountPropagationFlags, OpenTreeFlags, UnmountFlags, mount_change, open_tree};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
 
 use crate::caller::{OVER_FILES, TO_CHANGE_IDS};
-use crate::node::{Key, Node, Place, glance, kind_of};
-use crate::nodes::Nodes;
-use crate::protocol::Protocol;
-use crate::volume::Volume;
+use crate::server::{Handover, Mounted, Settings, start};
 
 pub const DEVICE: &str = "/dev/fuse";
 
-/// All that a layer keeps. `SYS_ADMIN` is raised only to pass a file through, and to prune.
+/// All that a layer keeps. It raises `SYS_ADMIN` only to pass a file through and to sweep, and
+/// `SYS_PTRACE` only to read which system call a caller is in.
 pub const CAPABILITIES: CapabilitySet = OVER_FILES
     .union(TO_CHANGE_IDS)
-    .union(CapabilitySet::SYS_ADMIN);
-
-/// What a layer is told, besides its volume.
-pub struct Settings {
-    /// It must not exist yet.
-    pub mount_point: PathBuf,
-    pub mapping: IdMapping,
-    /// A file that holds, between NUL bytes, the names on the way to the pod's mounts within this
-    /// volume. It may be missing, and it grows while the layer runs.
-    pub nested_names: PathBuf,
-    /// A directory for lock files, which all layers of the node share and only root can enter.
-    pub shared_dir: PathBuf,
-}
-
-/// A layer that is mounted, and has not yet answered the kernel's greeting.
-pub(crate) struct Handover {
-    /// An `O_PATH` descriptor of the volume, in a detached copy of its mounts. It must stay open:
-    /// without it the kernel makes no automount there, such as NFS needs to cross into an export.
-    pub(crate) root: OwnedFd,
-    /// The connection, an open [`DEVICE`].
-    pub(crate) device: OwnedFd,
-    /// Those of the layer's own mount.
-    pub(crate) flags: MsFlags,
-    pub(crate) settings: Settings,
-}
+    .union(CapabilitySet::SYS_ADMIN)
+    .union(CapabilitySet::SYS_PTRACE);
 
 /// Shows `source` at the mount point, with its owners shifted by the mapping.
 ///
@@ -160,61 +129,4 @@ pub fn unmount(mount_point: &Path) -> io::Result<()> {
         Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),
         Err(error) => Err(error.into()),
     }
-}
-
-/// As many requests as this can wait for the server at once.
-const THREADS: usize = 16;
-
-/// A layer that the kernel has greeted, and whose requests wait for [`Mounted::serve`].
-pub struct Mounted(Session<Protocol>);
-
-fn start(handover: Handover) -> io::Result<Mounted> {
-    let Handover {
-        root: below,
-        device,
-        flags,
-        settings,
-    } = handover;
-    let found = glance(&below, "".as_ref())?;
-    let root = Node::new(INodeNo::ROOT, 0, Key::of(&found), kind_of(&found));
-    root.state().place = Place::Held(Arc::new(below));
-    let volume = Arc::new(Volume {
-        mapping: settings.mapping,
-        mount_point: settings.mount_point,
-        nested_names: settings.nested_names,
-        root_device: root.key.device,
-        is_nosuid: flags.contains(MsFlags::MS_NOSUID),
-        is_read_only: flags.contains(MsFlags::MS_RDONLY),
-        nodes: Mutex::new(Nodes::new(root)),
-        files: Default::default(),
-        listings: Default::default(),
-        locks: Default::default(),
-        closing: Default::default(),
-        retrying: Default::default(),
-        has_passthrough: OnceLock::new(),
-        kernel: OnceLock::new(),
-    });
-    let mut config = Config::default();
-    config.n_threads = Some(THREADS);
-    let session = Session::from_fd(
-        Protocol(Arc::clone(&volume)),
-        device,
-        SessionACL::All,
-        config,
-    )?;
-    volume.kernel.get_or_init(|| session.notifier());
-    Ok(Mounted(session))
-}
-
-impl Mounted {
-    /// Returns when nothing has the layer mounted any more.
-    pub fn serve(self) -> io::Result<()> {
-        self.0.run()
-    }
-}
-
-/// A remount that changes nothing. It is the one way to drop a filesystem's unused dentries that
-/// leaves working directories and mounts alone.
-pub(crate) fn reconfigure(mount_point: &Path) -> crate::Result<()> {
-    fsconfig_reconfigure(fspick(CWD, mount_point, FsPickFlags::FSPICK_CLOEXEC)?)
 }

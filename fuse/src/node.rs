@@ -1,188 +1,155 @@
 //! One file that the kernel knows of, and the way to it below.
 //!
-//! A directory is held open. Any other file is found again by its name, since NFS would keep a
-//! file that is held as `.nfsXXXX` after its removal. Where the name leads to another file by now,
-//! the answer is ESTALE, at which the kernel looks the path up anew.
+//! A node stands for one file for as long as it lives. A request on it reaches that file, or fails
+//! with ESTALE, at which the kernel looks the path up anew.
 
 use std::ffi::{OsStr, OsString};
-use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Instant;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex, Weak};
 
-use fuser::{FileAttr, INodeNo};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags, Statx, StatxFlags, makedev, openat, statx};
+use fuser::{BackingId, INodeNo};
+use rustix::fs::{FileType, Statx};
 use rustix::io::Errno;
 
-use crate::files::Opens;
+use crate::below::{Directory, Fd, Filesystem, Found, Key};
+use crate::lock_table::LockTable;
 use crate::{Result, lock};
-
-pub(crate) type Fd = Arc<OwnedFd>;
-
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Key {
-    pub(crate) device: u64,
-    pub(crate) inode: u64,
-    /// The kernel checks no permission on a FIFO or socket of this filesystem. So a caller who may
-    /// not use one is given this second inode, at which nobody else is.
-    pub(crate) is_stand_in: bool,
-}
-
-pub(crate) enum Place {
-    Held(Fd),
-    Named(Arc<Node>, OsString),
-    Nowhere,
-}
 
 pub(crate) struct Node {
     pub(crate) id: INodeNo,
     pub(crate) generation: u64,
     pub(crate) key: Key,
-    pub(crate) kind: FileType,
-    state: Mutex<State>,
+    pub(crate) filesystem: Filesystem,
+    place: Mutex<Place>,
+    pub(crate) opens: Mutex<Opens>,
+    pub(crate) locks: Mutex<LockTable>,
+    /// The kernel may have some of the file in this layer's own page cache.
+    pub(crate) has_pages: AtomicBool,
+    /// The size that the kernel has last heard of.
+    pub(crate) told_size: AtomicU64,
 }
 
-pub(crate) struct State {
-    pub(crate) place: Place,
-    /// Its last name was removed through this layer.
-    pub(crate) is_removed: bool,
-    /// What the kernel was last told.
-    pub(crate) reported: Option<FileAttr>,
-    /// Of a directory: the kernel may walk into it without asking.
-    pub(crate) has_cached_entries: bool,
-    /// Keeps it within reach from a lookup to the request that follows, even if it is replaced.
-    pub(crate) pin: Option<(Fd, Instant)>,
-    pub(crate) opens: Opens,
+enum Place {
+    /// An `O_PATH` descriptor, which also keeps the inode number from being used again.
+    Held(Fd),
+    /// NFS would keep a file that is held as `.nfsXXXX` after its removal. So there it is found
+    /// again by its name, and known by its handle.
+    Named {
+        parent: Directory,
+        name: OsString,
+        /// See [`crate::retries`].
+        pin: Weak<OwnedFd>,
+        /// Only of a FIFO, which the kernel opens without telling the layer.
+        last_attributes: Option<Box<Statx>>,
+    },
+    Nowhere,
 }
 
-impl Key {
-    pub(crate) fn of(found: &Statx) -> Self {
-        Self {
-            device: makedev(found.stx_dev_major, found.stx_dev_minor),
-            inode: found.stx_ino,
-            is_stand_in: false,
-        }
-    }
-}
-
-pub(crate) fn kind_of(found: &Statx) -> FileType {
-    FileType::from_raw_mode(found.stx_mode.into())
-}
-
-/// Opens nothing, and follows no link.
-pub(crate) fn find(dir: impl AsFd, name: &OsStr) -> Result<OwnedFd> {
-    openat(
-        dir,
-        name,
-        OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC,
-        Mode::empty(),
-    )
-}
-
-/// With an empty name, of `dir` itself.
-pub(crate) fn stat(dir: impl AsFd, name: &OsStr) -> Result<Statx> {
-    statx(
-        dir,
-        name,
-        AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW,
-        StatxFlags::BASIC_STATS,
-    )
-}
-
-/// The same without a question to the server.
-pub(crate) fn glance(dir: impl AsFd, name: &OsStr) -> Result<Statx> {
-    let flags = AtFlags::EMPTY_PATH | AtFlags::SYMLINK_NOFOLLOW | AtFlags::STATX_DONT_SYNC;
-    statx(dir, name, flags, StatxFlags::BASIC_STATS)
-}
-
-/// A path that leads to this very file, and no further if it is a symbolic link.
-pub(crate) fn path_of(file: impl AsFd) -> String {
-    format!("/proc/self/fd/{}", file.as_fd().as_raw_fd())
+/// The open files of one node.
+#[derive(Default)]
+pub(crate) struct Opens {
+    pub(crate) files: Vec<Fd>,
+    /// How many of them execve has opened.
+    pub(crate) running: usize,
+    /// How many of them can change pages in this layer's own page cache through a mapping.
+    pub(crate) mapping_writers: usize,
+    /// The kernel wants all or none of them passed through, to one file.
+    pub(crate) backing: Option<Arc<BackingId>>,
 }
 
 impl Node {
-    pub(crate) fn new(id: INodeNo, generation: u64, key: Key, kind: FileType) -> Arc<Self> {
-        let state = State {
-            place: Place::Nowhere,
-            is_removed: false,
-            reported: None,
-            has_cached_entries: false,
-            pin: None,
-            opens: Opens::default(),
-        };
+    pub(crate) fn new(id: INodeNo, generation: u64, key: Key, filesystem: Filesystem) -> Arc<Self> {
         Arc::new(Self {
             id,
             generation,
             key,
-            kind,
-            state: Mutex::new(state),
+            filesystem,
+            place: Mutex::new(Place::Nowhere),
+            opens: Mutex::default(),
+            locks: Mutex::default(),
+            has_pages: AtomicBool::new(false),
+            told_size: AtomicU64::new(0),
         })
     }
 
-    pub(crate) fn state(&self) -> MutexGuard<'_, State> {
-        lock(&self.state)
+    pub(crate) fn kind(&self) -> FileType {
+        FileType::from_raw_mode(self.key.kind)
     }
 
-    /// The file, if that takes no lookup.
-    pub(crate) fn at_hand(&self) -> Option<Fd> {
-        let state = self.state();
-        match &state.place {
-            Place::Held(file) => Some(Arc::clone(file)),
-            _ => state
-                .opens
-                .any_file()
-                .or_else(|| state.pin.as_ref().map(|(file, _)| Arc::clone(file))),
+    pub(crate) fn hold(&self, fd: Fd) {
+        // SMB and many FUSE servers work by path, and the newest descriptor has the current one.
+        let older = std::mem::replace(&mut *lock(&self.place), Place::Held(fd));
+        drop(older);
+    }
+
+    /// Records where the file has just been found.
+    pub(crate) fn place_at(&self, parent: &Directory, name: &OsStr, found: &Found, pins: bool) {
+        if self.filesystem != Filesystem::Nfs || self.kind() == FileType::Directory {
+            return self.hold(Arc::clone(&found.fd));
         }
+        let mut place = lock(&self.place);
+        let pin = match &*place {
+            Place::Held(_) => return,
+            _ if pins => Arc::downgrade(&found.fd),
+            Place::Named { pin, .. } => pin.clone(),
+            Place::Nowhere => Weak::new(),
+        };
+        *place = Place::Named {
+            parent: parent.clone(),
+            name: name.into(),
+            pin,
+            last_attributes: (self.kind() == FileType::Fifo).then(|| found.attributes.into()),
+        };
     }
 
-    pub(crate) fn by_name(&self) -> Result<Fd> {
-        let (parent, name) = match &self.state().place {
-            Place::Held(file) => return Ok(Arc::clone(file)),
-            Place::Named(parent, name) => (Arc::clone(parent), name.clone()),
-            Place::Nowhere => return Err(Errno::STALE),
+    /// A descriptor of this very file.
+    pub(crate) fn reach(&self) -> Result<Fd> {
+        let named = match &*lock(&self.place) {
+            Place::Held(fd) => return Ok(Arc::clone(fd)),
+            Place::Named {
+                parent, name, pin, ..
+            } => match pin.upgrade() {
+                Some(fd) => return Ok(fd),
+                None => Some((parent.clone(), name.clone())),
+            },
+            Place::Nowhere => None,
         };
-        let file = match find(parent.reach()?, &name) {
-            Err(Errno::NOENT) => return Err(Errno::STALE),
-            found => found?,
-        };
-        let found = glance(&file, "".as_ref())?;
+        if let Some(open) = lock(&self.opens).files.last() {
+            return Ok(Arc::clone(open));
+        }
+        let (parent, name) = named.ok_or(Errno::STALE)?;
+        let found = parent.find(&name).map_err(stale_if_gone)?;
         let key = Key {
             is_stand_in: self.key.is_stand_in,
-            ..Key::of(&found)
+            ..found.key
         };
-        match key == self.key && kind_of(&found) == self.kind {
-            true => Ok(Arc::new(file)),
-            false => Err(Errno::STALE),
-        }
+        (key == self.key).then_some(found.fd).ok_or(Errno::STALE)
     }
 
-    pub(crate) fn reach(&self) -> Result<Fd> {
-        self.at_hand().map_or_else(|| self.by_name(), Ok)
+    pub(crate) fn directory(&self) -> Result<Directory> {
+        Ok(Directory {
+            fd: self.reach()?,
+            filesystem: self.filesystem,
+            mount: self.key.mount,
+        })
     }
 
-    /// Whether `found`, which has this node's inode number, is a newer file.
-    pub(crate) fn is_replaced_by(&self, found: &Statx) -> bool {
-        let (open, is_removed) = {
-            let state = self.state();
-            (state.opens.any_file(), state.is_removed)
-        };
-        if kind_of(found) != self.kind {
-            return true;
+    pub(crate) fn last_attributes(&self) -> Option<Statx> {
+        match &*lock(&self.place) {
+            Place::Named {
+                last_attributes, ..
+            } => last_attributes.as_deref().copied(),
+            _ => None,
         }
-        let Some(open) = open else { return is_removed };
-        // Another node may have removed the file that is open here.
-        let changed = |file: &Statx| (file.stx_ctime.tv_sec, file.stx_ctime.tv_nsec);
-        if glance(&open, "".as_ref()).is_ok_and(|open| changed(&open) == changed(found)) {
-            return false;
-        }
-        let asked = statx(
-            &open,
-            "",
-            AtFlags::EMPTY_PATH | AtFlags::STATX_FORCE_SYNC,
-            StatxFlags::NLINK,
-        );
-        matches!(
-            asked.map(|open| open.stx_nlink),
-            Ok(0) | Err(Errno::STALE | Errno::NOENT)
-        )
+    }
+}
+
+/// For a file that was there at its lookup. Its name may lead to another by now.
+pub(crate) fn stale_if_gone(error: Errno) -> Errno {
+    if error == Errno::NOENT {
+        Errno::STALE
+    } else {
+        error
     }
 }

@@ -4,12 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use fuser::INodeNo;
-use rustix::fs::FileType;
 
-use crate::node::{Key, Node};
-
-/// Above this weight the kernel is made to forget the files that are not in use.
-const MOST: usize = 32_768;
+use crate::below::{Filesystem, Key};
+use crate::node::Node;
 
 pub(crate) struct Nodes {
     root: Arc<Node>,
@@ -17,17 +14,11 @@ pub(crate) struct Nodes {
     by_id: HashMap<INodeNo, (Arc<Node>, u64)>,
     ids: HashMap<Key, INodeNo>,
     generations: u64,
-    weight: usize,
-    added_since_pruning: usize,
 }
 
-/// A directory also takes a file descriptor.
-fn weight(node: &Node) -> usize {
-    if node.kind == FileType::Directory {
-        4
-    } else {
-        1
-    }
+/// The `st_ino` above. There all files are on one device, so another device's must stand apart.
+pub(crate) fn inode_number(key: &Key, root_device: u64) -> u64 {
+    key.inode ^ (key.device ^ root_device).rotate_left(40)
 }
 
 impl Nodes {
@@ -37,9 +28,11 @@ impl Nodes {
             by_id: HashMap::new(),
             ids: HashMap::new(),
             generations: 0,
-            weight: 0,
-            added_since_pruning: 0,
         }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
     }
 
     pub(crate) fn get(&self, id: INodeNo) -> Option<Arc<Node>> {
@@ -48,51 +41,34 @@ impl Nodes {
             .cloned()
     }
 
-    pub(crate) fn find(&self, key: Key) -> Option<Arc<Node>> {
-        self.get(*self.ids.get(&key)?)
+    pub(crate) fn find(&self, key: &Key) -> Option<Arc<Node>> {
+        self.get(*self.ids.get(key)?)
     }
 
-    /// Counts a lookup. `replaced` is a node of this key that stands for an older file.
-    pub(crate) fn look_up(
-        &mut self,
-        key: Key,
-        kind: FileType,
-        replaced: Option<&Arc<Node>>,
-    ) -> Arc<Node> {
-        let id = self
-            .ids
-            .get(&key)
-            .copied()
-            .unwrap_or_else(|| self.free_id(key));
-        let mut lookups = 1;
-        if let Some((node, count)) = self.by_id.get_mut(&id) {
-            *count += 1;
-            if !replaced.is_some_and(|replaced| Arc::ptr_eq(replaced, node)) {
-                return Arc::clone(node);
-            }
-            lookups = *count;
-            self.weight -= weight(node);
+    /// Counts a lookup.
+    pub(crate) fn look_up(&mut self, key: Key, filesystem: Filesystem) -> Arc<Node> {
+        if let Some((node, lookups)) = self.ids.get(&key).and_then(|id| self.by_id.get_mut(id)) {
+            *lookups += 1;
+            return Arc::clone(node);
         }
         self.generations += 1;
-        let node = Node::new(id, self.generations, key, kind);
-        self.weight += weight(&node);
-        self.added_since_pruning += weight(&node);
-        self.ids.insert(key, id);
-        self.by_id.insert(id, (Arc::clone(&node), lookups));
+        let node = Node::new(self.free_id(&key), self.generations, key, filesystem);
+        self.ids.insert(key, node.id);
+        self.by_id.insert(node.id, (Arc::clone(&node), 1));
         node
     }
 
-    /// A node's id is also its `st_ino`, so wherever it can be, it is the inode number below.
-    fn free_id(&self, key: Key) -> INodeNo {
-        let other_device = (key.device ^ self.root.key.device).rotate_left(40);
-        let mut id = key.inode ^ other_device ^ (u64::from(key.is_stand_in) << 63);
+    /// The kernel shows a node's id as its inode number until it has asked for the attributes. So
+    /// wherever it can be, it is that number.
+    fn free_id(&self, key: &Key) -> INodeNo {
+        let mut id = inode_number(key, self.root.key.device);
         while id <= INodeNo::ROOT.0 || self.by_id.contains_key(&INodeNo(id)) {
-            id = id.wrapping_add((1 << 62) + 1);
+            id = (1 << 63) | id.wrapping_add(self.generations);
         }
         INodeNo(id)
     }
 
-    /// Returns a node that is now forgotten, since closing its files may block.
+    /// Returns a node that is now forgotten, since letting go of its file may block.
     pub(crate) fn forget(&mut self, id: INodeNo, lookups: u64) -> Option<Arc<Node>> {
         let (_, count) = self.by_id.get_mut(&id)?;
         *count = count.saturating_sub(lookups);
@@ -101,17 +77,11 @@ impl Nodes {
         }
         let (node, _) = self.by_id.remove(&id)?;
         self.ids.remove(&node.key);
-        self.weight -= weight(&node);
-        Some(node)
-    }
-
-    /// True once for each time that there have come to be too many.
-    pub(crate) fn need_pruning(&mut self) -> bool {
-        let is_due = self.weight > MOST && self.added_since_pruning > MOST / 2;
-        if is_due {
-            self.added_since_pruning = 0;
+        if self.by_id.len() < self.by_id.capacity() / 8 {
+            self.by_id.shrink_to_fit();
+            self.ids.shrink_to_fit();
         }
-        is_due
+        Some(node)
     }
 }
 
@@ -119,46 +89,41 @@ impl Nodes {
 mod tests {
     use super::*;
 
-    const FILE: FileType = FileType::RegularFile;
-
-    fn key(device: u64, inode: u64) -> Key {
-        Key {
-            device,
-            inode,
-            is_stand_in: false,
-        }
-    }
-
     fn nodes() -> Nodes {
-        Nodes::new(Node::new(INodeNo::ROOT, 0, key(7, 2), FileType::Directory))
+        let root = Node::new(INodeNo::ROOT, 0, Key::for_test(2), Filesystem::Nfs);
+        Nodes::new(root)
     }
 
     #[test]
-    fn a_file_has_its_inode_number_unless_that_is_taken() {
+    fn files_with_one_inode_number_get_nodes_of_their_own() {
         let mut nodes = nodes();
+        let first = Key::for_test(50);
         let keys = [
-            key(7, 50),
-            key(8, 50),
-            key(7, 1),
-            key(7, 0),
-            key(7, 50 ^ (15 << 40)),
+            first,
+            Key { device: 8, ..first },
+            Key { mount: 2, ..first },
+            Key {
+                incarnation: 1,
+                ..first
+            },
+            Key::for_test(1),
+            Key::for_test(0),
         ];
-        let mut ids = Vec::from(keys.map(|key| nodes.look_up(key, FILE, None).id.0));
+        let mut ids = Vec::from(keys.map(|key| nodes.look_up(key, Filesystem::Nfs).id.0));
         assert_eq!(ids[0], 50);
         ids.extend([0, 1]);
         ids.sort_unstable();
         ids.dedup();
-        assert_eq!(ids.len(), 7);
+        assert_eq!(ids.len(), keys.len() + 2);
     }
 
     #[test]
-    fn a_reused_number_gets_a_new_generation_and_keeps_the_count() {
-        let mut nodes = nodes();
-        let old = nodes.look_up(key(7, 50), FILE, None);
-        let new = nodes.look_up(key(7, 50), FILE, Some(&old));
-        assert!(new.id == old.id && new.generation != old.generation);
-        assert!(nodes.forget(old.id, 1).is_none());
-        assert!(nodes.forget(old.id, 1).is_some());
-        assert!(nodes.find(key(7, 50)).is_none() && nodes.weight == 0);
+    fn a_node_lives_until_all_its_lookups_are_forgotten() {
+        let (mut nodes, key) = (nodes(), Key::for_test(50));
+        let [first, second] = [(); 2].map(|()| nodes.look_up(key, Filesystem::Nfs));
+        assert!(Arc::ptr_eq(&first, &second));
+        assert!(nodes.forget(first.id, 1).is_none());
+        assert!(nodes.forget(first.id, 1).is_some());
+        assert!(nodes.find(&key).is_none() && nodes.is_empty());
     }
 }

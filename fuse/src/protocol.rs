@@ -1,32 +1,43 @@
-//! Takes each of the kernel's requests to its work, and the result back.
+//! Takes each of the kernel's requests to a thread and to its work, and the result back.
+//!
+//! These functions run on the one thread that reads requests, and so must not block.
 
 use std::ffi::OsStr;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::Mutex;
+use std::time::{Duration, SystemTime};
 
 use fuser::{
-    AccessFlags, BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, FopenFlags, INodeNo,
-    InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, ReplyAttr, ReplyCreate, ReplyData,
-    ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek, ReplyOpen,
-    ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
+    AccessFlags, BsdFileFlags, CopyFileRangeFlags, FileHandle, Filesystem, FopenFlags, Forget,
+    Generation, INodeNo, InitFlags, KernelConfig, LockOwner, OpenFlags, Owner, ReplyAttr,
+    ReplyCreate, ReplyData, ReplyDirectory, ReplyEmpty, ReplyEntry, ReplyLock, ReplyLseek,
+    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, RequestId, TimeOrNow, WriteFlags,
 };
 use rustix::fs::{
-    self, Access, AtFlags, CWD, FallocateFlags, FileType, Mode, OFlags, RenameFlags, SeekFrom,
+    self, Access, AtFlags, FallocateFlags, FileType, Mode, OFlags, RenameFlags, SeekFrom,
     XattrFlags,
 };
 use rustix::io::Errno;
 
-use crate::attributes::{Changes, ttl};
-use crate::caller::{Caller, set_umask};
-use crate::locks::{Lock, Wanted};
-use crate::names::Entry;
-use crate::node::path_of;
+use crate::below::{access, path_of};
+use crate::caller::{Caller, Sender, set_umask};
+use crate::listing::Listing;
+use crate::lock_table::{Kind, RangeLock, Span};
+use crate::requests::attributes::{Changes, Xattr};
+use crate::requests::io::Transfer;
+use crate::requests::locks::Change;
+use crate::requests::names::Entry;
+use crate::requests::opens::Opening;
 use crate::volume::Volume;
+use crate::workers::Lane;
 use crate::{Result, lock};
 
-/// Without these, locks would stay on this node, and `O_TRUNC` and the umask would act twice.
+/// The kernel may keep no name and no attribute. Only the client below knows when they change.
+const UNCACHED: &Duration = &Duration::ZERO;
+
+/// Without these, locks would stay on this node, `O_TRUNC` and the umask would act twice, and
+/// cached pages would outlast a change.
 const REQUIRED: InitFlags = InitFlags::FUSE_POSIX_LOCKS
     .union(InitFlags::FUSE_FLOCK_LOCKS)
     .union(InitFlags::FUSE_ATOMIC_O_TRUNC)
@@ -34,14 +45,14 @@ const REQUIRED: InitFlags = InitFlags::FUSE_POSIX_LOCKS
     .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
     .union(InitFlags::FUSE_AUTO_INVAL_DATA);
 const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
-    .union(InitFlags::FUSE_DO_READDIRPLUS)
-    .union(InitFlags::FUSE_READDIRPLUS_AUTO)
     .union(InitFlags::FUSE_ASYNC_DIO)
-    .union(InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP)
     .union(InitFlags::FUSE_PASSTHROUGH);
-const LARGEST_WRITE: u32 = 1 << 20;
+/// The reading thread's buffer stays as large as the largest write.
+const LARGEST_WRITE: u32 = 512 << 10;
+/// Of requests that no caller waits for. It bounds the memory of pages on their way out.
+const MOST_IN_BACKGROUND: u16 = 128;
 
-pub(crate) struct Protocol(pub(crate) Arc<Volume>);
+pub(crate) struct Protocol(pub(crate) &'static Volume);
 
 /// Answers `$reply` with the error, or else with `$ok`.
 macro_rules! answer {
@@ -66,16 +77,21 @@ fn errno(error: Errno) -> fuser::Errno {
     fuser::Errno::from_i32(error.raw_os_error())
 }
 
-fn entry(reply: ReplyEntry, result: Result<Entry>) {
-    answer!(reply, result, entry => reply.entry_with_ttls(&entry.attr_ttl, &entry.name_ttl, &entry.attr, entry.generation));
+fn done(reply: ReplyEmpty) -> impl FnOnce(Result<()>) {
+    |result| answer!(reply, result)
 }
 
-fn xattr(reply: ReplyXattr, size: u32, read: impl FnOnce(&mut [u8]) -> Result<usize>) {
-    let mut value = vec![0; size as usize];
-    answer!(reply, read(&mut value), length => match size {
-        0 => reply.size(count(length)),
-        _ => reply.data(&value[..length]),
-    });
+fn entry(reply: ReplyEntry) -> impl FnOnce(Result<Entry>) {
+    |result| answer!(reply, result, Entry { node, attr } => reply.entry(UNCACHED, &attr, Generation(node.generation)))
+}
+
+fn xattr(reply: ReplyXattr) -> impl FnOnce(Result<Xattr>) {
+    |result| {
+        answer!(reply, result, xattr => match xattr {
+            Xattr::Length(length) => reply.size(count(length)),
+            Xattr::Bytes(bytes) => reply.data(&bytes),
+        });
+    }
 }
 
 fn count(number: impl TryInto<u32>) -> u32 {
@@ -86,76 +102,89 @@ fn open_flags(flags: i32) -> OFlags {
     OFlags::from_bits_retain(flags.cast_unsigned())
 }
 
+fn lane_of(transfer: &Transfer) -> Lane {
+    match transfer.owner {
+        Some(_) => Lane::Calls,
+        None => Lane::Prompt,
+    }
+}
+
 impl Protocol {
+    fn run(&self, lane: Lane, work: impl FnOnce(&'static Volume) + Send + 'static) {
+        let volume = self.0;
+        volume.workers.run(lane, move || work(volume));
+    }
+
     /// Does `work` as the one who has made the request.
     fn as_caller<T>(
         &self,
         request: &Request,
-        work: impl FnOnce(&Volume, &Caller) -> Result<T>,
-    ) -> Result<T> {
-        let volume = &*self.0;
-        let need_pruning = lock(&volume.nodes).need_pruning();
-        if need_pruning {
-            // It is tried again once more files have come.
-            let _ = volume.prune();
-        }
-        let caller = Caller::of(request, &volume.mapping)?;
-        caller.assume()?;
-        let result = work(volume, &caller);
-        if result.as_ref().is_err_and(|&error| error == Errno::STALE) {
-            volume.retrying.add(caller.pid);
-        }
-        result
-    }
-
-    /// The same, with a path to the file.
-    fn on_path<T>(
-        &self,
-        request: &Request,
-        id: INodeNo,
-        work: impl FnOnce(String) -> Result<T>,
-    ) -> Result<T> {
-        self.as_caller(request, |volume, _| {
-            let file = volume.node(id)?.reach()?;
-            work(path_of(&file))
-        })
+        answer: impl FnOnce(Result<T>) + Send + 'static,
+        work: impl FnOnce(&Volume, &Caller) -> Result<T> + Send + 'static,
+    ) {
+        let sender = Sender::of(request);
+        self.run(Lane::Calls, move |volume| {
+            answer(volume.as_caller(sender, |caller| work(volume, caller)));
+        });
     }
 
     fn create_file(
         &self,
         request: &Request,
-        place: (INodeNo, Option<&OsStr>),
+        (parent, name): (INodeNo, Option<&OsStr>),
         (mode, umask): (u32, u32),
         flags: i32,
         reply: ReplyCreate,
     ) {
-        let created = self.as_caller(request, |volume, caller| {
-            set_umask(umask)?;
-            volume.create(
-                caller,
-                place,
-                open_flags(flags),
-                Mode::from_raw_mode(mode),
-                &|file| reply.open_backing(file),
-            )
-        });
-        answer!(reply, created, (entry, opened) => match &opened.backing {
-            Some(backing) => reply.created_passthrough(&entry.ttl(), &entry.attr, entry.generation, opened.handle, opened.flags, backing),
-            None => reply.created(&entry.ttl(), &entry.attr, entry.generation, opened.handle, opened.flags),
+        let sender = Sender::of(request);
+        let name = name.map(OsStr::to_owned);
+        self.run(Lane::Calls, move |volume| {
+            let created = volume.as_caller(sender, |caller| {
+                set_umask(umask)?;
+                let opening = Opening {
+                    caller,
+                    flags: open_flags(flags),
+                    register: &|file| reply.open_backing(file),
+                };
+                volume.create(parent, name.as_deref(), Mode::from_raw_mode(mode), &opening)
+            });
+            answer!(reply, created, (Entry { node, attr }, opened) => {
+                let generation = Generation(node.generation);
+                match &opened.backing {
+                    Some(backing) => reply.created_passthrough(UNCACHED, &attr, generation, opened.handle, opened.flags, backing),
+                    None => reply.created(UNCACHED, &attr, generation, opened.handle, opened.flags),
+                }
+            });
         });
     }
 
-    fn lock(
+    fn change_lock(
         &self,
         request: &Request,
         handle: FileHandle,
-        wanted: Wanted,
+        change: Change,
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        answer!(reply, self.0.files.get(handle), file => {
-            self.0.lock(file, wanted, waits.then(|| request.request_id()), |taken| answer!(reply, taken));
-        });
+        // Here, so that its interrupt cannot come first.
+        let waiter = waits.then(|| self.0.waiters.admit(request.request_id()));
+        let waiter = match waiter.transpose() {
+            // An unlock never has to wait, and is what the others are waiting for.
+            Err(_) if change.kind().is_none() => Ok(None),
+            waiter => waiter,
+        };
+        answer!(reply, waiter, waiter => self.run(Lane::Locks, move |volume| {
+            answer!(reply, volume.change_lock(handle, change, waiter));
+        }));
+    }
+
+    fn forget_all(&self, counts: impl Iterator<Item = (INodeNo, u64)>) {
+        let mut nodes = lock(&self.0.nodes);
+        let forgotten = Vec::from_iter(counts.filter_map(|(id, count)| nodes.forget(id, count)));
+        drop(nodes);
+        if !forgotten.is_empty() {
+            self.run(Lane::Prompt, move |_| drop(forgotten));
+        }
     }
 }
 
@@ -167,32 +196,34 @@ impl Filesystem for Protocol {
             .add_capabilities(REQUIRED | welcome)
             .map_err(lacking)?;
         // The crate refuses only values outside the protocol's limits.
-        let _ = (
-            config.set_max_write(LARGEST_WRITE),
-            config.set_max_background(64),
-            config.set_max_stack_depth(1),
-        );
-        self.0
-            .has_passthrough
-            .get_or_init(|| welcome.contains(InitFlags::FUSE_PASSTHROUGH));
+        let _ = config.set_max_write(LARGEST_WRITE);
+        let _ = config.set_max_background(MOST_IN_BACKGROUND);
+        let _ = config.set_max_stack_depth(1);
+        let has_passthrough = &self.0.kernel.has_passthrough;
+        has_passthrough.get_or_init(|| welcome.contains(InitFlags::FUSE_PASSTHROUGH));
         Ok(())
     }
 
     fn interrupt(&self, _: &Request, request: RequestId) -> std::result::Result<(), fuser::Errno> {
-        self.0.locks.interrupt(request);
+        self.0.waiters.interrupt(request);
         Ok(())
     }
 
     fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        let found = self.as_caller(request, |volume, caller| {
-            volume.look_up(caller, &volume.parent(parent)?, name)
+        let sender = Sender::of(request);
+        let name = name.to_owned();
+        self.run(Lane::Calls, move |volume| {
+            let found = volume.on_the_way(sender, |caller| volume.look_up(caller, (parent, &name)));
+            entry(reply)(found);
         });
-        entry(reply, found.map_err(|error| self.0.harmless(error, name)));
     }
 
     fn forget(&self, _: &Request, id: INodeNo, lookups: u64) {
-        let forgotten = lock(&self.0.nodes).forget(id, lookups);
-        drop(forgotten);
+        self.forget_all([(id, lookups)].into_iter());
+    }
+
+    fn batch_forget(&self, _: &Request, nodes: &[Forget]) {
+        self.forget_all(nodes.iter().map(|node| (node.ino(), node.nlookup())));
     }
 
     fn getattr(
@@ -202,11 +233,14 @@ impl Filesystem for Protocol {
         handle: Option<FileHandle>,
         reply: ReplyAttr,
     ) {
-        let found = match handle.and_then(|handle| self.0.in_use(handle).ok().map(|_| handle)) {
-            Some(handle) => self.0.size(handle),
-            None => self.as_caller(request, |volume, _| volume.attributes(id)),
-        };
-        answer!(reply, found, attr => reply.attr(&ttl(&attr), &attr));
+        let sender = Sender::of(request);
+        self.run(Lane::Calls, move |volume| {
+            let found = match handle.filter(|&handle| volume.files.get(handle).is_ok()) {
+                Some(handle) => volume.size(handle),
+                None => volume.as_caller(sender, |_| volume.attributes(id)),
+            };
+            answer!(reply, found, attr => reply.attr(UNCACHED, &attr));
+        });
     }
 
     fn setattr(
@@ -237,15 +271,18 @@ impl Filesystem for Protocol {
             mtime,
             handle,
         };
-        let changed = self.as_caller(request, |volume, _| volume.change(id, &changes));
-        answer!(reply, changed, attr => reply.attr(&ttl(&attr), &attr));
+        let answer = |changed| answer!(reply, changed, attr => reply.attr(UNCACHED, &attr));
+        self.as_caller(request, answer, move |volume, _| {
+            volume.change(id, &changes)
+        });
     }
 
     fn readlink(&self, request: &Request, id: INodeNo, reply: ReplyData) {
-        let target = self.as_caller(request, |volume, _| {
-            fs::readlinkat(volume.node(id)?.reach()?, "", Vec::new())
+        let sender = Sender::of(request);
+        self.run(Lane::Calls, move |volume| {
+            let target = volume.on_the_way(sender, |caller| volume.read_link(caller, id));
+            answer!(reply, target, target => reply.data(&target));
         });
-        answer!(reply, target, target => reply.data(target.as_bytes()));
     }
 
     fn mknod(
@@ -259,17 +296,17 @@ impl Filesystem for Protocol {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        let made = self.as_caller(request, |volume, caller| {
+        let name = name.to_owned();
+        self.as_caller(request, entry(reply), move |volume, caller| {
             let kind = FileType::from_raw_mode(mode);
             if matches!(kind, FileType::BlockDevice | FileType::CharacterDevice) {
                 return Err(Errno::PERM);
             }
             set_umask(umask)?;
-            volume.make(caller, parent, name, |dir, name| {
+            volume.make(caller, (parent, &name), kind, |dir, name| {
                 fs::mknodat(dir, name, kind, Mode::from_raw_mode(mode), 0)
             })
         });
-        entry(reply, made);
     }
 
     fn mkdir(
@@ -282,13 +319,13 @@ impl Filesystem for Protocol {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        let made = self.as_caller(request, |volume, caller| {
+        let name = name.to_owned();
+        self.as_caller(request, entry(reply), move |volume, caller| {
             set_umask(umask)?;
-            volume.make(caller, parent, name, |dir, name| {
+            volume.make(caller, (parent, &name), FileType::Directory, |dir, name| {
                 fs::mkdirat(dir, name, Mode::from_raw_mode(mode))
             })
         });
-        entry(reply, made);
     }
 
     fn symlink(
@@ -300,12 +337,13 @@ impl Filesystem for Protocol {
         _: Owner,
         reply: ReplyEntry,
     ) {
-        let made = self.as_caller(request, |volume, caller| {
-            volume.make(caller, parent, name, |dir, name| {
+        let name = name.to_owned();
+        let target = target.to_owned();
+        self.as_caller(request, entry(reply), move |volume, caller| {
+            volume.make(caller, (parent, &name), FileType::Symlink, |dir, name| {
                 fs::symlinkat(target, dir, name)
             })
         });
-        entry(reply, made);
     }
 
     fn link(
@@ -316,26 +354,24 @@ impl Filesystem for Protocol {
         name: &OsStr,
         reply: ReplyEntry,
     ) {
-        entry(
-            reply,
-            self.as_caller(request, |volume, caller| {
-                volume.link(caller, id, parent, name)
-            }),
-        );
+        let name = name.to_owned();
+        self.as_caller(request, entry(reply), move |volume, caller| {
+            volume.link(caller, id, (parent, &name))
+        });
     }
 
     fn unlink(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let removed = self.as_caller(request, |volume, caller| {
-            volume.remove(caller, parent, name, AtFlags::empty())
+        let name = name.to_owned();
+        self.as_caller(request, done(reply), move |volume, caller| {
+            volume.remove(caller, (parent, &name), AtFlags::empty())
         });
-        answer!(reply, removed);
     }
 
     fn rmdir(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let removed = self.as_caller(request, |volume, caller| {
-            volume.remove(caller, parent, name, AtFlags::REMOVEDIR)
+        let name = name.to_owned();
+        self.as_caller(request, done(reply), move |volume, caller| {
+            volume.remove(caller, (parent, &name), AtFlags::REMOVEDIR)
         });
-        answer!(reply, removed);
     }
 
     fn rename(
@@ -350,24 +386,27 @@ impl Filesystem for Protocol {
         reply: ReplyEmpty,
     ) {
         let flags = RenameFlags::from_bits_retain(flags.bits());
-        let renamed = self.as_caller(request, |volume, _| {
-            volume.rename((parent, name), (new_parent, new_name), flags)
-        });
-        answer!(reply, renamed, hidden => {
-            reply.ok();
-            hidden.into_iter().for_each(|(parent, name)| self.0.expire_name(parent, name));
+        let [name, new_name] = [name, new_name].map(OsStr::to_owned);
+        self.as_caller(request, done(reply), move |volume, caller| {
+            volume.rename(caller, (parent, &name), (new_parent, &new_name), flags)
         });
     }
 
     fn open(&self, request: &Request, id: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        let opened = self.as_caller(request, |volume, caller| {
-            volume.open(caller, id, open_flags(flags.0), &|file| {
-                reply.open_backing(file)
-            })
-        });
-        answer!(reply, opened, opened => match &opened.backing {
-            Some(backing) => reply.opened_passthrough(opened.handle, opened.flags, backing),
-            None => reply.opened(opened.handle, opened.flags),
+        let sender = Sender::of(request);
+        self.run(Lane::Calls, move |volume| {
+            let opened = volume.as_caller(sender, |caller| {
+                let opening = Opening {
+                    caller,
+                    flags: open_flags(flags.0),
+                    register: &|file| reply.open_backing(file),
+                };
+                volume.open(id, &opening)
+            });
+            answer!(reply, opened, opened => match &opened.backing {
+                Some(backing) => reply.opened_passthrough(opened.handle, opened.flags, backing),
+                None => reply.opened(opened.handle, opened.flags),
+            });
         });
     }
 
@@ -407,37 +446,59 @@ impl Filesystem for Protocol {
         handle: FileHandle,
         offset: u64,
         size: u32,
-        _: OpenFlags,
-        _: Option<LockOwner>,
+        flags: OpenFlags,
+        owner: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        let mut room = Vec::new();
-        let read = self
-            .0
-            .in_use(handle)
-            .and_then(|file| file.read(offset, size as usize, &mut room));
-        answer!(reply, read, data => reply.data(data));
+        let transfer = Transfer {
+            handle,
+            offset,
+            flags: open_flags(flags.0),
+            owner,
+        };
+        self.run(lane_of(&transfer), move |volume| {
+            let mut room = Vec::new();
+            answer!(reply, volume.read(transfer, size as usize, &mut room), data => reply.data(data));
+        });
     }
 
     fn write(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
         data: &[u8],
         how: WriteFlags,
         flags: OpenFlags,
-        _: Option<LockOwner>,
+        owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let appends = open_flags(flags.0).contains(OFlags::APPEND)
-            && !how.contains(WriteFlags::FUSE_WRITE_CACHE);
-        let written = self
-            .0
-            .in_use(handle)
-            .and_then(|file| file.write(offset, data, appends));
-        answer!(reply, written, length => reply.written(count(length)));
+        let mut transfer = Transfer {
+            handle,
+            offset,
+            flags: open_flags(flags.0),
+            owner,
+        };
+        let workers = &self.0.workers;
+        let (mut writer, mut write_back, mut room) = (None, None, None);
+        if how.contains(WriteFlags::FUSE_WRITE_CACHE) {
+            // A mapped page goes to its own offset, and is never turned away.
+            transfer.flags = OFlags::empty();
+            write_back = Some(workers.write_backs.begin());
+        } else {
+            writer = request.uid();
+            match workers.room_for_write(data.len()) {
+                Ok(granted) => room = Some(granted),
+                Err(error) => return reply.error(errno(error)),
+            }
+        }
+        let data = data.to_vec();
+        self.run(lane_of(&transfer), move |volume| {
+            let written = volume.write(transfer, &data, writer);
+            drop((write_back, room));
+            answer!(reply, written, length => reply.written(count(length)));
+        });
     }
 
     fn flush(
@@ -448,7 +509,9 @@ impl Filesystem for Protocol {
         owner: LockOwner,
         reply: ReplyEmpty,
     ) {
-        answer!(reply, self.0.flush(handle, owner));
+        self.run(Lane::Calls, move |volume| {
+            answer!(reply, volume.flush(handle, owner));
+        });
     }
 
     fn release(
@@ -461,7 +524,12 @@ impl Filesystem for Protocol {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        answer!(reply, self.0.release(handle));
+        let closing = self.0.workers.closes.begin();
+        self.run(Lane::Prompt, move |volume| {
+            let released = volume.release(handle);
+            drop(closing);
+            answer!(reply, released);
+        });
     }
 
     fn fsync(
@@ -472,7 +540,9 @@ impl Filesystem for Protocol {
         only_data: bool,
         reply: ReplyEmpty,
     ) {
-        answer!(reply, self.0.sync(handle, only_data));
+        self.run(Lane::Calls, move |volume| {
+            answer!(reply, volume.sync(handle, only_data));
+        });
     }
 
     fn fallocate(
@@ -485,12 +555,10 @@ impl Filesystem for Protocol {
         mode: i32,
         reply: ReplyEmpty,
     ) {
-        let mode = FallocateFlags::from_bits_retain(mode.cast_unsigned());
-        let done = self
-            .0
-            .in_use(handle)
-            .and_then(|file| fs::fallocate(&file.fd, mode, offset, length));
-        answer!(reply, done);
+        let how = FallocateFlags::from_bits_retain(mode.cast_unsigned());
+        self.run(Lane::Calls, move |volume| {
+            answer!(reply, volume.allocate((handle, offset), length, how));
+        });
     }
 
     fn lseek(
@@ -503,15 +571,13 @@ impl Filesystem for Protocol {
         reply: ReplyLseek,
     ) {
         let from = if whence == nix::libc::SEEK_DATA {
-            SeekFrom::Data
+            SeekFrom::Data(offset.cast_unsigned())
         } else {
-            SeekFrom::Hole
+            SeekFrom::Hole(offset.cast_unsigned())
         };
-        let found = self
-            .0
-            .in_use(handle)
-            .and_then(|file| fs::seek(&file.fd, from(offset.cast_unsigned())));
-        answer!(reply, found, offset => reply.offset(offset.cast_signed()));
+        self.run(Lane::Calls, move |volume| {
+            answer!(reply, volume.seek(handle, from), offset => reply.offset(offset.cast_signed()));
+        });
     }
 
     fn copy_file_range(
@@ -519,32 +585,25 @@ impl Filesystem for Protocol {
         _: &Request,
         _: INodeNo,
         from: FileHandle,
-        mut from_offset: u64,
+        from_offset: u64,
         _: INodeNo,
         to: FileHandle,
-        mut to_offset: u64,
+        to_offset: u64,
         length: u64,
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        let copied = self.0.files.get(from).and_then(|from| {
-            let length = count(length).min(1 << 30) as usize;
-            fs::copy_file_range(
-                &from.fd,
-                Some(&mut from_offset),
-                &self.0.in_use(to)?.fd,
-                Some(&mut to_offset),
-                length,
-            )
+        self.run(Lane::Calls, move |volume| {
+            let copied = volume.copy((from, from_offset), (to, to_offset), length);
+            answer!(reply, copied, length => reply.written(count(length)));
         });
-        answer!(reply, copied, length => reply.written(count(length)));
     }
 
     fn getlk(
         &self,
         request: &Request,
         _: INodeNo,
-        handle: FileHandle,
+        through: FileHandle,
         owner: LockOwner,
         start: u64,
         end: u64,
@@ -552,24 +611,26 @@ impl Filesystem for Protocol {
         _: u32,
         reply: ReplyLock,
     ) {
-        let wanted = Lock {
-            start,
-            end,
-            kind,
+        let wanted = RangeLock {
+            owner,
             pid: request.pid(),
+            span: Span { start, end },
+            kind: Kind::from_raw(kind).unwrap_or(Kind::Read),
+            through,
         };
-        let found = self
-            .0
-            .in_use(handle)
-            .and_then(|file| self.0.locks.test(&file, owner, wanted));
-        answer!(reply, found, lock => reply.locked(lock.start, lock.end, lock.kind, lock.pid));
+        self.run(Lane::Locks, move |volume| {
+            answer!(reply, volume.test_lock(&wanted), found => {
+                let RangeLock { span, pid, .. } = found.unwrap_or(wanted);
+                reply.locked(span.start, span.end, Kind::raw(found.map(|held| held.kind)), pid);
+            });
+        });
     }
 
     fn setlk(
         &self,
         request: &Request,
         _: INodeNo,
-        handle: FileHandle,
+        through: FileHandle,
         owner: LockOwner,
         start: u64,
         end: u64,
@@ -578,21 +639,18 @@ impl Filesystem for Protocol {
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        self.lock(
-            request,
-            handle,
-            Wanted::Posix(
+        let span = Span { start, end };
+        let change = match Kind::from_raw(kind) {
+            Some(kind) => Change::Lock(RangeLock {
                 owner,
-                Lock {
-                    start,
-                    end,
-                    kind,
-                    pid,
-                },
-            ),
-            waits,
-            reply,
-        );
+                pid,
+                span,
+                kind,
+                through,
+            }),
+            None => Change::Unlock(owner, span),
+        };
+        self.change_lock(request, through, change, waits, reply);
     }
 
     fn flock(
@@ -606,40 +664,34 @@ impl Filesystem for Protocol {
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        self.lock(request, handle, Wanted::Flock(kind), waits, reply);
+        let change = Change::Flock(Kind::from_raw(kind));
+        self.change_lock(request, handle, change, waits, reply);
     }
 
     fn opendir(&self, request: &Request, id: INodeNo, _: OpenFlags, reply: ReplyOpen) {
-        let opened = self.as_caller(request, |volume, _| volume.open_directory(id));
-        answer!(reply, opened, handle => reply.opened(handle, FopenFlags::empty()));
+        let answer =
+            |opened| answer!(reply, opened, handle => reply.opened(handle, FopenFlags::empty()));
+        self.as_caller(request, answer, move |volume, _| {
+            let listing = Listing::open(&*volume.node(id)?.reach()?)?;
+            Ok(volume.listings.add(|_| Mutex::new(listing)))
+        });
     }
 
     fn readdir(
         &self,
         request: &Request,
-        id: INodeNo,
+        _: INodeNo,
         handle: FileHandle,
         offset: u64,
         mut reply: ReplyDirectory,
     ) {
-        let listed = self.as_caller(request, |volume, _| {
-            volume.list(id, handle, offset, &mut reply)
+        let sender = Sender::of(request);
+        self.run(Lane::Calls, move |volume| {
+            let listed = volume.as_caller(sender, |_| {
+                lock(&*volume.listings.get(handle)?).read(offset, &mut reply)
+            });
+            answer!(reply, listed);
         });
-        answer!(reply, listed);
-    }
-
-    fn readdirplus(
-        &self,
-        request: &Request,
-        id: INodeNo,
-        handle: FileHandle,
-        offset: u64,
-        mut reply: ReplyDirectoryPlus,
-    ) {
-        let listed = self.as_caller(request, |volume, caller| {
-            volume.list_plus(caller, id, handle, offset, &mut reply)
-        });
-        answer!(reply, listed);
     }
 
     fn fsyncdir(
@@ -650,10 +702,9 @@ impl Filesystem for Protocol {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let synced = self.as_caller(request, |volume, _| {
-            fs::fsync(lock(&*volume.listings.get(handle)?).dir.fd()?)
+        self.as_caller(request, done(reply), move |volume, _| {
+            lock(&*volume.listings.get(handle)?).sync()
         });
-        answer!(reply, synced);
     }
 
     fn releasedir(
@@ -664,33 +715,40 @@ impl Filesystem for Protocol {
         _: OpenFlags,
         reply: ReplyEmpty,
     ) {
-        answer!(reply, self.0.listings.remove(handle).map(drop));
+        self.run(Lane::Prompt, move |volume| {
+            answer!(reply, volume.listings.remove(handle).map(drop));
+        });
     }
 
     fn statfs(&self, request: &Request, id: INodeNo, reply: ReplyStatfs) {
-        answer!(reply, self.on_path(request, id, fs::statvfs), found => {
-            let [block, name, fragment] = [found.f_bsize, found.f_namemax, found.f_frsize].map(count);
-            reply.statfs(found.f_blocks, found.f_bfree, found.f_bavail, found.f_files, found.f_ffree, block, name, fragment);
+        let answer = |found: Result<fs::StatVfs>| {
+            answer!(reply, found, found => {
+                let [block, name, fragment] = [found.f_bsize, found.f_namemax, found.f_frsize].map(count);
+                reply.statfs(found.f_blocks, found.f_bfree, found.f_bavail, found.f_files, found.f_ffree, block, name, fragment);
+            });
+        };
+        self.as_caller(request, answer, move |volume, _| {
+            fs::fstatvfs(volume.node(id)?.reach()?)
         });
     }
 
     fn access(&self, request: &Request, id: INodeNo, mask: AccessFlags, reply: ReplyEmpty) {
         let wanted = Access::from_bits_truncate(mask.bits().cast_unsigned());
-        let allowed = self.on_path(request, id, |path| {
-            fs::accessat(CWD, path, wanted, AtFlags::EACCESS)
+        self.as_caller(request, done(reply), move |volume, _| {
+            access(volume.node(id)?.reach()?, wanted)
         });
-        answer!(reply, allowed);
     }
 
     fn getxattr(&self, request: &Request, id: INodeNo, name: &OsStr, size: u32, reply: ReplyXattr) {
-        xattr(reply, size, |value| {
-            self.as_caller(request, |volume, _| volume.xattr(id, name, value))
+        let name = name.to_owned();
+        self.as_caller(request, xattr(reply), move |volume, _| {
+            volume.xattr(id, &name, size as usize)
         });
     }
 
     fn listxattr(&self, request: &Request, id: INodeNo, size: u32, reply: ReplyXattr) {
-        xattr(reply, size, |names| {
-            self.on_path(request, id, |path| fs::listxattr(path, names))
+        self.as_caller(request, xattr(reply), move |volume, _| {
+            volume.xattr_names(id, size as usize)
         });
     }
 
@@ -705,14 +763,18 @@ impl Filesystem for Protocol {
         reply: ReplyEmpty,
     ) {
         let flags = XattrFlags::from_bits_retain(flags.cast_unsigned());
-        let set = self.as_caller(request, |volume, _| {
-            volume.set_xattr(id, name, value, flags)
+        let name = name.to_owned();
+        let value = value.to_vec();
+        self.as_caller(request, done(reply), move |volume, _| {
+            volume.set_xattr(id, &name, &value, flags)
         });
-        answer!(reply, set);
     }
 
     fn removexattr(&self, request: &Request, id: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        let removed = self.on_path(request, id, |path| fs::removexattr(path, name));
-        answer!(reply, removed);
+        let name = name.to_owned();
+        self.as_caller(request, done(reply), move |volume, _| {
+            let file = volume.node(id)?.reach()?;
+            fs::removexattr(path_of(&file), name)
+        });
     }
 }

@@ -1,8 +1,10 @@
 //! A pod that asks for a user namespace runs in one, volumes included, or does not run.
 
 mod host_paths;
+mod layer_cases;
 mod layer_life;
 mod layer_model;
+mod layer_rig;
 mod layer_sub_paths;
 mod layers;
 mod lost_namespace;
@@ -44,6 +46,7 @@ pub(crate) fn register(suite: &mut Suite) {
     suite.add(refused_without_a_pool, &[V2]);
     suite.add(volumes_are_refused_without_the_wrapper, &[V1_7]);
     host_paths::register(suite);
+    layer_cases::register(suite);
     layer_life::register(suite);
     layer_model::register(suite);
     layer_sub_paths::register(suite);

@@ -1,26 +1,18 @@
 //! The same seeded operations, by the same users, through a FUSE layer and directly.
 
 use std::fs::{self, File, Permissions};
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command};
-use std::time::Duration;
-use std::{io, thread};
 
 use anyhow::{Result, ensure};
-use cri_shim_integration::{layer, wait, workspace};
 use fastrand::Rng;
-use libtest_mimic::Trial;
 use nix::libc::{EACCES, EISDIR, ENOTDIR, EPERM};
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{Access, AtFlags, CWD, FlockOperation, Gid, Mode, OFlags, Uid, XattrFlags};
-use rustix::thread::{set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::fs::{Access, AtFlags, CWD, FlockOperation, Mode, OFlags, XattrFlags};
 
+use super::layer_rig::{self, FIRST_HOST_ID, Layer, as_user};
 use crate::Suite;
 
-const FIRST_HOST_ID: u32 = 1 << 20;
 const SEEDS: u64 = 12;
 const STEPS: usize = 500;
 /// A uid, which is also its gid, and its other groups.
@@ -28,51 +20,14 @@ const USERS: [(u32, &[u32]); 3] = [(1000, &[2000]), (1000, &[]), (1001, &[2000])
 const MODES: [u32; 8] = [0o777, 0o777, 0o2777, 0o1777, 0o770, 0o755, 0o4776, 0o600];
 
 pub(super) fn register(suite: &mut Suite) {
-    // The kernel passes no file through to a filesystem that passes files through itself.
+    // No file is passed through to another FUSE filesystem.
     for (name, is_stacked) in [("passed_through", false), ("cached", true)] {
-        let test = move || {
-            thread::spawn(move || compare(is_stacked))
-                .join()
-                .expect("it panicked")
-                .map_err(|error| format!("{error:?}").into())
-        };
-        suite
-            .0
-            .push(Trial::test(format!("userns::layer_model::{name}"), test));
+        let name = format!("userns::layer_model::{name}");
+        layer_rig::add(suite, name, move |top| compare(top, is_stacked));
     }
 }
 
-struct Layer(Child, PathBuf);
-
-impl Layer {
-    fn start(dir: PathBuf, source: &Path, first_host_id: u32) -> Result<Self> {
-        fs::create_dir(&dir)?;
-        fs::write(dir.join("layer.json"), layer::spec(source, first_host_id))?;
-        let child = Command::new(workspace::product("cri-shim")?)
-            .arg("serve-volume")
-            .arg(&dir)
-            .spawn()?;
-        let layer = Self(child, dir.join("mount"));
-        let outcome = wait::until("the layer", Duration::from_secs(30), || {
-            Ok(fs::read_to_string(dir.join("outcome"))?)
-        })?;
-        ensure!(outcome.is_empty(), "{outcome}");
-        Ok(layer)
-    }
-}
-
-impl Drop for Layer {
-    fn drop(&mut self) {
-        let _ = (self.0.kill(), self.0.wait());
-    }
-}
-
-fn compare(is_stacked: bool) -> Result<()> {
-    // All of it is on a tmpfs that only this thread sees.
-    let (top, none) = (Path::new("/mnt"), None::<&str>);
-    unshare(CloneFlags::CLONE_NEWNS)?;
-    mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
-    mount(Some("test"), top, Some("tmpfs"), MsFlags::empty(), none)?;
+fn compare(top: &Path, is_stacked: bool) -> Result<()> {
     let (direct, below) = (top.join("direct"), top.join("below"));
     for dir in (0..SEEDS).flat_map(|seed| [&direct, &below].map(|side| side.join(seed.to_string())))
     {
@@ -161,14 +116,9 @@ impl Side {
     fn step(&mut self) -> Result<String> {
         let user = self.random.usize(..USERS.len());
         let (id, groups) = USERS[user];
-        set_thread_groups(&Vec::from_iter(
-            groups.iter().map(|group| Gid::from_raw(group + self.shift)),
-        ))?;
-        set_thread_res_gid(Gid::ROOT, Gid::from_raw(id + self.shift), Gid::ROOT)?;
-        set_thread_res_uid(Uid::ROOT, Uid::from_raw(id + self.shift), Uid::ROOT)?;
-        let (names, slot) = ([self.name(), self.name()], self.random.usize(..2));
-        let (what, result) = self.operate(&names, user, slot);
-        set_thread_res_uid(Uid::ROOT, Uid::ROOT, Uid::ROOT)?;
+        let names = [self.name(), self.name()];
+        let slot = self.random.usize(..2);
+        let (what, result) = as_user(self.shift, id, groups, || self.operate(&names, user, slot))?;
         // Where a removal is both forbidden and of the wrong type, POSIX allows either error.
         let removes = ["rmdir", "unlink", "rename"]
             .iter()
@@ -233,10 +183,6 @@ impl Side {
         let done = |result: io::Result<()>| result.map(|()| String::new());
         let sys = |result: rustix::io::Result<()>| done(result.map_err(Into::into));
         let operation = random.u8(..24);
-        if operation == 0 {
-            // Before Linux 6.16, the name of an open file stays cached for a second after this.
-            self.files = Default::default();
-        }
         let file = &mut self.files[user][slot];
         let (what, result) = match (operation, file.as_mut()) {
             (0, _) => (

@@ -168,7 +168,10 @@ fn a_user_gains_no_right(node: &mut Node) -> Result<()> {
     wait::until("the reader", PATIENCE, || {
         shim.exec(&root, "test -e /ready")
     })?;
-    shim.exec(&stranger, "echo intruder 1<>/data/pipe")?;
+    assert_mentions(
+        &failure(shim.exec(&stranger, "echo intruder 1<>/data/pipe")),
+        &["Permission denied"],
+    );
     shim.exec(&root, "echo owner > /data/pipe")?;
     let heard = wait::until("the pipe", PATIENCE, || {
         shim.exec(&root, "test -s /heard && cat /heard")
@@ -229,7 +232,7 @@ fn there_is_no_way_out_or_in(node: &mut Node) -> Result<()> {
     let (pid, dir) = layers(node)?.remove(0);
     assert_mentions(
         &node.read(&format!("/proc/{pid}/status"))?,
-        &["CapPrm:\t00000000802000df", "NoNewPrivs:\t1"],
+        &["CapPrm:\t00000000802800df", "NoNewPrivs:\t1"],
     );
     assert_eq!(dir.metadata()?.mode() & 0o777, 0o700);
     let as_another_user = node.enter(|| {
@@ -281,8 +284,8 @@ fn locks_reach_the_filesystem_below(node: &mut Node) -> Result<()> {
 
     flock(&below, FlockOperation::LockExclusive)?;
     assert!(flock(&above, FlockOperation::NonBlockingLockShared).is_err());
-    // More waiters than the layer has threads.
-    let waiters = (0..20)
+    // More waiters than the layer has threads for other calls.
+    let waiters = (0..80)
         .map(|_| open(&through))
         .collect::<Result<Vec<_>>>()?;
     let waiters = Vec::from_iter(

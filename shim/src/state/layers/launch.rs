@@ -22,7 +22,7 @@ const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// None of them gives the unit a mount namespace of its own.
 const PROPERTIES: [&str; 8] = [
-    "CapabilityBoundingSet=CAP_CHOWN CAP_DAC_OVERRIDE CAP_DAC_READ_SEARCH CAP_FOWNER CAP_FSETID CAP_SETFCAP CAP_SETGID CAP_SETUID CAP_SYS_ADMIN",
+    "CapabilityBoundingSet=CAP_CHOWN CAP_DAC_OVERRIDE CAP_DAC_READ_SEARCH CAP_FOWNER CAP_FSETID CAP_SETFCAP CAP_SETGID CAP_SETUID CAP_SYS_ADMIN CAP_SYS_PTRACE",
     "NoNewPrivileges=yes",
     "DevicePolicy=closed",
     "DeviceAllow=/dev/fuse rw",
