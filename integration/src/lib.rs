@@ -8,6 +8,7 @@ pub mod layer;
 pub mod package;
 pub mod process;
 pub mod registry;
+pub mod shared_volume;
 pub mod spec;
 pub mod tools;
 pub mod wait;

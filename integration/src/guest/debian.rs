@@ -37,9 +37,10 @@ const HOOKS: [&str; 7] = [
 ];
 
 /// The kernels that the root image has modules for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Kernel {
     /// Debian 13's.
+    #[default]
     V6_12,
     /// Debian 12's, which has no FUSE passthrough.
     V6_1,

@@ -41,7 +41,7 @@ impl Guest {
     ///
     /// The calling thread moves into mount and network namespaces of its own, for good.
     pub fn boot(extra: &[PathBuf]) -> Result<Self> {
-        Self::boot_on(Kernel::V6_12, extra)
+        Self::boot_on(Kernel::default(), extra)
     }
 
     /// [`Guest::boot`] with a choice of kernel.

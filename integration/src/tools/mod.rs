@@ -14,6 +14,7 @@ pub mod kubernetes;
 mod path;
 pub mod plugins;
 mod runtimes;
+pub mod shared_volume;
 mod utilities;
 
 pub use cache::cached;

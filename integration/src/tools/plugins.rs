@@ -19,13 +19,14 @@ pub fn dra_driver() -> Result<PathBuf> {
 
 /// Kept under the hash of its sources, so that the tests, which run as root, need no Go.
 pub(super) fn built(name: &str) -> Result<PathBuf> {
+    let module = go::module_dir();
+    let own = fs::read_dir(module.join("cmd").join(name))?.map(|file| Ok(file?.path()));
+    let mut own = own.collect::<Result<Vec<_>>>()?;
+    own.sort();
+    let common = ["go.mod", "internal/gpus/gpus.go"].map(|file| module.join(file));
     let mut hash = Sha256::new();
-    for source in [
-        "go.mod",
-        "internal/gpus/gpus.go",
-        &format!("cmd/{name}/main.go"),
-    ] {
-        hash.update(fs::read(go::module_dir().join(source))?);
+    for source in common.iter().chain(&own) {
+        hash.update(fs::read(source)?);
     }
     let dir = cached(&format!("{name}-{:.12x}", hash.finalize()), |dir| {
         let mut build = go::command()?;

@@ -1,4 +1,5 @@
-//! Checks that need systemd, cgroup v2, swap or a kubelet. They share one boot, and run in order.
+//! Checks that need systemd, cgroup v2, swap or a kubelet. They share a boot for each kernel,
+//! and run in order.
 
 mod devices;
 mod doctor;
@@ -11,6 +12,7 @@ mod limits;
 mod nfs;
 mod plugins;
 mod settings;
+mod shared_volume;
 mod suite;
 mod swap;
 mod units;
@@ -21,7 +23,7 @@ use std::process::ExitCode;
 use std::{env, io};
 
 use anyhow::Result;
-use cri_shim_integration::guest::{Guest, Handler};
+use cri_shim_integration::guest::{Guest, Handler, Kernel};
 use cri_shim_integration::tools::Containerd;
 use libtest_mimic::Arguments;
 
@@ -35,6 +37,13 @@ const SHELL_VARIABLE: &str = "CRI_SHIM_GUEST_SHELL";
 fn register(suite: &mut Suite) {
     use Containerd::{V1_7, V2};
     use Handler::{Plain, Wrapped, WrappedCrun};
+
+    // The FUSE layer has no passthrough on the first. The second stays up for all other checks.
+    for kernel in [Kernel::V6_1, Kernel::V6_12] {
+        suite.boot(kernel);
+        suite.add(V2, shared_volume::on_nfs);
+    }
+    suite.add(V2, shared_volume::on_smb_and_rclone);
 
     suite.add(V1_7, units::pass_verification);
     suite.add(V1_7, units::socket_is_root_only);

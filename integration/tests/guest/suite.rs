@@ -1,10 +1,10 @@
-//! Turns checks into tests that share one guest. Each goes by its function's name.
+//! Turns checks into tests that share a guest. Each goes by its function's name.
 
 use std::any::type_name_of_val;
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
-use cri_shim_integration::guest::{Cluster, Guest, Handler};
+use cri_shim_integration::guest::{Cluster, Guest, Handler, Kernel};
 use cri_shim_integration::tools::{Containerd, kubernetes};
 use libtest_mimic::Trial;
 
@@ -15,6 +15,14 @@ pub(crate) struct Suite {
 }
 
 impl Suite {
+    /// The checks that are added from now on get a new guest. The one before ends with its last check.
+    pub(crate) fn boot(&mut self, kernel: Kernel) {
+        self.node = Arc::new(Node {
+            kernel,
+            ..Node::default()
+        });
+    }
+
     pub(crate) fn add(
         &mut self,
         line: Containerd,
@@ -62,7 +70,11 @@ impl Suite {
         check: impl FnOnce(&Node) -> Result<()> + Send + 'static,
     ) {
         let node = Arc::clone(&self.node);
-        let name = format!("{name}::{}", line.to_string().replace(' ', "-"));
+        let kernel = match node.kernel {
+            Kernel::V6_12 => "",
+            Kernel::V6_1 => "::linux-6.1",
+        };
+        let name = format!("{name}::{}{kernel}", line.to_string().replace(' ', "-"));
         self.trials.push(Trial::test(name, move || {
             let guest = node.guest().map_err(|error| format!("{error:#}"))?;
             guest
@@ -83,13 +95,16 @@ fn name_of<F>(check: &F) -> &'static str {
 /// Starts each part when a check first asks for it, and only once, even if that fails.
 #[derive(Default)]
 pub(crate) struct Node {
+    kernel: Kernel,
     cluster: OnceLock<Result<Cluster>>,
     guest: OnceLock<Result<Guest>>,
 }
 
 impl Node {
     pub(crate) fn guest(&self) -> Result<&Guest> {
-        once(&self.guest, || Guest::boot(&[kubernetes::kubelet()?]))
+        once(&self.guest, || {
+            Guest::boot_on(self.kernel, &[kubernetes::kubelet()?])
+        })
     }
 
     fn cluster(&self) -> Result<&Cluster> {

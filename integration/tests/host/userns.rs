@@ -13,6 +13,7 @@ mod parity;
 mod ranges;
 mod read_only;
 mod refusals;
+mod shared_volume;
 mod special_files;
 mod stateful;
 mod volumes;
@@ -57,6 +58,7 @@ pub(crate) fn register(suite: &mut Suite) {
     ranges::register(suite);
     read_only::register(suite);
     refusals::register(suite);
+    shared_volume::register(suite);
     special_files::register(suite);
     stateful::register(suite);
     volumes::register(suite);

@@ -127,6 +127,10 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
             args.push(format!("--skip={tests}"));
         }
     }
+    let sharing = tools::shared_volume::provision();
+    if report.require("shared_volume::", sharing).is_none() {
+        args.push("--skip=shared_volume::".into());
+    }
     let soaks = test_args.is_empty() && report.require("soak", soak::provision()).is_some();
     let soak = soaks.then(ShortRun::start);
     eprintln!("\nThe host tests use {}", versions.join(", "));

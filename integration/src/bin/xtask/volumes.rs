@@ -18,7 +18,7 @@ const FIRST_HOST_ID: u32 = 1 << 20;
 #[derive(Args)]
 pub(crate) struct Options {
     part: Part,
-    /// How often each speed is measured, but for those of small files
+    /// How often each speed is measured, but for those that take minutes
     #[arg(long, default_value_t = 3)]
     rounds: usize,
     /// The NFS versions that the suites run on

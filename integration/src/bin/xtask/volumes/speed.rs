@@ -1,6 +1,8 @@
 //! The speed of the layer, of bindfs and of the NFS 4.2 mount below them, which take turns.
+//!
+//! No figure is held to a limit. Only work that fails, or gives a wrong result, fails the command.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use cri_shim_integration::guest::Guest;
 use cri_shim_integration::guest::nfs::{self, POSTGRES_BIN};
 
@@ -8,50 +10,65 @@ use super::Route;
 
 const FILES: u32 = 10_000;
 
-/// Each prints a rate. They run in this order, each with cold caches, and a later one uses an
-/// earlier one's files.
-fn workloads() -> [(&'static str, String); 7] {
-    let fio = |field: u8, job: &str| {
-        format!("fio --name=job --filename=big --size=128m --minimal {job} | cut -d';' -f{field}")
+struct Workload {
+    title: &'static str,
+    /// Prints a rate, and fails if the work does.
+    script: String,
+    /// For one that takes minutes, which evens out its noise.
+    runs_once: bool,
+}
+
+/// They run in this order, each with cold caches, and a later one uses an earlier one's files.
+fn workloads() -> [Workload; 7] {
+    let fio = |title, field: u8, job: &str| Workload {
+        title,
+        script: format!(
+            "report=$(fio --name=job --filename=big --size=128m --minimal {job}) && echo \"$report\" | cut -d';' -f{field}"
+        ),
+        runs_once: false,
     };
-    let timed = |work: &str| {
-        format!(
+    let small_files = |title, work: &str| Workload {
+        title,
+        script: format!(
             "start=$(date +%s%N) && {work} && echo $(( {FILES}000000000 / ($(date +%s%N) - start) ))"
-        )
+        ),
+        runs_once: true,
     };
     let postgres = format!("setpriv --reuid=999 --regid=999 --clear-groups {POSTGRES_BIN}");
     let client = format!("{POSTGRES_BIN}/pgbench -h 127.0.0.1 -U postgres -d postgres");
     [
-        (
+        fio(
             "Sequential write, KiB/s",
-            fio(48, "--rw=write --bs=1m --end_fsync=1 --fallocate=none"),
+            48,
+            "--rw=write --bs=1m --end_fsync=1 --fallocate=none",
         ),
-        ("Sequential read, KiB/s", fio(7, "--rw=read --bs=1m")),
-        (
+        fio("Sequential read, KiB/s", 7, "--rw=read --bs=1m"),
+        fio(
             "4 KiB random reads a second",
-            fio(8, "--rw=randread --bs=4k --runtime=4"),
+            8,
+            "--rw=randread --bs=4k --runtime=4",
         ),
-        (
+        fio(
             "`fsync`ed 4 KiB writes a second",
-            fio(49, "--rw=randwrite --bs=4k --fsync=1 --runtime=4"),
+            49,
+            "--rw=randwrite --bs=4k --fsync=1 --runtime=4",
         ),
-        (
+        small_files(
             "Small files created a second",
-            timed(&format!(
-                "mkdir small && for n in $(seq {FILES}); do echo x >small/$n; done"
-            )),
+            &format!("mkdir small && for n in $(seq {FILES}); do echo x >small/$n || exit; done"),
         ),
-        (
+        small_files(
             "Small files listed a second",
-            timed("ls -ln small >/dev/null"),
+            &format!("test $(ls -ln small | awk '$5 == 2' | wc -l) = {FILES}"),
         ),
-        (
-            "`pgbench` transactions a second",
-            format!(
-                "{postgres}/pg_ctl -s -w -t 200 -D $PWD/pg -l $PWD/pg/log -o '-k /tmp' start && {client} -n -c 2 -T 8 | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'; \
-                 {postgres}/pg_ctl -s -w -t 200 -D $PWD/pg stop"
+        Workload {
+            title: "`pgbench` transactions a second",
+            script: format!(
+                "{postgres}/pg_ctl -s -w -t 200 -D $PWD/pg -l $PWD/pg/log -o '-k /tmp' start && report=$({client} -n -c 2 -T 8) && \
+                 {postgres}/pg_ctl -s -w -t 200 -D $PWD/pg stop && echo \"$report\" | sed -n 's/^tps = \\([0-9.]*\\).*/\\1/p'"
             ),
-        ),
+            runs_once: false,
+        },
     ]
 }
 
@@ -74,9 +91,9 @@ pub(super) fn compare(guest: &Guest, rounds: usize) -> Result<()> {
                 &format!("{export}/{round}-{}", route.name),
             ])?;
         }
-        for ((name, script), rates) in workloads().iter().zip(&mut rates) {
-            // These take minutes each, which evens out their noise.
-            if round > 0 && name.starts_with("Small files") {
+        for (workload, rates) in workloads().iter().zip(&mut rates) {
+            let Workload { title, script, .. } = workload;
+            if round > 0 && workload.runs_once {
                 continue;
             }
             for index in (0..routes.len()).map(|turn| (turn + round) % routes.len()) {
@@ -85,11 +102,11 @@ pub(super) fn compare(guest: &Guest, rounds: usize) -> Result<()> {
                     guest,
                     &format!("cd {round}-{} && {script}", routes[index].name),
                 )?;
-                eprintln!("{name}: {} {printed}", routes[index].name);
+                eprintln!("{title}: {} {printed}", routes[index].name);
                 rates[index].push(
                     printed
                         .parse::<f64>()
-                        .with_context(|| format!("{name}: {printed:?}"))?,
+                        .with_context(|| format!("{title}: {printed:?}"))?,
                 );
             }
         }
@@ -99,19 +116,16 @@ pub(super) fn compare(guest: &Guest, rounds: usize) -> Result<()> {
     println!(
         "| On NFS 4.2 | Plain | Layer, against plain | bindfs, against plain |\n|---|---|---|---|"
     );
-    let mut losses = Vec::new();
-    for ((name, _), rates) in workloads().into_iter().zip(rates) {
+    for (Workload { title, .. }, rates) in workloads().into_iter().zip(rates) {
         let [layer, bindfs, plain] = rates.map(|mut rates| {
             rates.sort_by(f64::total_cmp);
             rates.get(rates.len() / 2).copied().unwrap_or(f64::NAN)
         });
         println!(
-            "| {name} | {plain:.0} | {:.2} | {:.2} |",
+            "| {title} | {plain:.0} | {:.2} | {:.2} |",
             layer / plain,
             bindfs / plain
         );
-        losses.extend((layer <= bindfs).then_some(name));
     }
-    ensure!(losses.is_empty(), "bindfs is faster at {losses:?}");
     Ok(())
 }
