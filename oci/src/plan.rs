@@ -9,6 +9,7 @@ mod file;
 mod host_mounts;
 mod parity;
 mod part;
+mod runtime_files;
 mod swap;
 mod user_namespace;
 

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::os::unix::fs::{MetadataExt, fchown, lchown};
+use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 use std::{fmt, io};
 
@@ -150,7 +150,7 @@ impl Applied for UserNamespace {
         if self.unmaps_image_volumes {
             unmap_image_volumes(config, &self.mapping, target.id)?;
         }
-        give_shm_to_root(config, self);
+        super::runtime_files::hand_over(config, self);
         self.parity.edit_config(config)
     }
 
@@ -287,34 +287,6 @@ fn is_shifted(source: &str, uids: &[IdSpan]) -> bool {
 fn oci_mappings(spans: &[IdSpan]) -> Value {
     let mapping = |span: &IdSpan| json!({"containerID": span.container, "hostID": span.host, "size": span.count});
     spans.iter().map(mapping).collect()
-}
-
-/// containerd leaves the pod's own `/dev/shm` to host root. All may write there, so a failure is
-/// no reason to refuse.
-fn give_shm_to_root(config: &Value, plan: &UserNamespace) {
-    let is_shm = |path: &str| Path::new(path) == Path::new("/dev/shm");
-    let requested = plan
-        .mounts
-        .iter()
-        .map(|mount| &mount.path)
-        .chain(&plan.unmapped)
-        .chain(&plan.layered);
-    let mounts = config["mounts"].as_array().into_iter().flatten();
-    let mut sources = mounts
-        .filter(|mount| mount["destination"] == "/dev/shm")
-        .filter_map(|mount| mount["source"].as_str());
-    // The sandbox's id is the runtime's own annotation, which a pod cannot set.
-    let sandbox = config["annotations"]["io.kubernetes.cri.sandbox-id"]
-        .as_str()
-        .unwrap_or_default();
-    let own = sources.find(|source| source.ends_with(&format!("/sandboxes/{sandbox}/shm")));
-    if let Some(own) = own.filter(|_| !requested.into_iter().any(|path| is_shm(path))) {
-        let _ = lchown(
-            own,
-            host_id(&plan.mapping.uids, 0),
-            host_id(&plan.mapping.gids, 0),
-        );
-    }
 }
 
 /// Our standard streams are the container's. It can reopen `/dev/stdout` only if it owns the pipe.

@@ -33,17 +33,22 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(without_the_wrapper_the_need_is_named, &[V2, CRIO]);
 }
 
-fn set_policy(node: &mut Node, more: &str) -> Result<()> {
+pub(super) fn set_policy(node: &mut Node, more: &str) -> Result<()> {
     let volumes = node.path("volume-*");
     node.set_policy(&format!("[userns]\npool = '1048576:1048576'\nauto_namespaces = ['tenant']\nhost_paths = [{volumes:?}]\n{more}"))
 }
 
-fn pod() -> Pod {
+pub(super) fn pod() -> Pod {
     Pod::new("db").namespace("tenant")
 }
 
 /// What `script` prints under the policy, once that is seen to be what it prints without.
-fn same_as_without(node: &Node, pod: &Pod, app: &Container, script: &str) -> Result<String> {
+pub(super) fn same_as_without(
+    node: &Node,
+    pod: &Pod,
+    app: &Container,
+    script: &str,
+) -> Result<String> {
     let script = format!("({script}) 2>&1; true");
     let (direct, shim) = (node.direct(), node.shim());
     let (without, with) = (direct.launch(pod, app)?, shim.launch(pod, app)?);
