@@ -6,6 +6,7 @@ pub mod host_paths;
 pub mod id_range;
 pub mod layers;
 pub mod mesh;
+pub mod mount_losses;
 pub mod namespaces;
 pub mod sysctls;
 

@@ -108,6 +108,12 @@ impl Container {
         Self { config }
     }
 
+    /// In place of busybox.
+    pub fn image(mut self, reference: &str) -> Self {
+        self.config["image"] = json!({"image": reference});
+        self
+    }
+
     /// Runs `script` in a shell as the main process.
     pub fn script(mut self, script: &str) -> Self {
         self.config["command"] = json!(["/bin/sh", "-c", script]);
@@ -199,7 +205,9 @@ impl Container {
     /// The config, completed with what depends on the node.
     pub fn json(&self, image: &str) -> Value {
         let mut config = self.config.clone();
-        config["image"] = json!({"image": image});
+        if config["image"].is_null() {
+            config["image"] = json!({"image": image});
+        }
         config
     }
 

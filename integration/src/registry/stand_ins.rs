@@ -12,7 +12,24 @@ use crate::tools::critest;
 /// Every repository under this one exists, with any tag.
 pub const PREFIX: &str = "critest";
 
+static PUBLISHED: Mutex<BTreeMap<String, Arc<Image>>> = Mutex::new(BTreeMap::new());
+
+/// Makes every registry of this process serve a test's own `image`, and returns its repository.
+pub fn publish(image: Image) -> String {
+    let repository = image.manifest.digest.replace("sha256:", "published/");
+    let mut published = PUBLISHED.lock().unwrap_or_else(PoisonError::into_inner);
+    published.insert(repository.clone(), Arc::new(image));
+    repository
+}
+
 pub(super) fn image(repository: &str) -> Result<Option<Arc<Image>>> {
+    if let Some(image) = PUBLISHED
+        .lock()
+        .unwrap_or_else(PoisonError::into_inner)
+        .get(repository)
+    {
+        return Ok(Some(Arc::clone(image)));
+    }
     static BUILT: Mutex<BTreeMap<String, Arc<Image>>> = Mutex::new(BTreeMap::new());
     let Some((PREFIX, path)) = repository.split_once('/') else {
         return Ok(None);

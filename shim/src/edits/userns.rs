@@ -5,6 +5,7 @@ mod device_mounts;
 mod host_paths;
 mod image_volumes;
 mod layers;
+mod mount_losses;
 mod parity;
 pub(super) mod rewrite;
 mod security;

@@ -58,6 +58,8 @@ pub(crate) enum Verdict {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Finding {
+    /// It is a directory or a program, on a mount that is `noexec`.
+    pub(crate) forbids_programs: bool,
     pub(crate) verdict: Verdict,
     /// What a FUSE layer would serve, if it takes one.
     pub(crate) origin: Result<Origin, String>,
@@ -93,6 +95,7 @@ impl Finding {
 
     fn hung() -> Self {
         Self {
+            forbids_programs: false,
             verdict: Verdict::Hung,
             origin: Err(String::new()),
             submounts: Vec::new(),
@@ -102,6 +105,7 @@ impl Finding {
 
     fn unknown(reason: String) -> Self {
         Self {
+            forbids_programs: false,
             verdict: Verdict::Unknown(reason.clone()),
             origin: Err(String::new()),
             submounts: Vec::new(),

@@ -138,6 +138,7 @@ async fn plan_mounts(
         device_mounts::plan(pod, &mounts, &findings, &mut plan)?;
     }
     let layered = layers::choose(pod, &mounts, &findings, &mut plan);
+    let lost = is_ours.then(|| super::mount_losses::of(pod, &mounts, &findings, &plan));
     plan.mounts_by_wrapper = volumes::wrapper_maps(pod, &plan.mounts).await?;
     let is_mapped = |mount: &Mount| plan.mounts.iter().any(|m| m.path == mount.container_path);
     let found = mounts
@@ -152,6 +153,7 @@ async fn plan_mounts(
             .collect();
         plan.parity = parity::of_container(pod, container, with_submounts).await?;
     }
+    plan.parity.losses.extend(lost.unwrap_or_default());
     layers::provide(layers, pod, container, layered, &mut plan).await?;
     Ok(plan)
 }

@@ -46,6 +46,7 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
 pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>, Refusal> {
     if let Some(binds) = &pod.imagined_binds {
         let imagine = |mount: &&Mount| Finding {
+            forbids_programs: false,
             verdict: match mount.host_path.split_once(IMAGINED_REMOTE) {
                 Some((_, kind)) if kind.starts_with(S3_DRIVER) => {
                     Verdict::UploadsByProcess(MOUNTPOINT_S3.into())

@@ -72,6 +72,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
                 }
             }
             let mut found = Finding {
+                forbids_programs: table.forbids_programs(&path).unwrap_or_default(),
                 verdict,
                 origin: Err(String::new()),
                 submounts,

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use cri_shim_agent::userns::layers::below::MountBelow;
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, open, statx};
 
 pub(crate) const MOUNTINFO: &str = "/proc/self/mountinfo";
 
@@ -111,6 +112,23 @@ impl MountTable {
                 && parent.in_filesystem(&mount.point) == mount.root
         };
         mount.is_nfs() && self.0.iter().any(continues)
+    }
+
+    /// Whether `path` is a directory or a program, on a mount that is `noexec`.
+    pub(super) fn forbids_programs(&self, path: &Path) -> io::Result<bool> {
+        let file = open(path, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())?;
+        if !self.mount_of(&file)?.has_option("noexec") {
+            return Ok(false);
+        }
+        let flags = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+        let mode = statx(&file, "", flags, StatxFlags::TYPE | StatxFlags::MODE)?.stx_mode;
+        Ok(match FileType::from_raw_mode(mode.into()) {
+            // The kernel's own filesystems hold no programs.
+            FileType::Directory => !["proc", "sysfs", "cgroup", "cgroup2", "devtmpfs", "devpts"]
+                .contains(&self.mount_of(&file)?.filesystem.as_str()),
+            FileType::RegularFile => mode & 0o111 != 0,
+            _ => false,
+        })
     }
 }
 
