@@ -94,7 +94,8 @@ impl Comparison<'_> {
         let seed: u64 = seed.with_context(|| format!("{SEED_VARIABLE} is not a number"))?;
         let mut failures = String::new();
         for side in [Side::Control, Side::Isolated] {
-            let _pods = self.start_pods(stage, side, seed)?;
+            let pods = self.start_pods(stage, side, seed);
+            let _pods = pods.with_context(|| format!("{failures}cannot start the {side} pods"))?;
             for volume in self.volumes {
                 let [home, mount, store] = [&self.home(side), &volume.mount, &volume.store]
                     .map(|dir| dir.display().to_string());

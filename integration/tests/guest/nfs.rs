@@ -175,8 +175,9 @@ impl<'a> Database<'a> {
             "--jit=off",
             "--recovery-init-sync-method=syncfs"
         ]);
+        // Not all of /usr, since the mount on /usr/local would need the wrapper.
         let own = |path: &str, sub_path: &str| json!({"name": "usr", "mountPath": path, "subPath": sub_path, "readOnly": true});
-        app["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}, own("/usr", ""), own("/lib", "lib"), own("/lib64", "lib64")]);
+        app["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}, own("/usr/lib", "lib"), own("/usr/share", "share"), own("/lib", "lib"), own("/lib64", "lib64")]);
         pod
     }
 

@@ -3,7 +3,7 @@
 use std::path::Path;
 
 use anyhow::Result;
-use cri_shim_integration::guest::{Guest, PATIENCE, Qos, Via, Workload, nfs};
+use cri_shim_integration::guest::{Guest, Handler, PATIENCE, Qos, Via, Workload, nfs};
 use cri_shim_integration::shared_volume::{
     self, Comparison, OBJECT_STORE, POSIX, SQLITE, Stage, Volume,
 };
@@ -136,7 +136,9 @@ impl<'a> Stage for Node<'a> {
                 .mount(Path::new(host), inside)
                 .mount_option("readonly", true);
         }
-        let workload = Workload::start(self.0, Via::Shim, Qos::BestEffort, pod, &container)?;
+        // Only the wrapper can id-map the mount on /usr/local.
+        let pod = pod.clone().handler(Handler::Wrapped.name());
+        let workload = Workload::start(self.0, Via::Shim, Qos::BestEffort, &pod, &container)?;
         let pid = workload.pid;
         Ok((workload, pid))
     }
