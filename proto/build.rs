@@ -63,6 +63,7 @@ fn other_apis() -> Result<(), Box<dyn Error>> {
 
     println!("cargo::rerun-if-changed=containerd");
     plain(false).compile_fds(compile("containerd/leases.proto")?)?;
+    plain(false).compile_fds(compile("containerd/snapshots.proto")?)?;
 
     let mut dra = compile("dra.proto")?;
     builder(false).compile_fds(dra.clone())?;

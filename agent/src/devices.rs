@@ -2,6 +2,7 @@
 
 mod grant;
 mod list;
+pub mod mounts;
 mod request;
 
 use serde::{Deserialize, Serialize};
@@ -31,14 +32,11 @@ pub struct CdiFacts {
     /// The handler and the devices are NVIDIA's, and there are nodes by which to verify its work.
     pub is_nvidias: bool,
     pub has_wrapper: bool,
-    /// In a user namespace, a node is to have another path than on the host.
-    pub has_renamed_node: bool,
 }
 
 impl CdiFacts {
     pub fn injector(self) -> Injector {
-        let needs_wrapper = self.has_renamed_node || !self.runtime_reads_spec;
-        if self.has_wrapper && needs_wrapper && !self.is_nvidias {
+        if self.has_wrapper && !self.runtime_reads_spec && !self.is_nvidias {
             Injector::Wrapper
         } else if self.runtime_has_cdi || self.is_nvidias {
             // A patch release may read a newer spec than we know of; if not, it refuses.
@@ -76,13 +74,6 @@ mod tests {
                 Injector::Runtime,
             ),
             (current, Injector::Runtime),
-            (
-                CdiFacts {
-                    has_renamed_node: true,
-                    ..current
-                },
-                Injector::Wrapper,
-            ),
             (
                 CdiFacts {
                     runtime_reads_spec: false,

@@ -2,12 +2,14 @@
 
 pub mod admission;
 pub mod capabilities;
+pub mod high_ids;
 pub mod host_paths;
 pub mod id_range;
 pub mod layers;
 pub mod mesh;
 pub mod mount_losses;
 pub mod namespaces;
+pub mod start_failure;
 pub mod sysctls;
 
 use std::fmt;

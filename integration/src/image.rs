@@ -1,4 +1,4 @@
-//! One-layer OCI images: the shim's own, and those of a static busybox, so that no test needs a
+//! OCI images: the shim's own, and those of a static busybox, so that no test needs a
 //! public registry.
 
 use std::fs::{self, File};
@@ -50,6 +50,41 @@ pub struct Image {
     pub manifest: Blob,
     pub config: Blob,
     pub layer: Blob,
+    /// Those on top of `layer`, the lowest first.
+    upper_layers: Vec<Blob>,
+}
+
+/// A layer whose files may have owners and capabilities.
+pub struct Layer(Builder<Vec<u8>>);
+
+impl Default for Layer {
+    fn default() -> Self {
+        Self(Builder::new(Vec::new()))
+    }
+}
+
+impl Layer {
+    pub fn directory(mut self, path: &str, mode: u32, uid: u64, gid: u64) -> Result<Self> {
+        let mut header = header(EntryType::Directory, mode, 0);
+        header.set_uid(uid);
+        header.set_gid(gid);
+        self.0.append_data(&mut header, path, &[][..])?;
+        Ok(self)
+    }
+
+    pub fn file(mut self, path: &str, mode: u32, bytes: &[u8]) -> Result<Self> {
+        add_file(&mut self.0, path, mode, bytes)?;
+        Ok(self)
+    }
+
+    /// A program that gains the capability of this number, as after `setcap NAME=ep`.
+    pub fn capable_file(mut self, path: &str, capability: u8, bytes: &[u8]) -> Result<Self> {
+        let words: [u32; 5] = [0x0200_0001, 1 << capability, 0, 0, 0];
+        let value = words.map(u32::to_le_bytes).concat();
+        let attribute = ("SCHILY.xattr.security.capability", &value[..]);
+        self.0.append_pax_extensions([attribute])?;
+        self.file(path, 0o755, bytes)
+    }
 }
 
 const INDEX: &str = "application/vnd.oci.image.index.v1+json";
@@ -98,6 +133,7 @@ impl Image {
             manifest: Blob::json(MANIFEST, &manifest),
             config,
             layer,
+            upper_layers: Vec::new(),
         })
     }
 
@@ -136,24 +172,38 @@ impl Image {
             add_file(&mut tar, path.as_ref(), mode, content)?;
         }
         self.layer = Blob::new(self.layer.media_type, tar.into_inner()?);
-        let digest = self.layer.digest.clone();
-        self.reseal(|config| config["rootfs"]["diff_ids"] = json!([digest]))
+        self.reseal(|_| {})
     }
 
-    /// Edits the config, and makes the manifest match it and the layer.
+    /// The same image with one more layer on top.
+    pub fn with_layer(mut self, layer: Layer) -> Result<Self> {
+        let blob = Blob::new(self.layer.media_type, layer.0.into_inner()?);
+        self.upper_layers.push(blob);
+        self.reseal(|_| {})
+    }
+
+    fn layers(&self) -> impl Iterator<Item = &Blob> {
+        [&self.layer].into_iter().chain(&self.upper_layers)
+    }
+
+    /// Edits the config, and makes the manifest match it and the layers.
     fn reseal(mut self, edit: impl FnOnce(&mut Value)) -> Result<Self> {
         let mut config: Value = serde_json::from_slice(&self.config.bytes)?;
         edit(&mut config);
+        config["rootfs"]["diff_ids"] = self.layers().map(|layer| json!(layer.digest)).collect();
         self.config = Blob::json(self.config.media_type, &config);
         let mut manifest: Value = serde_json::from_slice(&self.manifest.bytes)?;
         manifest["config"] = self.config.descriptor();
-        manifest["layers"] = json!([self.layer.descriptor()]);
+        manifest["layers"] = self.layers().map(Blob::descriptor).collect();
         self.manifest = Blob::json(MANIFEST, &manifest);
         Ok(self)
     }
 
-    pub fn blobs(&self) -> [&Blob; 3] {
-        [&self.manifest, &self.config, &self.layer]
+    pub fn blobs(&self) -> Vec<&Blob> {
+        [&self.manifest, &self.config]
+            .into_iter()
+            .chain(self.layers())
+            .collect()
     }
 
     /// An index that offers this image for `architecture` alone.

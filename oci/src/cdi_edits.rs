@@ -14,28 +14,11 @@ use cri_shim_cdi::{ContainerEdits, Hook, NetDevice};
 use oci_spec::runtime as oci;
 use serde_json::{Value, json};
 
-use crate::OciRuntime;
+pub(crate) use self::mounts::remap;
 use crate::json::{Malformed, array_at, object_at};
 
 /// Applies every edit to a whole `config.json`. After an error the document is half edited.
-pub(crate) fn apply(
-    config: &mut Value,
-    edits: &ContainerEdits,
-    oci_runtime: Option<OciRuntime>,
-) -> Result<(), Malformed> {
-    apply_as_reference(config, edits)?;
-    if mounts::maps_ids(config) && oci_runtime != Some(OciRuntime::Crun) {
-        nodes::bind_renamed(config, &edits.device_nodes)?;
-    }
-    Ok(())
-}
-
-/// The part of the wrapper's edit of `config.json` that the CDI reference library makes too.
-pub fn inject_cdi(config: &mut Value, edits: &ContainerEdits) -> Result<(), String> {
-    apply_as_reference(config, edits).map_err(|malformed| malformed.to_string())
-}
-
-fn apply_as_reference(config: &mut Value, edits: &ContainerEdits) -> Result<(), Malformed> {
+pub(crate) fn apply(config: &mut Value, edits: &ContainerEdits) -> Result<(), Malformed> {
     edit_process(config, &["process"], edits)?;
     nodes::add(config, &edits.device_nodes)?;
     mounts::add(config, &edits.mounts)?;
@@ -45,6 +28,11 @@ fn apply_as_reference(config: &mut Value, edits: &ContainerEdits) -> Result<(), 
         object_at(config, &["linux"])?.insert("intelRdt".to_owned(), json!(rdt));
     }
     Ok(())
+}
+
+/// The same for a comparison with the CDI reference library.
+pub fn inject_cdi(config: &mut Value, edits: &ContainerEdits) -> Result<(), String> {
+    apply(config, edits).map_err(|malformed| malformed.to_string())
 }
 
 /// Gives an exec process the environment and groups that [`apply`] gives the main one.

@@ -49,7 +49,6 @@ mod tests {
     fn edited(mut config: Value, plan: &Plan) -> Value {
         let target = Target {
             id: &"c1".parse().unwrap(),
-            oci_runtime: None,
         };
         edit_config(&mut config, plan, &target).unwrap();
         let once = config.clone();

@@ -5,6 +5,7 @@
 mod cdi_edits;
 mod cgroups;
 mod documents;
+pub mod image;
 mod json;
 mod oci_runtime;
 pub mod plan;

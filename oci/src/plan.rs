@@ -20,9 +20,9 @@ use cri_shim_agent::swap::Swap;
 use cri_shim_agent::text::joined;
 use serde::{Deserialize, Serialize};
 
-pub use self::devices::Devices;
+pub use self::devices::{Devices, MountMapping};
 pub use self::host_mounts::HostMounts;
-pub use self::parity::Parity;
+pub use self::parity::{Parity, TUN, Tun};
 pub use self::part::Part;
 pub(crate) use self::part::{Applied, Target};
 pub use self::user_namespace::{LOST_USER_NAMESPACE, MappedMount, UserNamespace};

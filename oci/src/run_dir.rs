@@ -47,6 +47,9 @@ pub struct Receipt {
     /// Those that the wrapper is to make at the start.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub device_nodes: Vec<DeviceNode>,
+    /// The SELinux label that they are to have, as the container's own `/dev` does.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mount_label: Option<String>,
 }
 
 impl StateFile for Receipt {

@@ -9,7 +9,7 @@ use std::io;
 use cri_shim_agent::cpu::CpuSet;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::process::Process;
+pub(crate) use self::process::{MountTable, Process};
 use crate::state_file::if_present;
 use crate::{Cgroups, Plan, RuntimeId};
 

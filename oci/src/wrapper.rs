@@ -6,6 +6,7 @@
 mod command_line;
 mod device_mounts;
 mod device_nodes;
+mod image_copy;
 mod read_only;
 mod settings;
 mod steps;
@@ -48,6 +49,8 @@ enum Error {
     DeviceNodes(io::Error),
     #[error("cannot lock the container's read-only mounts: {0}")]
     ReadOnly(io::Error),
+    #[error("cannot restore the setuid programs and file capabilities of the image: {0}")]
+    ImageCopy(io::Error),
     #[error("container {container} did not get what was planned: {}", faults.join("; "))]
     NotAsPlanned {
         container: String,
@@ -109,14 +112,7 @@ fn hand_over(
 
     if let (Some(verb), Some(id)) = (line.verb, &line.id) {
         let run_dir = RunDir::new(&settings.run_dir);
-        if let Some(input) = (Steps {
-            line,
-            id,
-            run_dir,
-            runtime: &settings.runtime,
-        })
-        .run(verb)?
-        {
+        if let Some(input) = (Steps { line, id, run_dir }).run(verb)? {
             runtime.stdin(input);
         }
     }

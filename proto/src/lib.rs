@@ -43,6 +43,15 @@ pub mod containerd {
             ));
         }
     }
+
+    pub mod snapshots {
+        pub mod v1 {
+            include!(concat!(
+                env!("OUT_DIR"),
+                "/containerd.services.snapshots.v1.rs"
+            ));
+        }
+    }
 }
 
 /// The device plugin API, `v1beta1`.

@@ -55,7 +55,7 @@ impl Edits {
         let all: Vec<Arc<dyn Edit>> = vec![
             // First, while the request's mounts still have the positions that they were sent in.
             Arc::new(userns::Userns::new(&id_ranges, &layers, runtime)),
-            Arc::new(cdi::Cdi::new(&config.cdi)),
+            Arc::new(cdi::Cdi::new(&config.cdi, &layers)),
             Arc::new(swap::LimitedSwap::new(machine)),
             Arc::new(cpu::Cpu::new(machine, &cpus)),
             Arc::clone(&hosting) as _,

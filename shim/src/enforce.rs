@@ -1,6 +1,7 @@
 //! Verification and repair: a container has what its plan says, from its start on.
 
 mod background;
+mod image;
 mod layers;
 mod limits;
 mod lost_namespace;
@@ -10,6 +11,7 @@ mod unreadable_plan;
 mod verify;
 
 pub(crate) use self::background::Background;
+pub(crate) use self::image::ImageCheck;
 pub(crate) use self::layers::LayerKeeper;
 pub(crate) use self::limits::Limits;
 pub(crate) use self::lost_namespace::LostNamespaces;

@@ -206,6 +206,17 @@ fn cri_os_container_gets_its_plan_by_its_label() {
 }
 
 #[test]
+fn device_nodes_are_to_get_the_containers_selinux_label() {
+    let label = "system_u:object_r:container_file_t:s0:c1,c2";
+    let bench = Bench::new("");
+    let mut config = labelled_cri_o_config(bench.store_plan());
+    config["linux"]["mountLabel"] = label.into();
+    bench.write("config.json", &config.to_string());
+    bench.assert_handed_over("create --bundle DIR c1");
+    assert_eq!(bench.json("run/receipts/c1.json")["mount_label"], label);
+}
+
+#[test]
 fn an_update_reaches_the_runtime_with_the_plans_swap() {
     let bench = Bench::new("{}");
     // The shell takes the verb for the name of a script, and so shows its standard input.

@@ -1,10 +1,9 @@
 //! What keeps a pod or a container from running in a user namespace.
 
-use super::id_range::IDS_PER_POD;
+use super::IdMapping;
+use super::high_ids::{Allocator, IdCheck};
 use super::namespaces::Reason;
-use super::{IdMapping, IdSpan};
 use crate::Refusal;
-use crate::text::joined;
 
 /// What a runtime and a pod's handler can do.
 #[derive(Clone, Copy)]
@@ -131,47 +130,19 @@ impl Security<'_> {
     }
 
     /// Refuses a user or a group that `mapping` lacks.
-    pub fn check_ids(&self, mapping: &IdMapping, is_kubelets: bool) -> Result<(), Refusal> {
-        let check = |name: &str, id: i64, spans: &[IdSpan]| {
-            let inside = spans.iter().map(|span| {
-                let first = i64::from(span.container);
-                first..first + i64::from(span.count)
-            });
-            // A mapping without ids is the runtime's to refuse.
-            if spans.is_empty() || inside.clone().any(|ids| ids.contains(&id)) {
-                return Ok(());
-            }
-            let inside = inside
-                .take(5)
-                .map(|ids| format!("{}-{}", ids.start, ids.end - 1));
-            Err(Refusal::InvalidArgument(format!(
-                "its {name} {id} is outside its user namespace, which has the ids {}; use one of those{}",
-                joined(inside, ", "),
-                more_ids(id, is_kubelets)
-            )))
-        };
-        self.user
-            .map_or(Ok(()), |id| check("runAsUser", id, &mapping.uids))?;
-        self.group
-            .map_or(Ok(()), |id| check("runAsGroup", id, &mapping.gids))?;
-        (self.more_groups.iter())
-            .try_for_each(|id| check("fsGroup or supplemental group", *id, &mapping.gids))
+    pub fn check_ids(&self, mapping: &IdMapping, allocator: Allocator) -> Result<(), Refusal> {
+        let mut check = IdCheck::new(mapping, allocator);
+        if let Some(id) = self.user {
+            check.user("runAsUser", id);
+        }
+        if let Some(id) = self.group {
+            check.group("runAsGroup", id);
+        }
+        for &id in self.more_groups {
+            check.group("fsGroup or supplemental group", id);
+        }
+        check.finish().map(drop)
     }
-}
-
-/// How a pod comes to have `id`, if any can.
-fn more_ids(id: i64, is_kubelets: bool) -> String {
-    let key = if is_kubelets {
-        "the kubelet's userNamespaces.idsPerPod"
-    } else {
-        "[userns] ids_per_pod"
-    };
-    let count = u32::try_from(id)
-        .ok()
-        .and_then(|id| id.checked_add(1)?.checked_next_multiple_of(IDS_PER_POD));
-    count
-        .map(|count| format!(", or set {key} = {count} and re-create the pod"))
-        .unwrap_or_default()
 }
 
 #[cfg(test)]
@@ -265,7 +236,7 @@ mod tests {
                 more_groups,
                 ..Security::default()
             }
-            .check_ids(&mapping, false)
+            .check_ids(&mapping, Allocator::Kubelet)
             .is_ok()
         };
         assert_eq!(

@@ -70,11 +70,14 @@ pub struct Effects {
     pub rlimits: BTreeMap<&'static str, (u64, &'static str)>,
     /// Each as in `MKNOD: making device nodes`.
     pub losses: Vec<String>,
+    /// Without a user namespace it could make `/dev/net/tun` and use it, as a VPN's entry point does.
+    pub can_make_tun: bool,
 }
 
 /// The names are as in a pod's manifest. As in the runtimes, a name that is dropped wins over the
-/// same name added, and an added name over a dropped `ALL`.
-pub fn effects(added: &[String], dropped: &[String]) -> Effects {
+/// same name added, and an added name over a dropped `ALL`. `has_mknod` is whether the runtime
+/// gives that capability unasked.
+pub fn effects(added: &[String], dropped: &[String], has_mknod: bool) -> Effects {
     let has = |list: &[String], name: &str| {
         list.iter()
             .any(|listed| listed.to_uppercase().trim_start_matches("CAP_") == name)
@@ -82,7 +85,11 @@ pub fn effects(added: &[String], dropped: &[String]) -> Effects {
     let is_held = |name| {
         !has(dropped, name) && (has(added, name) || has(added, "ALL") && !has(dropped, "ALL"))
     };
-    let mut found = Effects::default();
+    let keeps_mknod = has_mknod && !has(dropped, "MKNOD") && !has(dropped, "ALL");
+    let mut found = Effects {
+        can_make_tun: is_held("NET_ADMIN") && (keeps_mknod || is_held("MKNOD")),
+        ..Effects::default()
+    };
     for &(name, effects) in EFFECTS.iter().filter(|(name, _)| is_held(name)) {
         for effect in effects {
             match *effect {
@@ -101,7 +108,7 @@ mod tests {
 
     fn of(added: &str, dropped: &str) -> Effects {
         let list = |names: &str| Vec::from_iter(names.split_whitespace().map(String::from));
-        effects(&list(added), &list(dropped))
+        effects(&list(added), &list(dropped), true)
     }
 
     #[test]
@@ -120,6 +127,20 @@ mod tests {
             ["RLIMIT_NICE", "RLIMIT_RTPRIO"]
         );
         assert_eq!(of("ALL", "ALL"), Effects::default());
+    }
+
+    #[test]
+    fn a_tun_device_takes_net_admin_and_mknod() {
+        for (added, dropped, can) in [
+            ("NET_ADMIN", "", true),
+            ("NET_ADMIN MKNOD", "ALL", true),
+            ("NET_ADMIN", "ALL", false),
+            ("NET_ADMIN", "MKNOD", false),
+            ("MKNOD", "", false),
+        ] {
+            assert_eq!(of(added, dropped).can_make_tun, can, "{added} - {dropped}");
+        }
+        assert!(!effects(&["NET_ADMIN".into()], &[], false).can_make_tun);
     }
 
     #[test]

@@ -91,3 +91,50 @@ pub(crate) fn a_database_keeps_its_disk_and_its_limits(
     }
     guest.run(&["losetup", "--detach", disk.trim()]).map(drop)
 }
+
+/// A GPU operator keeps the driver in a container's root, an overlay that this kernel cannot id-map.
+pub(crate) fn a_driver_on_an_overlay_can_be_read(guest: &Guest, handler: Handler) -> Result<()> {
+    let lay_out = "mkdir -p /var/tmp/driver && cd /var/tmp/driver && \
+        mkdir -p image/firmware upper work root config && chmod 755 . image upper && \
+        echo library >image/libgpu.so && chmod 644 image/libgpu.so && \
+        echo blob >image/firmware/blob && echo setting >config/file && \
+        chmod 750 image/firmware config && { mountpoint -q root || \
+        mount -t overlay -o lowerdir=image,upperdir=upper,workdir=work overlay root; }";
+    guest.run(&["sh", "-c", lay_out])?;
+    let mut options = vec!["ro", "rbind"];
+    if handler != Handler::Plain {
+        options.extend(["nosuid", "nodev"]);
+    }
+    let mounts = ["root/libgpu.so", "root/firmware", "config"].map(|name| {
+        let (source, path) = (format!("/var/tmp/driver/{name}"), format!("/opt/{name}"));
+        json!({"hostPath": source, "containerPath": path, "options": options})
+    });
+    let device = json!({"name": "0", "containerEdits": {"mounts": mounts}});
+    let spec = json!({"cdiVersion": "0.5.0", "kind": "example.com/driver", "devices": [device]});
+    guest.write("/etc/cdi/driver.json", &spec.to_string())?;
+
+    let plain = Pod::new("driver").handler(handler.name());
+    let app = limits::app().cdi_device("example.com/driver=0");
+    let script = "cd /opt; cat root/libgpu.so root/firmware/blob config/file";
+    for pod in [plain.clone(), plain.annotation("cri-shim/userns", "auto")] {
+        let workload = Workload::start(guest, Via::Shim, Qos::Burstable, &pod, &app)?;
+        let said = workload.exec(script)?;
+        ensure!(said == "library\nblob\nsetting", "{said:?}");
+    }
+    guest.run(&["rm", "/etc/cdi/driver.json"]).map(drop)
+}
+
+/// The device filter of cgroup v2 must let it open, though the shim adds no rule for it.
+pub(crate) fn an_entry_point_finds_a_tun_device(guest: &Guest, handler: Handler) -> Result<()> {
+    let pod = Pod::new("vpn")
+        .annotation("cri-shim/userns", "auto")
+        .handler(handler.name());
+    let app = limits::app().security("capabilities", json!({"add_capabilities": ["NET_ADMIN"]}));
+    let script = "mkdir -p /dev/net; [ -c /dev/net/tun ] || mknod /dev/net/tun c 10 200; \
+                  cat /dev/net/tun 2>&1; true";
+    for via in [Via::Direct, Via::Shim] {
+        let said = Workload::start(guest, via, Qos::Burstable, &pod, &app)?.exec(script)?;
+        ensure!(said.contains("bad state"), "{said:?}");
+    }
+    Ok(())
+}

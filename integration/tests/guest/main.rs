@@ -60,6 +60,19 @@ fn register(suite: &mut Suite) {
         );
     }
     suite.add(V1_7, devices::one_closed_to_others_opens_under_crun);
+    suite.add_for(
+        V1_7,
+        WrappedCrun,
+        devices::an_entry_point_finds_a_tun_device,
+    );
+    for (line, handler) in [
+        (V1_7, Wrapped),
+        (V1_7, WrappedCrun),
+        (V2, Wrapped),
+        (V2, Plain),
+    ] {
+        suite.add_for(line, handler, devices::a_driver_on_an_overlay_can_be_read);
+    }
     for (line, handler) in [(V1_7, Wrapped), (V1_7, WrappedCrun), (V2, Plain)] {
         suite.add_for(line, handler, limits::burstable_through_updates);
         suite.add_for(line, handler, limits::slice_without_cpuset);

@@ -172,9 +172,7 @@ fn a_renamed_node_works_in_a_user_namespace(node: &mut Node) -> Result<()> {
     assert_has_device(&shim, &id)?;
 
     fs::set_permissions(node.path("accel/accel0"), Permissions::from_mode(0o660))?;
-    let refusal = failure(shim.launch(&pod, &with_device()));
-    assert_mentions(&refusal, &["cannot open", "accel/accel0", "0660"]);
-    Ok(())
+    assert_has_device(&shim, &shim.launch(&pod, &with_device())?)
 }
 
 fn a_renamed_node_is_named_without_the_wrapper(node: &mut Node) -> Result<()> {

@@ -1,7 +1,10 @@
 //! A pod that asks for a user namespace runs in one, volumes included, or does not run.
 
+mod devices;
+mod failures;
 mod fields;
 mod host_paths;
+mod images;
 mod layer_cases;
 mod layer_life;
 mod layer_model;
@@ -47,8 +50,11 @@ pub(crate) fn register(suite: &mut Suite) {
     suite.add(refused_where_the_runtime_ignores_it, &[V1_6.with_wrapper()]);
     suite.add(refused_without_a_pool, &[V2]);
     suite.add(volumes_are_refused_without_the_wrapper, &[V1_7]);
+    devices::register(suite);
+    failures::register(suite);
     fields::register(suite);
     host_paths::register(suite);
+    images::register(suite);
     layer_cases::register(suite);
     layer_life::register(suite);
     layer_model::register(suite);

@@ -6,6 +6,7 @@ use serde_json::{Value, json};
 
 use super::{put_last_by, unless_empty};
 use crate::json::{Malformed, array_at};
+use crate::plan::MountMapping;
 
 pub(super) fn add(config: &mut Value, mounts: &[Mount]) -> Result<(), Malformed> {
     if mounts.is_empty() {
@@ -31,7 +32,37 @@ pub(super) fn add(config: &mut Value, mounts: &[Mount]) -> Result<(), Malformed>
     Ok(())
 }
 
-pub(super) fn maps_ids(config: &Value) -> bool {
+/// Makes the devices' mounts in `config` as `planned`, whoever has injected them.
+pub(crate) fn remap(
+    config: &mut Value,
+    mounts: &[Mount],
+    planned: &MountMapping,
+) -> Result<(), Malformed> {
+    for entry in array_at(config, &["mounts"])? {
+        // By its source too, so that no mount of the pod's own choice can be taken for it.
+        let is_it = |mount: &&Mount| {
+            entry["destination"] == mount.container_path && entry["source"] == mount.host_path
+        };
+        let Some(mount) = mounts.iter().rfind(is_it) else {
+            continue;
+        };
+        let path = &mount.container_path;
+        let layer = planned.layered.get(path);
+        let options = array_at(entry, &["options"])?;
+        if planned.id_mapped.contains(path) {
+            let missing = id_map_option(mount).filter(|&name| !options.contains(&json!(name)));
+            options.extend(missing.map(Value::from));
+        } else if planned.unmapped.contains(path) || layer.is_some() {
+            options.retain(|option| option != "idmap" && option != "ridmap");
+        }
+        if let Some(layer) = layer {
+            entry["source"] = json!(layer);
+        }
+    }
+    Ok(())
+}
+
+fn maps_ids(config: &Value) -> bool {
     let list = |key: &str| {
         config["linux"][key]
             .as_array()

@@ -1,7 +1,5 @@
 //! CDI device nodes, and the cgroup rules that let the container open them.
 
-use std::collections::BTreeMap;
-
 use cri_shim_cdi::{DeviceNode, NodeKind};
 use oci_spec::runtime::{LinuxDevice, LinuxDeviceCgroup, LinuxDeviceType};
 use serde_json::{Value, json};
@@ -34,23 +32,6 @@ pub(super) fn add(config: &mut Value, nodes: &[DeviceNode]) -> Result<(), Malfor
     if !rules.is_empty() {
         // Later rules win, so these follow the daemon's rule that denies everything.
         put_last(array_at(config, &["linux", "resources", "devices"])?, rules);
-    }
-    Ok(())
-}
-
-/// In a user namespace runc binds a node from the host's file at its *container* path.
-/// One that the host has elsewhere becomes a mount, and keeps its cgroup rule.
-pub(super) fn bind_renamed(config: &mut Value, nodes: &[DeviceNode]) -> Result<(), Malformed> {
-    // Of several nodes at one path, the last counts.
-    let nodes: BTreeMap<_, _> = nodes
-        .iter()
-        .map(|n| (n.path.as_str(), n.path_on_host()))
-        .collect();
-    for (path, source) in nodes.into_iter().filter(|(path, source)| path != source) {
-        array_at(config, &["linux", "devices"])?.retain(|device| device["path"] != path);
-        let mount =
-            json!({"destination": path, "source": source, "type": "bind", "options": ["bind"]});
-        put_last_by("destination", array_at(config, &["mounts"])?, mount);
     }
     Ok(())
 }

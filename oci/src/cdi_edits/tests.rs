@@ -5,9 +5,9 @@ use super::*;
 /// Applies `edits`, and checks on the way that a second application changes nothing.
 fn edited(mut config: Value, edits: Value) -> Value {
     let edits = serde_json::from_value(edits).unwrap();
-    apply(&mut config, &edits, None).unwrap();
+    apply(&mut config, &edits).unwrap();
     let mut again = config.clone();
-    apply(&mut again, &edits, None).unwrap();
+    apply(&mut again, &edits).unwrap();
     assert_eq!(again, config);
     config
 }
@@ -203,17 +203,14 @@ fn a_document_of_the_wrong_shape_is_an_error() {
             "`hooks.prestart` is not an array",
         ),
     ] {
-        assert_eq!(
-            apply(&mut config, &edits, None).unwrap_err().to_string(),
-            message
-        );
+        assert_eq!(apply(&mut config, &edits).unwrap_err().to_string(), message);
     }
 }
 
 #[test]
 fn a_node_that_was_never_resolved_is_an_error() {
     let edits = serde_json::from_value(json!({"deviceNodes": [{"path": "/dev/a"}]})).unwrap();
-    let error = apply(&mut json!({}), &edits, None).unwrap_err();
+    let error = apply(&mut json!({}), &edits).unwrap_err();
     assert_eq!(
         error.to_string(),
         "`/dev/a` is not a device node of a known type"

@@ -24,6 +24,33 @@ pub struct Devices {
     /// Why the runtime may fail to inject them; added to its error if it does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub doubt: Option<String>,
+    #[serde(default, skip_serializing_if = "MountMapping::is_empty")]
+    pub mounts: MountMapping,
+}
+
+/// How the devices' bind mounts reach a container in a user namespace, by their paths in it.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MountMapping {
+    pub id_mapped: Vec<String>,
+    /// Their files show as nobody's, and the container may do what all users may.
+    pub unmapped: Vec<String>,
+    /// With the mount of the FUSE layer that takes the place of each one's source.
+    pub layered: BTreeMap<String, String>,
+    /// The wrapper makes them so, whoever injects them.
+    pub by_wrapper: bool,
+}
+
+impl MountMapping {
+    pub fn is_empty(&self) -> bool {
+        self.id_mapped.is_empty() && self.unmapped.is_empty() && self.layered.is_empty()
+    }
+}
+
+impl Devices {
+    fn wrapper_injects(&self) -> bool {
+        self.injected_by == Injector::Wrapper
+    }
 }
 
 impl fmt::Display for Devices {
@@ -33,7 +60,18 @@ impl fmt::Display for Devices {
             Injector::Wrapper => "the wrapper",
             Injector::CriFields => "CRI fields",
         };
-        write!(f, "devices {} (by {injector})", joined(&self.names, ", "))
+        write!(f, "devices {} (by {injector})", joined(&self.names, ", "))?;
+        // A driver may have a hundred libraries, so they are only counted.
+        for (count, how) in [
+            (self.mounts.id_mapped.len(), "id-mapped"),
+            (self.mounts.unmapped.len(), "unmapped"),
+            (self.mounts.layered.len(), "through a FUSE layer"),
+        ] {
+            if count > 0 {
+                write!(f, ", {count} of their mounts {how}")?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -43,11 +81,11 @@ impl Part for Devices {
     }
 
     fn fits_format_1(&self) -> bool {
-        true
+        self.mounts.is_empty()
     }
 
     fn is_edit(&self) -> bool {
-        self.injected_by != Injector::Runtime
+        self.injected_by != Injector::Runtime || self.needs_wrapper()
     }
 
     fn is_counted(&self) -> bool {
@@ -55,20 +93,23 @@ impl Part for Devices {
     }
 
     fn needs_wrapper(&self) -> bool {
-        self.injected_by == Injector::Wrapper
+        self.wrapper_injects() || self.mounts.by_wrapper
     }
 }
 
 impl Applied for Devices {
-    fn edit_config(&self, config: &mut Value, target: &Target<'_>) -> Result<(), Malformed> {
-        match self.needs_wrapper() {
-            true => cdi_edits::apply(config, &self.edits, target.oci_runtime),
-            false => Ok(()),
+    fn edit_config(&self, config: &mut Value, _: &Target<'_>) -> Result<(), Malformed> {
+        if self.wrapper_injects() {
+            cdi_edits::apply(config, &self.edits)?;
         }
+        if self.mounts.by_wrapper {
+            cdi_edits::remap(config, &self.edits.mounts, &self.mounts)?;
+        }
+        Ok(())
     }
 
     fn edit_update(&self, resources: &mut Value) -> Result<(), Malformed> {
-        if self.needs_wrapper() {
+        if self.wrapper_injects() {
             // crun would replace the device rules with this list, which lacks ours.
             object_at(resources, &[])?.remove("devices");
         }
@@ -76,10 +117,10 @@ impl Applied for Devices {
     }
 
     fn edit_process(&self, process: &mut Value) -> Result<(), Malformed> {
-        match self.needs_wrapper() {
-            true => cdi_edits::apply_to_process(process, &self.edits),
-            false => Ok(()),
+        if self.wrapper_injects() {
+            cdi_edits::apply_to_process(process, &self.edits)?;
         }
+        Ok(())
     }
 
     fn shows_in_process(&self) -> bool {
@@ -119,9 +160,26 @@ impl Applied for Devices {
                     .push(format!("its {path} is not device {major}:{minor}"));
             }
         }
+        let table = (!self.mounts.is_empty())
+            .then(|| process.mounts())
+            .transpose()?;
         for path in edits.mounts.iter().map(|mount| &mount.container_path) {
-            if process.find(path)?.is_none() {
+            let Some(file) = process.find(path)? else {
                 report.lacking.push(format!("it has no mount {path}"));
+                continue;
+            };
+            let Some(table) = &table else {
+                continue;
+            };
+            if self.mounts.id_mapped.contains(path) && !table.is_id_mapped(&file)? {
+                report.lacking.push(format!(
+                    "its devices' mount {path} is not id-mapped, which takes runc 1.2 or crun 1.9"
+                ));
+            }
+            if self.mounts.layered.contains_key(path) && !table.is_layer(&file)? {
+                report.lacking.push(format!(
+                    "its devices' mount {path} does not come through its FUSE layer"
+                ));
             }
         }
         Ok(())

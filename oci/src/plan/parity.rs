@@ -14,6 +14,19 @@ use crate::Report;
 use crate::json::{Malformed, array_at};
 use crate::verify::Process;
 
+/// The device through which a VPN makes its interface.
+pub const TUN: &str = "/dev/net/tun";
+
+/// Who puts [`TUN`] into a container that could make it by itself without a user namespace. Neither
+/// adds a device rule, so it opens where the container's own would.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tun {
+    ByWrapper,
+    /// The request gets a mount of the node's file.
+    Mounted,
+}
+
 /// Each list holds paths in the container.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
@@ -21,6 +34,11 @@ pub struct Parity {
     /// runc could only bind the node's own files, so the wrapper makes these anew.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
+    /// The same for all devices that the runtime lists below these.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub device_directories: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub tun: Option<Tun>,
     /// The volumes that have filesystems mounted below them, which the wrapper has id-mapped too.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub with_submounts: Vec<String>,
@@ -40,6 +58,8 @@ pub struct Parity {
 impl Parity {
     pub(super) fn needs_wrapper(&self) -> bool {
         !(self.devices.is_empty()
+            && self.device_directories.is_empty()
+            && self.tun != Some(Tun::ByWrapper)
             && self.with_submounts.is_empty()
             && self.rlimits.is_empty()
             && self.domain_name.is_none())
@@ -54,6 +74,15 @@ impl Parity {
                 let options = array_at(mount, &["options"])?;
                 options.retain(|option| option != "idmap" && option != "ridmap");
                 options.push("ridmap".into());
+            }
+        }
+        if self.tun == Some(Tun::ByWrapper) {
+            let devices = array_at(config, &["linux", "devices"])?;
+            if !devices.iter().any(|device| device["path"] == TUN) {
+                devices.push(json!({
+                    "path": TUN, "type": "c", "major": 10, "minor": 200,
+                    "fileMode": 0o666, "uid": 0, "gid": 0,
+                }));
             }
         }
         if let Some(name) = &self.domain_name {
@@ -94,6 +123,9 @@ impl Parity {
                 }
             }
         }
+        if self.tun.is_some() && process.find(TUN)?.is_none() {
+            report.lacking.push(format!("it has no device {TUN}"));
+        }
         Ok(())
     }
 }
@@ -103,6 +135,11 @@ impl fmt::Display for Parity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (what, list) in [
             ("own device nodes", joined(&self.devices, ", ")),
+            (
+                "own device nodes below",
+                joined(&self.device_directories, ", "),
+            ),
+            ("ready-made", joined(self.tun.map(|_| TUN), "")),
             ("id-mapped mounts below", joined(&self.with_submounts, ", ")),
             ("id-mapped image volumes", joined(&self.image_volumes, ", ")),
             ("raised", joined(self.rlimits.keys(), ", ")),

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::json::Malformed;
 use crate::verify::{Cgroup, Process};
-use crate::{OciRuntime, Report, RuntimeId};
+use crate::{Report, RuntimeId};
 
 /// Its text is one line for the log, `status` and `explain`.
 pub trait Part: fmt::Display {
@@ -40,7 +40,6 @@ pub trait Part: fmt::Display {
 /// The container whose `config.json` is edited.
 pub(crate) struct Target<'a> {
     pub(crate) id: &'a RuntimeId,
-    pub(crate) oci_runtime: Option<OciRuntime>,
 }
 
 /// Each edit is idempotent, and leaves alone what the runtime or the request already provides.

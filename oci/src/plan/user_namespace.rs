@@ -82,6 +82,7 @@ impl UserNamespace {
             || !self.layered.is_empty()
             || !self.real_paths.is_empty()
             || !self.parity.image_volumes.is_empty()
+            || self.parity.tun.is_some()
     }
 }
 
@@ -123,6 +124,7 @@ impl Part for UserNamespace {
             && self.layered.is_empty()
             && !self.parity.needs_wrapper()
             && !self.host_mounts.needs_wrapper()
+            && self.parity.tun.is_none()
             && (!self.mounts_by_wrapper || self.unmapped.is_empty())
     }
 

@@ -136,6 +136,11 @@ fn status_line(status: &str, name: &str) -> io::Result<String> {
 pub(crate) struct MountTable(String);
 
 impl MountTable {
+    pub(crate) fn own() -> io::Result<Self> {
+        let table = fs::read("/proc/self/mountinfo")?;
+        Ok(Self(String::from_utf8_lossy(&table).into_owned()))
+    }
+
     /// The line of the mount that holds `file`.
     fn line_of(&self, file: &File) -> io::Result<&str> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
@@ -154,6 +159,15 @@ impl MountTable {
     pub(crate) fn is_id_mapped(&self, file: &File) -> io::Result<bool> {
         let options = self.options_of(file)?;
         Ok(options.split(',').any(|option| option == "idmapped"))
+    }
+
+    /// Those of the filesystem that holds `file`, such as an overlay's directories.
+    pub(crate) fn filesystem_options(&self, file: &File) -> io::Result<Vec<String>> {
+        let options = self.line_of(file)?.rsplit(' ').next().unwrap_or_default();
+        let unescaped = options
+            .split(',')
+            .map(|option| option.replace("\\040", " "));
+        Ok(unescaped.collect())
     }
 
     pub(crate) fn is_layer(&self, file: &File) -> io::Result<bool> {

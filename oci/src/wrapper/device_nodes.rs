@@ -4,19 +4,25 @@
 //! container cannot see. So `create` has it bind a placeholder, and `start` mounts a new node over
 //! that. The new node is on a tmpfs that only the container has, and goes with it.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::path::Path;
+use std::os::fd::OwnedFd;
+use std::path::{Path, PathBuf};
 
 use cri_shim_agent::userns::{IdMapping, host_id};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
 use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, Uid, chmodat, chownat, makedev, mknodat};
-use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
+use rustix::mount::{
+    FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
+    fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
+};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::json::{Malformed, array_at};
+use crate::plan::Parity;
 use crate::verify::Process;
 
 /// Any directory would do: the tmpfs covers it only in a mount namespace of one thread.
@@ -38,65 +44,99 @@ pub struct DeviceNode {
     gid: Option<u32>,
 }
 
-/// Takes the devices at `paths` out of `config`. Their rules in the device cgroup stay.
-pub(super) fn take(config: &mut Value, paths: &[String]) -> Result<Vec<DeviceNode>, Malformed> {
-    let mut nodes = Vec::new();
-    for path in paths {
-        let is_it =
-            |device: &mut Value| device["path"].as_str().map(Path::new) == Some(Path::new(path));
-        let device = array_at(config, &["linux", "devices"])?
-            .extract_if(.., is_it)
-            .last();
-        let node = device.and_then(|device| DeviceNode::deserialize(device).ok());
-        nodes.push(node.ok_or_else(|| Malformed::new(&[path], "a device in linux.devices"))?);
-        let placeholder = json!({"destination": path, "source": "/dev/null", "type": "bind", "options": ["bind"]});
-        array_at(config, &["mounts"])?.push(placeholder);
+/// Takes the planned devices out of `config`. Their rules in the device cgroup stay.
+pub(super) fn take(config: &mut Value, parity: &Parity) -> Result<Vec<DeviceNode>, Malformed> {
+    if parity.devices.is_empty() && parity.device_directories.is_empty() {
+        return Ok(Vec::new());
     }
-    Ok(nodes)
+    let is_planned = |device: &mut Value| {
+        let path = Path::new(device["path"].as_str().unwrap_or_default());
+        let mut directories = parity.device_directories.iter();
+        // runc makes this one a link, whatever the list says.
+        let is_listed = path != Path::new("/dev/ptmx") && directories.any(|d| path.starts_with(d));
+        is_listed || parity.devices.iter().any(|named| path == Path::new(named))
+    };
+    // Of several devices at one path, the last counts.
+    let mut nodes = BTreeMap::new();
+    for device in array_at(config, &["linux", "devices"])?.extract_if(.., is_planned) {
+        let node = DeviceNode::deserialize(device)
+            .map_err(|_| Malformed::new(&["linux", "devices"], "a list of devices"))?;
+        nodes.insert(PathBuf::from(&node.path), node);
+    }
+    let mut named = parity.devices.iter();
+    if let Some(path) = named.find(|path| !nodes.contains_key(Path::new(path))) {
+        return Err(Malformed::new(&[path], "a device in linux.devices"));
+    }
+    let placeholders = nodes.values().map(|node| {
+        json!({"destination": node.path, "source": "/dev/null", "type": "bind", "options": ["bind"]})
+    });
+    array_at(config, &["mounts"])?.extend(placeholders);
+    Ok(nodes.into_values().collect())
 }
 
-/// For a container that is created and has run no code.
+/// For a container that is created and has run no code. `label` is its SELinux mount label.
 pub(super) fn attach(
     nodes: &[DeviceNode],
+    label: Option<&str>,
     process: &Process,
     mapping: &IdMapping,
 ) -> io::Result<()> {
     // The namespaces that it enters must not be those of the OCI runtime that follows.
-    let work = || attach_in_this_thread(nodes, process, mapping);
+    let work = || attach_in_this_thread(nodes, label, process, mapping);
     std::thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
 
 fn attach_in_this_thread(
     nodes: &[DeviceNode],
+    label: Option<&str>,
     process: &Process,
     mapping: &IdMapping,
 ) -> io::Result<()> {
     let none = None::<&str>;
     unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS)?;
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
-    mount(
-        Some("cri-shim"),
+    let workshop = File::open("/proc/thread-self/ns/mnt")?;
+    let container = process.mount_namespace()?;
+    let tmpfs = new_tmpfs(label)?;
+    move_mount(
+        tmpfs,
+        "",
+        CWD,
         WORKSHOP,
-        Some("tmpfs"),
-        MsFlags::MS_NOSUID | MsFlags::MS_NOEXEC,
-        Some("size=64k"),
+        MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
     )?;
-    let mut made = Vec::new();
+    // One at a time, since a device may come with more nodes than a process may have descriptors.
     for (index, node) in nodes.iter().enumerate() {
         let file = format!("{WORKSHOP}/{index}");
         node.make(&file, mapping)?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-        let target: Option<File> = process.find(&node.path)?;
-        made.push((
-            open_tree(CWD, file, flags)?,
-            target.ok_or(io::ErrorKind::NotFound)?,
-        ));
+        let made = open_tree(CWD, file, flags)?;
+        let target = process.find(&node.path)?.ok_or(io::ErrorKind::NotFound)?;
+        setns(&container, CloneFlags::CLONE_NEWNS)?;
+        let flags =
+            MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
+        move_mount(made, "", target, "", flags)?;
+        setns(&workshop, CloneFlags::CLONE_NEWNS)?;
     }
-    setns(process.mount_namespace()?, CloneFlags::CLONE_NEWNS)?;
-    let flags = MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
-    made.iter()
-        .try_for_each(|(node, target)| Ok(move_mount(node, "", target, "", flags)?))
+    Ok(())
+}
+
+/// Its files have `label`, without which SELinux would let no container open them.
+fn new_tmpfs(label: Option<&str>) -> io::Result<OwnedFd> {
+    let tmpfs = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
+    fsconfig_set_string(&tmpfs, "source", "cri-shim")?;
+    fsconfig_set_string(&tmpfs, "size", "64k")?;
+    if let Some(label) = label {
+        fsconfig_set_string(&tmpfs, "context", label).map_err(|error| {
+            io::Error::other(format!(
+                "the kernel refuses the SELinux label {label:?}: {error}"
+            ))
+        })?;
+    }
+    fsconfig_create(&tmpfs)?;
+    let attributes = MountAttrFlags::MOUNT_ATTR_NOSUID | MountAttrFlags::MOUNT_ATTR_NOEXEC;
+    Ok(fsmount(tmpfs, FsMountFlags::FSMOUNT_CLOEXEC, attributes)?)
 }
 
 impl DeviceNode {
@@ -134,5 +174,29 @@ impl DeviceNode {
             Mode::from_raw_mode(self.file_mode.unwrap_or(0o666) & 0o777),
             AtFlags::empty(),
         )?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_planned_nodes_are_taken_and_no_others() {
+        let device = |path: &str| json!({"path": path, "type": "c", "major": 60});
+        let devices = ["/dev/dri/card0", "/dev/drive", "/dev/a", "/dev/dri/x/y"].map(device);
+        let mut config = json!({"linux": {"devices": devices}});
+        let parity = Parity {
+            devices: vec!["/dev/a".into()],
+            device_directories: vec!["/dev/dri/".into()],
+            ..Parity::default()
+        };
+        let nodes = take(&mut config, &parity).unwrap();
+        let paths = Vec::from_iter(nodes.iter().map(|node| node.path.as_str()));
+        assert_eq!(paths, ["/dev/a", "/dev/dri/card0", "/dev/dri/x/y"]);
+        assert_eq!(config["linux"]["devices"], json!([device("/dev/drive")]));
+        assert_eq!(config["mounts"][1]["destination"], "/dev/dri/card0");
+        // A device that the runtime has left out must not go unnoticed.
+        take(&mut config, &parity).unwrap_err();
     }
 }

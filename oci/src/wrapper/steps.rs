@@ -11,14 +11,14 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::command_line::{CommandLine, Verb};
-use super::{Error, device_mounts, device_nodes, read_only};
+use super::{Error, device_mounts, device_nodes, image_copy, read_only};
 use crate::json::Malformed;
 use crate::plan::{PLAN_LABEL, Target, UserNamespace};
 use crate::state_file;
 use crate::verify::Process;
 use crate::{
-    Cgroups, ContainerLocation, OciRuntime, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId,
-    StateError, documents,
+    Cgroups, ContainerLocation, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId, StateError,
+    documents,
 };
 
 /// CRI-O's copy of the container's labels. It creates before the shim learns the id.
@@ -29,7 +29,6 @@ pub(super) struct Steps<'a> {
     pub(super) line: &'a CommandLine,
     pub(super) id: &'a RuntimeId,
     pub(super) run_dir: RunDir,
-    pub(super) runtime: &'a Path,
 }
 
 /// The annotations of a `config.json`. A pod's author can plant them, so they never grant:
@@ -106,25 +105,27 @@ impl Steps<'_> {
         let plan = self.run_dir.plan(token)?;
         unless_optional(self.run_dir.bind(self.id, token), &plan)?;
 
-        let target = Target {
-            id: self.id,
-            oci_runtime: OciRuntime::of(self.runtime),
-        };
+        let target = Target { id: self.id };
         let mut device_nodes = Vec::new();
         let config = edit_file(&self.config_path(), |config| {
+            documents::edit_config(config, &plan, &target)?;
             if let Some(planned) = &plan.user_namespace {
-                device_nodes = device_nodes::take(config, &planned.parity.devices)?;
+                device_nodes = device_nodes::take(config, &planned.parity)?;
             }
-            documents::edit_config(config, &plan, &target)
+            Ok(())
         })?;
         require_user_namespace(&config, &plan)?;
         if let Some(planned) = &plan.user_namespace {
+            let bundle = self.line.bundle.clone().unwrap_or_default();
+            image_copy::restore_privileges(&bundle, &config, self.id, &planned.mapping)
+                .map_err(Error::ImageCopy)?;
             let of_mounts = device_mounts::nodes(&config, &planned.host_mounts.device_mounts);
             device_nodes.extend(of_mounts.map_err(Error::DeviceNodes)?);
             self.lock_read_only_mounts(planned)?;
         }
         (plan.applied().try_for_each(|part| part.prepare_to_exec())).map_err(Error::Stdio)?;
         let cgroups_path = config["linux"]["cgroupsPath"].as_str().unwrap_or_default();
+        let label = config["linux"]["mountLabel"].as_str();
         let receipt = Receipt {
             pid_file: self
                 .line
@@ -133,6 +134,7 @@ impl Steps<'_> {
                 .and_then(|file| std::path::absolute(file).ok()),
             cgroups_path: cgroups_path.to_owned(),
             report: None,
+            mount_label: label.filter(|label| !label.is_empty()).map(Into::into),
             device_nodes,
         };
         unless_optional(self.run_dir.write_receipt(self.id, &receipt), &plan)
@@ -195,7 +197,8 @@ impl Steps<'_> {
         {
             let process = Process::open(container.pid.unwrap_or_default(), self.id.as_str());
             let attached = process.and_then(|process| {
-                device_nodes::attach(&receipt.device_nodes, &process, &planned.mapping)
+                let label = receipt.mount_label.as_deref();
+                device_nodes::attach(&receipt.device_nodes, label, &process, &planned.mapping)
             });
             attached.map_err(Error::DeviceNodes)?;
         }

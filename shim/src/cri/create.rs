@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::text::joined;
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::LOST_USER_NAMESPACE;
 use cri_shim_proto::DecodeError;
@@ -11,9 +12,10 @@ use tracing::info;
 
 use super::{Facts, hints};
 use crate::config::Mode;
-use crate::edits::{Edits, Hosting, rewrite};
-use crate::enforce::{Background, LostNamespaces};
+use crate::edits::{Edits, Hosting, Pod, rewrite};
+use crate::enforce::{Background, ImageCheck, LostNamespaces};
 use crate::metrics::{self, Event};
+use crate::node::events::Reason;
 use crate::node::runtime::Family;
 use crate::proxy::{Reply, UnaryCall};
 use crate::refusal::Refusal;
@@ -74,12 +76,18 @@ impl CreateContainer {
         if let Some(stored) = stored {
             stored.pending.release(reply.outcome());
         }
+        let image = ImageCheck::new(&self.facts.runtime, &pod, &container, &plan);
         if let Some(CreateContainerResponse { container_id: id }) = reply.message() {
             if token.is_none() {
                 self.plans.keep_in_memory(&id, &plan);
             }
             self.lost_namespaces.check(&id, &plan, &pod.runtime).await?;
+            let lost_of_image = match image {
+                Some(image) => image.of_created(&id).await?,
+                None => Vec::new(),
+            };
             reservation.confirm().await;
+            report_losses(&pod, &plan, &lost_of_image);
         } else if pod.runtime.family == Family::CriO
             && reply
                 .error_text()
@@ -89,6 +97,8 @@ impl CreateContainer {
                 .lost_namespaces
                 .replace_sandbox(&pod.sandbox.id, &plan)
                 .await);
+        } else if let (Some(image), Some(error)) = (image, reply.error_text()) {
+            image.of_failed(&error).await?;
         }
         hints::explain(&mut reply, &plan)?;
         Ok(reply)
@@ -118,4 +128,18 @@ fn report(plan: &Plan) {
     } else if left.is_some() {
         info!(pod, container, left, "unchanged");
     }
+}
+
+/// Tells the pod's owner what a container cannot do in its user namespace.
+fn report_losses(pod: &Pod, plan: &Plan, of_image: &[String]) {
+    let planned = plan.user_namespace.iter().flat_map(|ns| &ns.parity.losses);
+    let losses = joined(of_image.iter().chain(planned), "; ");
+    if losses.is_empty() {
+        return;
+    }
+    let container = &plan.container;
+    info!(pod = plan.pod, container, losses, "lost to isolation");
+    let message =
+        format!("container {container} is isolated in a user namespace, where it loses {losses}");
+    pod.report(container, Reason::LostToIsolation, &message);
 }

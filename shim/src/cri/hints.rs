@@ -1,5 +1,9 @@
 //! Adds the cause, and the way out, to errors of the runtime that hide them.
 
+use std::fmt::Display;
+
+use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::userns::start_failure::likely_cause;
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::TRIPWIRE;
 use tonic::Status;
@@ -14,7 +18,30 @@ pub(super) fn explain(reply: &mut Reply, plan: &Plan) -> Result<(), Status> {
         half_copy(reply)?;
         upgrade(reply)?;
     }
+    if plan.user_namespace.as_ref().is_some_and(|ns| ns.assigned) {
+        isolated(reply, format_args!("container {}", plan.container))?;
+    }
     Ok(())
+}
+
+/// The pod's owner may not know that it has a user namespace, and no runtime's error says so.
+pub(super) fn isolated(reply: &mut Reply, subject: impl Display) -> Result<(), Status> {
+    const OURS: &str = "cri-shim: ";
+    let has_failed = reply.outcome() == Outcome::Known;
+    let Some(text) = reply.error_text().filter(|_| has_failed) else {
+        return Ok(());
+    };
+    let cause = match likely_cause(&text) {
+        // The wrapper or another hint has given the cause already.
+        _ if text.contains(OURS) => String::new(),
+        Some(cause) => format!("; likely cause: {cause}; the runtime says"),
+        None => ", which is probably not the cause; the runtime says".into(),
+    };
+    let text = text.strip_prefix(OURS).unwrap_or(&text);
+    let text = format!(
+        "{OURS}{subject} did not start, and the pod is isolated in a user namespace{cause}: {text}"
+    );
+    reply.set_error(reply.code(), text)
 }
 
 /// Puts the cause in front of the OCI runtime's complaint about the [`TRIPWIRE`] mount.

@@ -58,6 +58,9 @@ impl RunPodSandbox {
         if sandbox.has_user_namespace() {
             hints::half_copy(&mut reply)?;
         }
+        if plan.range.is_some() {
+            hints::isolated(&mut reply, "the sandbox")?;
+        }
         if let Some(RunPodSandboxResponse { pod_sandbox_id }) = reply.message() {
             self.plans.begin(&pod_sandbox_id).release(reply.outcome());
             sandbox.id = pod_sandbox_id;

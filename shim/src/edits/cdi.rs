@@ -1,20 +1,23 @@
 //! Decides who injects a container's CDI devices: the runtime, else the wrapper, else CRI fields.
 
 pub(super) mod cri_fields;
+mod mounts;
+mod nodes;
 mod user_namespace;
+
+use std::sync::Arc;
 
 use cri_shim_agent::devices::{CdiFacts, Injector};
 use cri_shim_cdi::{
     ANNOTATION_PREFIX, ContainerEdits, DeviceName, DeviceNode, Found, NodeKind, Registry,
     ResolveError, Resolved, requested_devices,
 };
-use cri_shim_oci::plan::Devices;
-use cri_shim_oci::{OciRuntime, Plan};
+use cri_shim_oci::Plan;
+use cri_shim_oci::plan::{Devices, MountMapping};
 use cri_shim_proto::Editor;
 use cri_shim_proto::cri::ContainerConfig;
 use tokio::sync::Mutex;
 use tonic::async_trait;
-use tracing::warn;
 
 use super::edit::Edited;
 use super::{Edit, Pod};
@@ -22,6 +25,7 @@ use crate::config::{self, Config, Mode};
 use crate::node::mount_probe;
 use crate::node::runtime::HandlerKind;
 use crate::refusal::Refusal;
+use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
 
 /// NVIDIA's runtime writes the specs of these names itself, as it starts the container.
@@ -29,12 +33,14 @@ const MADE_UP_BY_NVIDIA: &str = "runtime.nvidia.com/";
 
 pub(super) struct Cdi {
     registry: Mutex<Registry>,
+    layers: Arc<Layers>,
 }
 
 impl Cdi {
-    pub(super) fn new(config: &config::Cdi) -> Self {
+    pub(super) fn new(config: &config::Cdi, layers: &Arc<Layers>) -> Self {
         Self {
             registry: Mutex::new(Registry::new(config.spec_dirs.clone())),
+            layers: Arc::clone(layers),
         }
     }
 
@@ -96,11 +102,6 @@ impl Edit for Cdi {
             && names
                 .iter()
                 .all(|name| name.as_str().contains("nvidia.com/"));
-        let userns = plan.user_namespace.as_ref();
-        let binds_nodes = pod.oci_runtime() != Some(OciRuntime::Crun);
-        let found = resolved.as_ref().ok().zip(userns.filter(|_| binds_nodes));
-        let renamed = found.and_then(|(found, _)| user_namespace::renamed_node(&found.edits));
-        let closed = found.and_then(|(f, ns)| user_namespace::closed_node(&f.edits, &ns.mapping));
         let unreadable = match (&resolved, newest) {
             (Err(error), _) => Some(error.to_string()),
             (Ok(found), Some(newest)) if found.version > newest => Some(format!(
@@ -111,6 +112,8 @@ impl Edit for Cdi {
             (Ok(_), _) => None,
         };
 
+        // NVIDIA's runtime works behind the wrapper, which sees nothing of what it adds.
+        let mut is_behind_wrapper = false;
         let (injected_by, edits) = match resolved {
             // It may read directories that we don't, and it fails by itself on an unknown name.
             Err(_) if newest.is_some() => (Injector::Runtime, ContainerEdits::default()),
@@ -120,7 +123,14 @@ impl Edit for Cdi {
                         .iter()
                         .all(|name| name.as_str().starts_with(MADE_UP_BY_NVIDIA)) =>
             {
-                (Injector::Runtime, nvidias_control_node())
+                plan.devices = Some(Devices {
+                    names,
+                    injected_by: Injector::Runtime,
+                    edits: nvidias_control_node(),
+                    doubt: unreadable,
+                    mounts: MountMapping::default(),
+                });
+                return Ok(());
             }
             Err(error) => return Err(Refusal::FailedPrecondition(error.to_string())),
             Ok(found) => {
@@ -129,33 +139,28 @@ impl Edit for Cdi {
                     runtime_reads_spec: newest >= Some(found.version),
                     is_nvidias: by_nvidia && !found.edits.device_nodes.is_empty(),
                     has_wrapper: pod.has_wrapper,
-                    has_renamed_node: renamed.is_some(),
                 };
+                is_behind_wrapper = facts.is_nvidias && !facts.runtime_reads_spec;
                 (facts.injector(), expected_edits(pod, facts, found.edits)?)
             }
         };
-        let fault = closed.or(renamed.filter(|_| injected_by != Injector::Wrapper));
-        // What the runtime would do without the shim is not the shim's to refuse.
-        let is_ours = injected_by != Injector::Runtime || userns.is_some_and(|ns| ns.assigned);
-        match &fault {
-            Some(fault) if is_ours => return Err(Refusal::FailedPrecondition(fault.clone())),
-            Some(_) if pod.dry_run => {}
-            Some(fault) => warn!(
-                pod = plan.pod,
-                container = plan.container,
-                fault,
-                "a CDI device may not work"
-            ),
-            None => {}
-        }
-        plan.devices = Some(Devices {
+        let mut devices = Devices {
             names,
             injected_by,
             edits,
-            doubt: unreadable
-                .or(fault)
-                .filter(|_| injected_by == Injector::Runtime),
-        });
+            doubt: unreadable.filter(|_| injected_by == Injector::Runtime),
+            mounts: MountMapping::default(),
+        };
+        if let Some(namespace) = &mut plan.user_namespace {
+            let isolated = user_namespace::Isolated {
+                pod,
+                container,
+                layers: &self.layers,
+                has_wrapper: pod.has_wrapper && !is_behind_wrapper,
+            };
+            isolated.plan(&mut devices, namespace).await?;
+        }
+        plan.devices = Some(devices);
         Ok(())
     }
 
@@ -165,22 +170,25 @@ impl Edit for Cdi {
         _: &ContainerConfig,
         plan: &Plan,
     ) -> Edited {
-        let Some(devices) = plan
-            .devices
-            .as_ref()
-            .filter(|d| d.injected_by != Injector::Runtime)
-        else {
+        let Some(devices) = &plan.devices else {
             return Ok(());
         };
+        if devices.injected_by != Injector::CriFields {
+            mounts::name_layers(config, devices)?;
+        }
+        if devices.injected_by == Injector::Runtime {
+            return Ok(());
+        }
         // The request goes, or a runtime that can inject would do it a second time.
         config.clear(ContainerConfig::CDI_DEVICES);
         config.remove_keys(ContainerConfig::ANNOTATIONS, |key| {
             key.starts_with(ANNOTATION_PREFIX.as_bytes())
         })?;
-        match devices.injected_by {
-            Injector::CriFields => cri_fields::rewrite(config, &devices.edits),
-            _ => Ok(()),
+        if devices.injected_by == Injector::CriFields {
+            cri_fields::rewrite(config, &devices.edits)?;
+            mounts::map_in_request(config, devices, plan.user_namespace.as_ref())?;
         }
+        Ok(())
     }
 }
 

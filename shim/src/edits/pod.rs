@@ -75,7 +75,7 @@ impl Pod {
     }
 
     /// Gives it an Event.
-    pub(super) fn report(&self, container: &str, reason: Reason, message: &str) {
+    pub(crate) fn report(&self, container: &str, reason: Reason, message: &str) {
         if let Some(metadata) = &self.config.metadata {
             events::report(metadata, container, reason, message);
         }

@@ -2,6 +2,7 @@
 
 mod container;
 mod device_mounts;
+mod devices;
 mod host_paths;
 mod image_volumes;
 mod layers;
@@ -14,6 +15,7 @@ mod volumes;
 use std::sync::Arc;
 
 use cri_shim_agent::userns::ANNOTATION;
+use cri_shim_agent::userns::high_ids::Allocator;
 use cri_shim_agent::userns::id_range::{IDS_PER_POD, IdRange};
 use cri_shim_agent::userns::namespaces::Reason;
 use cri_shim_oci::Plan;
@@ -22,6 +24,8 @@ use cri_shim_proto::cri::ContainerConfig;
 use tonic::async_trait;
 use tracing::warn;
 
+pub(super) use self::devices::can_be_bound;
+pub(super) use self::volumes::{examine, layer_for};
 use super::edit::Edited;
 use super::{Edit, Pod, SandboxPlan};
 use crate::config::{Config, Mode};
@@ -134,7 +138,7 @@ impl Edit for Userns {
             dry_run: pod.dry_run,
         };
         if let Some(sent) = sent {
-            security.check_ids(&sent, true)?;
+            security.check_ids(&sent, Allocator::Kubelet)?;
             if is_under_policy(pod) {
                 plan.ping_group_range = parity::of_sandbox(pod, &sent)?;
             }
@@ -154,7 +158,7 @@ impl Edit for Userns {
             .range_of(applicant)
             .await?
             .unwrap_or_else(|| any_range(&pod.policy));
-        security.check_ids(&range.mapping(), false)?;
+        security.check_ids(&range.mapping(), Allocator::Shim { pool: Some(pool) })?;
         plan.ping_group_range = parity::of_sandbox(pod, &range.mapping())?;
         // One privileged container, such as that of `kubectl debug`, makes the kubelet ask for
         // this. That container is refused, and the pod's others must still run.

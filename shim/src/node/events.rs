@@ -31,6 +31,7 @@ static EVENTS: OnceLock<Events> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) enum Reason {
+    LostToIsolation,
     PullProgress,
     PullStalled,
     Refused,
@@ -57,6 +58,8 @@ impl Reason {
         Duration::from_secs(match self {
             Self::PullProgress | Self::PullStalled => 20,
             Self::Refused | Self::WouldBeRefused => 300,
+            // As long as the API server keeps an Event by default.
+            Self::LostToIsolation => 3600,
         })
     }
 }

@@ -15,6 +15,7 @@ use std::process::Stdio;
 use std::sync::Mutex;
 use std::time::Duration;
 
+use cri_shim_agent::userns::high_ids::Ownership;
 use cri_shim_agent::userns::host_paths::Source;
 use cri_shim_agent::userns::layers;
 use serde::{Deserialize, Serialize};
@@ -63,6 +64,7 @@ pub(crate) struct Finding {
     pub(crate) verdict: Verdict,
     /// What a FUSE layer would serve, if it takes one.
     pub(crate) origin: Result<Origin, String>,
+    pub(crate) ownership: Option<Ownership>,
     /// The filesystems that are mounted below it.
     pub(crate) submounts: Vec<(PathBuf, Verdict)>,
     /// Or why that is not known.
@@ -98,6 +100,7 @@ impl Finding {
             forbids_programs: false,
             verdict: Verdict::Hung,
             origin: Err(String::new()),
+            ownership: None,
             submounts: Vec::new(),
             source: Err("it does not answer".into()),
         }
@@ -108,6 +111,7 @@ impl Finding {
             forbids_programs: false,
             verdict: Verdict::Unknown(reason.clone()),
             origin: Err(String::new()),
+            ownership: None,
             submounts: Vec::new(),
             source: Err(reason),
         }

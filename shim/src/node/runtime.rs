@@ -5,6 +5,7 @@ mod handler;
 mod listing;
 mod oci_features;
 mod profile;
+mod rootfs;
 mod sandbox;
 
 use std::collections::BTreeMap;
@@ -23,6 +24,7 @@ use tracing::info;
 pub(crate) use self::downloads::Downloads;
 pub(crate) use self::handler::{HandlerKind, kind_of};
 pub(crate) use self::profile::{Family, Profile, release};
+pub(crate) use self::rootfs::Rootfs;
 pub(crate) use self::sandbox::CRI_O_HANDLER;
 use super::snapshot::{RuntimeSnapshot, Snapshots};
 use crate::config::RuntimeOverrides;

@@ -314,6 +314,7 @@ impl Spec {
         let security_context = cri::LinuxContainerSecurityContext {
             privileged: own.privileged,
             namespace_options: Some(self.namespaces()),
+            run_as_username: String::new(),
             run_as_user: number(own.run_as_user.or(pods.run_as_user)),
             run_as_group: number(own.run_as_group.or(pods.run_as_group)),
             supplemental_groups: pods.groups(),

@@ -7,7 +7,7 @@ use std::path::Path;
 
 use cri_shim_cdi::{ContainerEdits, DeviceNode, Mount, NodeKind};
 use cri_shim_proto::Editor;
-use cri_shim_proto::cri::{ContainerConfig, Device, KeyValue};
+use cri_shim_proto::cri::{self, ContainerConfig, Device, KeyValue};
 use nix::sys::stat::{major, minor};
 
 use crate::edits::edit::Edited;
@@ -60,10 +60,7 @@ fn check_node(node: &DeviceNode) -> Result<(), String> {
 fn check_mount(mount: &Mount) -> Result<(), String> {
     let path = &mount.container_path;
     let options = || mount.options.iter().map(String::as_str);
-    if !options()
-        .chain(mount.kind.as_deref())
-        .any(|word| word == "bind" || word == "rbind")
-    {
+    if !is_bind(mount) {
         return Err(format!("a mount {path} that is not a bind mount"));
     }
     if let Some(option) = options().find(|option| !MOUNT_OPTIONS.contains(option)) {
@@ -95,29 +92,37 @@ pub(in crate::edits) fn rewrite(
             permissions: node.access().unwrap_or_default().into(),
         }),
     );
-    let paths: HashSet<&String> = edits
-        .mounts
-        .iter()
-        .map(|mount| &mount.container_path)
-        .collect();
+    replace_mounts(config, edits.mounts.iter().map(as_cri_mount).collect())
+}
+
+/// Puts `mounts` in the place of any that the request has at their paths.
+pub(super) fn replace_mounts(
+    config: &mut Editor<ContainerConfig>,
+    mounts: Vec<cri::Mount>,
+) -> Edited {
+    let paths: HashSet<&String> = mounts.iter().map(|mount| &mount.container_path).collect();
     config.remove_items(ContainerConfig::MOUNTS, |mount| {
         paths.contains(&mount.container_path)
     })?;
-    config.extend(
-        ContainerConfig::MOUNTS,
-        edits.mounts.iter().map(|mount| {
-            let access = mount
-                .options
-                .iter()
-                .rfind(|option| *option == "ro" || *option == "rw");
-            bind_mount(
-                &mount.host_path,
-                &mount.container_path,
-                access.is_some_and(|a| a == "ro"),
-            )
-        }),
-    );
+    config.extend(ContainerConfig::MOUNTS, mounts);
     Ok(())
+}
+
+pub(super) fn as_cri_mount(mount: &Mount) -> cri::Mount {
+    let access = mount
+        .options
+        .iter()
+        .rfind(|option| *option == "ro" || *option == "rw");
+    bind_mount(
+        &mount.host_path,
+        &mount.container_path,
+        access.is_some_and(|a| a == "ro"),
+    )
+}
+
+pub(super) fn is_bind(mount: &Mount) -> bool {
+    let mut words = mount.options.iter().chain(&mount.kind);
+    words.any(|word| word == "bind" || word == "rbind")
 }
 
 pub(in crate::edits) fn variable(key: &str, value: &str) -> KeyValue {

@@ -1,53 +1,81 @@
-//! What becomes of CDI nodes in a user namespace, where runc cannot make one.
-//!
-//! It binds the host's node instead, with its owner and mode, and it looks for it at
-//! the path that it is to have in the container.
+//! Plans what CDI devices need so that they work in a user namespace as they would without one.
 
-use std::fs;
-use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
-use cri_shim_agent::userns::{IdMapping, IdSpan};
-use cri_shim_cdi::{ContainerEdits, DeviceNode};
+use cri_shim_agent::devices::Injector;
+use cri_shim_oci::OciRuntime;
+use cri_shim_oci::plan::{Devices, TUN, Tun, UserNamespace};
+use cri_shim_proto::cri::ContainerConfig;
+use tracing::warn;
 
-/// Names the first node that only the wrapper can bind, because the host has it elsewhere.
-pub(super) fn renamed_node(edits: &ContainerEdits) -> Option<String> {
-    let numbers = |path: &str| fs::metadata(path).ok().map(|node| node.rdev());
-    let is_renamed = |node: &&DeviceNode| {
-        node.path != node.path_on_host() && numbers(&node.path) != numbers(node.path_on_host())
-    };
-    let node = edits.device_nodes.iter().find(is_renamed)?;
-    Some(format!(
-        "in a user namespace only cri-shim-oci can give it the host's {} as {}; install that and \
-         re-create the pod",
-        node.path_on_host(),
-        node.path
-    ))
+use super::nodes;
+use crate::edits::Pod;
+use crate::refusal::Refusal;
+use crate::state::layers::Layers;
+
+/// A container that has a user namespace.
+pub(super) struct Isolated<'a> {
+    pub(super) pod: &'a Pod,
+    pub(super) container: &'a ContainerConfig,
+    pub(super) layers: &'a Arc<Layers>,
+    /// Whether the wrapper will find the devices' edits in the OCI spec.
+    pub(super) has_wrapper: bool,
 }
 
-/// Names the first node that no process of the pod could open.
-pub(super) fn closed_node(edits: &ContainerEdits, mapping: &IdMapping) -> Option<String> {
-    let mut granted = edits.device_nodes.iter().filter(|n| n.access().is_some());
-    granted.find_map(|node| {
-        let path = node.path_on_host();
-        let host = match fs::metadata(path) {
-            Ok(host) => host,
-            Err(error) => {
-                return Some(format!(
-                    "a user namespace needs {path} on the host: {error}"
-                ));
+impl Isolated<'_> {
+    pub(super) async fn plan(
+        &self,
+        devices: &mut Devices,
+        namespace: &mut UserNamespace,
+    ) -> Result<(), Refusal> {
+        let pod = self.pod;
+        // What the runtime would do without the shim is not the shim's to change or to refuse.
+        let is_ours = devices.injected_by != Injector::Runtime
+            || namespace.assigned
+            || pod.is_isolated_by_shim();
+        let has_tun = devices
+            .edits
+            .device_nodes
+            .iter()
+            .any(|node| node.path == TUN);
+        if has_tun && namespace.parity.tun == Some(Tun::Mounted) {
+            namespace.parity.tun = None;
+        }
+        if pod.oci_runtime() != Some(OciRuntime::Crun) {
+            self.plan_nodes(devices, namespace, is_ours)?;
+        }
+        if is_ours {
+            self.plan_mounts(devices, namespace).await?;
+        }
+        Ok(())
+    }
+
+    fn plan_nodes(
+        &self,
+        devices: &mut Devices,
+        namespace: &mut UserNamespace,
+        is_ours: bool,
+    ) -> Result<(), Refusal> {
+        let (edits, parity) = (&devices.edits, &mut namespace.parity);
+        let renamed = nodes::renamed(edits);
+        if self.has_wrapper && (is_ours || renamed.is_some()) {
+            parity.devices.extend(nodes::not_bindable(edits));
+            parity.devices.sort();
+            parity.devices.dedup();
+            return Ok(());
+        }
+        match nodes::closed(edits, &namespace.mapping).or(renamed) {
+            Some(fault) if is_ours => return Err(Refusal::FailedPrecondition(fault)),
+            Some(fault) => {
+                if !self.pod.dry_run {
+                    let (pod, container) = (self.pod.name(), self.container.name());
+                    warn!(pod, container, fault, "a CDI device may not work");
+                }
+                devices.doubt.get_or_insert(fault);
             }
-        };
-        let (uid, gid, mode) = (host.uid(), host.gid(), host.mode() & 0o777);
-        let is_open = mode & 0o006 != 0 || maps(&mapping.uids, uid) || maps(&mapping.gids, gid);
-        (!is_open).then(|| {
-            format!(
-                "its user namespace cannot open the host's {path}, which has owner {uid}:{gid} \
-                 and mode {mode:04o}; open the node to others, or run the pod without one"
-            )
-        })
-    })
-}
-
-fn maps(spans: &[IdSpan], id: u32) -> bool {
-    (spans.iter()).any(|span| span.has_host_id(id))
+            None if is_ours => parity.losses.extend(nodes::losses(edits)),
+            None => {}
+        }
+        Ok(())
+    }
 }

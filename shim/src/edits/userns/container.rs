@@ -98,7 +98,7 @@ async fn plan_mounts(
 ) -> Result<UserNamespace, Refusal> {
     let (abilities, security) = (security::abilities(pod), security::of_container(container));
     abilities.require_user_namespaces()?;
-    security.check_ids(&mapping, pod.sandbox.range.is_none())?;
+    security.check_ids(&mapping, pod.allocator())?;
     // An image mount has no host path, and is the runtime's to map.
     let mut mounts = Vec::from_iter(container.mounts.iter().filter(|m| !m.host_path.is_empty()));
     let mapped = |mount: &&Mount| {
@@ -123,7 +123,7 @@ async fn plan_mounts(
     }
     let mut findings = volumes::examine(pod, &mounts).await?;
     // A pod that has asked the kubelet for its namespace gets what the runtime gives such pods.
-    let is_ours = pod.sandbox.range.is_some() || is_under_policy(pod);
+    let is_ours = pod.is_isolated_by_shim();
     if !is_ours {
         findings
             .iter_mut()
@@ -142,7 +142,8 @@ async fn plan_mounts(
     plan.mounts_by_wrapper = volumes::wrapper_maps(pod, &plan.mounts).await?;
     let is_mapped = |mount: &Mount| plan.mounts.iter().any(|m| m.path == mount.container_path);
     let found = mounts
-        .into_iter()
+        .iter()
+        .copied()
         .zip(&findings)
         .filter(|(mount, _)| is_mapped(mount));
     volumes::check_filesystems(found.clone())?;
@@ -152,6 +153,7 @@ async fn plan_mounts(
             .map(|(mount, _)| mount.container_path.clone())
             .collect();
         plan.parity = parity::of_container(pod, container, with_submounts).await?;
+        volumes::check_owners(pod, &mounts, &findings, &mut plan)?;
     }
     plan.parity.losses.extend(lost.unwrap_or_default());
     layers::provide(layers, pod, container, layered, &mut plan).await?;

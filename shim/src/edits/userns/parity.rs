@@ -1,22 +1,35 @@
 //! Plans what a container needs so that it works in its user namespace as it would without one. What
 //! cannot be had is refused.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::capabilities;
+use cri_shim_agent::userns::high_ids::Allocator;
 use cri_shim_agent::userns::sysctls::{self, ALL_GROUPS, DOMAIN_NAME, PING_GROUP_RANGE};
-use cri_shim_oci::OciRuntime;
 use cri_shim_oci::plan::Parity;
-use cri_shim_proto::cri::{ContainerConfig, Device, NamespaceMode};
+use cri_shim_proto::cri::{ContainerConfig, NamespaceMode};
 
+use super::{devices, is_under_policy};
 use crate::edits::Pod;
-use crate::node::mount_probe;
 use crate::node::runtime::Family;
 use crate::refusal::Refusal;
 
-fn needs_wrapper(need: &str) -> Refusal {
+impl Pod {
+    /// Whether its user namespace is the shim's doing, and not only its own wish to the kubelet.
+    pub(crate) fn is_isolated_by_shim(&self) -> bool {
+        self.sandbox.range.is_some() || is_under_policy(self)
+    }
+
+    pub(crate) fn allocator(&self) -> Allocator {
+        match self.sandbox.range {
+            Some(_) => Allocator::Shim {
+                pool: self.policy.userns.pool,
+            },
+            None => Allocator::Kubelet,
+        }
+    }
+}
+
+pub(super) fn needs_wrapper(need: &str) -> Refusal {
     Refusal::FailedPrecondition(format!(
         "in a user namespace {need}, which takes cri-shim-oci; install that and re-create the pod"
     ))
@@ -49,9 +62,12 @@ pub(super) async fn of_container(
     with_submounts: Vec<String>,
 ) -> Result<Parity, Refusal> {
     let sent = container.capabilities().cloned().unwrap_or_default();
-    let effects = capabilities::effects(&sent.add_capabilities, &sent.drop_capabilities);
+    let effects = capabilities::effects(
+        &sent.add_capabilities,
+        &sent.drop_capabilities,
+        pod.runtime.gives_mknod,
+    );
     let mut parity = Parity {
-        devices: devices(pod, container).await?,
         image_volumes: image_volumes(pod, container)?,
         rlimits: effects
             .rlimits
@@ -65,7 +81,12 @@ pub(super) async fn of_container(
             .filter(|_| pod.has_wrapper && pod.runtime.family == Family::CriO)
             .map(Into::into),
         with_submounts,
+        ..Parity::default()
     };
+    devices::plan(pod, container, &mut parity).await?;
+    if effects.can_make_tun {
+        devices::plan_tun(pod, container, &mut parity);
+    }
     if pod.has_wrapper {
         return Ok(parity);
     }
@@ -85,56 +106,6 @@ pub(super) async fn of_container(
             .push("reopening /dev/stdout, which takes cri-shim-oci".into());
     }
     Ok(parity)
-}
-
-/// Those for which the wrapper makes a node. crun makes its own.
-async fn devices(pod: &Pod, container: &ContainerConfig) -> Result<Vec<String>, Refusal> {
-    if container.devices.is_empty() || pod.oci_runtime() == Some(OciRuntime::Crun) {
-        return Ok(Vec::new());
-    }
-    let sources = container
-        .devices
-        .iter()
-        .map(|device| &device.host_path)
-        .filter(|path| !path.starts_with("/dev/"));
-    if pod.imagined_binds.is_none()
-        && let Some(path) = mount_probe::first_hung(sources.map(Into::into).collect()).await
-    {
-        return Err(Refusal::FailedPrecondition(format!(
-            "its device {} has not answered; repair or unmount its filesystem",
-            path.display()
-        )));
-    }
-    let mut paths = Vec::new();
-    for device in container
-        .devices
-        .iter()
-        .filter(|device| !can_be_bound(device))
-    {
-        if !pod.has_wrapper {
-            return Err(needs_wrapper(&format!(
-                "its device {} needs a node of its own",
-                device.container_path
-            )));
-        }
-        if !paths.contains(&device.container_path) {
-            paths.push(device.container_path.clone());
-        }
-    }
-    Ok(paths)
-}
-
-/// runc binds the node's file of the same name, which only its permissions for others then open.
-/// A directory of devices is left to it.
-fn can_be_bound(device: &Device) -> bool {
-    let file = |path: &str| Path::new(path).metadata().ok();
-    match (file(&device.host_path), file(&device.container_path)) {
-        (Some(source), _) if source.is_dir() => true,
-        (Some(source), Some(bound)) => {
-            source.rdev() == bound.rdev() && bound.mode() & 0o006 == 0o006
-        }
-        _ => false,
-    }
 }
 
 fn image_volumes(pod: &Pod, container: &ContainerConfig) -> Result<Vec<String>, Refusal> {

@@ -10,6 +10,7 @@ use cri_shim_proto::cri::{
 };
 
 use crate::edits::edit::Edited;
+use crate::edits::rewrite::bind_mount;
 
 pub(in crate::edits) fn sandbox(
     config: &mut Editor<PodSandboxConfig>,
@@ -44,6 +45,12 @@ pub(super) fn container(
         })?;
     } else if !planned.changes_request() {
         return Ok(());
+    }
+    if planned.parity.tun == Some(plan::Tun::Mounted) {
+        config.extend(
+            ContainerConfig::MOUNTS,
+            [bind_mount(plan::TUN, plan::TUN, false)],
+        );
     }
     config.each(ContainerConfig::MOUNTS, |index, mount| {
         let Some(sent) = sent.mounts.get(index) else {
@@ -93,7 +100,7 @@ fn set_user_namespace(
     })
 }
 
-fn id_mappings(spans: &[IdSpan]) -> impl Iterator<Item = IdMapping> {
+pub(in crate::edits) fn id_mappings(spans: &[IdSpan]) -> impl Iterator<Item = IdMapping> {
     spans.iter().map(|span| IdMapping {
         host_id: span.host,
         container_id: span.container,

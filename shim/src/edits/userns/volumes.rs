@@ -1,17 +1,21 @@
 //! Whether a container's volumes can be id-mapped, and by whom.
 
 use std::path::Path;
+use std::sync::Arc;
 
+use cri_shim_agent::userns::high_ids::{IdCheck, Use};
 use cri_shim_agent::userns::host_paths::Source;
 use cri_shim_agent::userns::layers::{MOUNTPOINT_S3, S3_DRIVER};
 use cri_shim_fuse::DEVICE;
-use cri_shim_oci::plan::MappedMount;
-use cri_shim_proto::cri::Mount;
+use cri_shim_oci::plan::{MappedMount, UserNamespace};
+use cri_shim_proto::cri::{ContainerConfig, Mount};
 use tracing::{debug, info};
 
+use super::layers;
 use crate::edits::{IMAGINED_REMOTE, Pod};
 use crate::node::mount_probe::{self, Finding, TIMEOUT, Verdict};
 use crate::refusal::Refusal;
+use crate::state::layers::Layers;
 
 /// Whether the wrapper is to do the mapping. Refuses `volumes` that nobody would map.
 pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<bool, Refusal> {
@@ -43,7 +47,10 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
 }
 
 /// What the kernel says of each mount's host path. One that hangs is refused.
-pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>, Refusal> {
+pub(in crate::edits) async fn examine(
+    pod: &Pod,
+    mounts: &[&Mount],
+) -> Result<Vec<Finding>, Refusal> {
     if let Some(binds) = &pod.imagined_binds {
         let imagine = |mount: &&Mount| Finding {
             forbids_programs: false,
@@ -55,6 +62,7 @@ pub(super) async fn examine(pod: &Pod, mounts: &[&Mount]) -> Result<Vec<Finding>
                 None => Verdict::Mappable,
             },
             origin: Err(String::new()),
+            ownership: None,
             submounts: Vec::new(),
             source: Ok(Source {
                 bound_from: binds
@@ -145,4 +153,53 @@ pub(super) fn check_filesystems<'a>(
         info!(source, reason, "cannot tell whether it can be id-mapped");
     }
     Ok(())
+}
+
+/// Refuses a volume that is closed to the pod because its owner is above the pod's range.
+pub(super) fn check_owners(
+    pod: &Pod,
+    mounts: &[&Mount],
+    findings: &[Finding],
+    plan: &mut UserNamespace,
+) -> Result<(), Refusal> {
+    let mut check = IdCheck::new(&plan.mapping, pod.allocator());
+    for (mount, found) in mounts.iter().zip(findings) {
+        let path = &mount.container_path;
+        let is_layered = plan.layered.contains(path);
+        let is_shifted = is_layered || plan.mounts.iter().any(|mapped| mapped.path == *path);
+        let used = if mount.readonly {
+            Use::ReadOnly
+        } else if is_layered {
+            Use::WritableByMode
+        } else {
+            Use::Writable
+        };
+        if let Some(owner) = found.ownership.filter(|_| is_shifted) {
+            check.directory(&format!("volume {path}"), owner, used);
+        }
+    }
+    plan.parity.losses.extend(check.finish()?);
+    Ok(())
+}
+
+/// Gives a layer to a `mount` that is not in the request, and returns the path to mount instead.
+pub(in crate::edits) async fn layer_for(
+    all: &Arc<Layers>,
+    pod: &Pod,
+    container: &ContainerConfig,
+    mount: &Mount,
+    found: &Finding,
+    namespace: &UserNamespace,
+) -> Result<String, Refusal> {
+    let mut alone = namespace.clone();
+    alone.real_paths.clear();
+    alone.mounts = vec![MappedMount {
+        path: mount.container_path.clone(),
+        mapping: namespace.mapping.clone(),
+    }];
+    let chosen = layers::choose(pod, &[mount], std::slice::from_ref(found), &mut alone);
+    layers::provide(all, pod, container, chosen, &mut alone).await?;
+    // A dry run starts no layer.
+    let layer = alone.real_paths.remove(&mount.host_path);
+    Ok(layer.unwrap_or_else(|| mount.host_path.clone()))
 }

@@ -11,9 +11,10 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use composefs_ioctls::mount::mount_setattr_idmap;
+use cri_shim_agent::userns::high_ids::Ownership;
 use cri_shim_agent::userns::layers::uploads_by_process;
 use nix::sched::{CloneFlags, unshare};
-use rustix::fs::{AtFlags, Mode, OFlags, StatxFlags, statx};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
@@ -75,6 +76,7 @@ pub(crate) fn run(args: &Args) -> Result<ExitCode> {
                 forbids_programs: table.forbids_programs(&path).unwrap_or_default(),
                 verdict,
                 origin: Err(String::new()),
+                ownership: ownership(&path),
                 submounts,
                 source,
             };
@@ -101,6 +103,17 @@ fn add_origin(found: &mut Finding) -> io::Result<()> {
         None => found.origin = Origin::of(&source.real, table).map_err(|error| error.to_string()),
     }
     Ok(())
+}
+
+fn ownership(path: &Path) -> Option<Ownership> {
+    // A file server is asked, since the owner may just have been changed to end a refusal.
+    let wanted = StatxFlags::UID | StatxFlags::GID | StatxFlags::MODE | StatxFlags::TYPE;
+    let found = statx(CWD, path, AtFlags::empty(), wanted).ok()?;
+    Some(Ownership {
+        uid: found.stx_uid,
+        gid: found.stx_gid,
+        mode: found.stx_mode.into(),
+    })
 }
 
 /// Made by another process, since the one that enters it loses its powers over the node's mounts.

@@ -62,7 +62,7 @@ struct Client {
     leases: LeasesClient<Upstream>,
 }
 
-fn in_cri_namespace<T>(message: T) -> Request<T> {
+pub(super) fn in_cri_namespace<T>(message: T) -> Request<T> {
     let mut request = Request::new(message);
     request
         .metadata_mut()

@@ -43,6 +43,10 @@ pub(crate) struct Profile {
     pub(crate) maps_image_mounts: bool,
     /// Whether it lets all users ping, but for those of a pod in a user namespace.
     pub(crate) allows_ping: bool,
+    /// Whether its containers have `CAP_MKNOD` unless they drop it.
+    pub(crate) gives_mknod: bool,
+    /// Whether, in a user namespace, it has every CDI mount id-mapped. Otherwise it has none mapped.
+    pub(crate) maps_cdi_mounts: bool,
     /// Where containerd keeps the files that it binds into every container.
     pub(crate) root_dir: PathBuf,
     /// Where it reads CDI specs, if it says.
@@ -116,6 +120,13 @@ impl Profile {
                 && config["ignoreImageDefinedVolumes"] != true,
             maps_image_mounts: family == Family::Containerd && release >= [2, 2, 0],
             allows_ping: config["enableUnprivilegedICMP"] == true,
+            gives_mknod: match config["crio"]["DefaultCapabilities"].as_array() {
+                Some(names) => names
+                    .iter()
+                    .any(|name| name == "MKNOD" || name == "CAP_MKNOD"),
+                None => family == Family::Containerd,
+            },
+            maps_cdi_mounts: family == Family::Containerd && release >= [2, 4, 0],
             root_dir: config["containerdRootDir"]
                 .as_str()
                 .unwrap_or("/var/lib")

@@ -78,6 +78,7 @@ async fn a_verification_without_descriptors_is_repeated() {
             injected_by: Injector::Runtime,
             edits: Default::default(),
             doubt: None,
+            mounts: Default::default(),
         }),
         verifiable: true,
         ..Plan::default()
