@@ -41,8 +41,10 @@ impl Snapshot {
         Some(Self { lower_dirs })
     }
 
-    pub fn layers(self) -> Layers {
-        Layers::new(self.lower_dirs)
+    /// `None` where they are yet to be mounted, as those of the erofs snapshotter are.
+    pub fn layers(self) -> Option<Layers> {
+        let exist = self.lower_dirs.iter().all(|dir| dir.is_dir());
+        exist.then(|| Layers::new(self.lower_dirs))
     }
 
     /// The chowned copy and the layers that it was made from, if the container runs on one.

@@ -16,6 +16,7 @@ use cri_shim_agent::annotations;
 use cri_shim_oci::Plan;
 use cri_shim_proto::cri::ContainerConfig;
 
+pub(crate) use self::audit::report_refusal as report_audited_refusal;
 pub(crate) use self::cpu::is_kubelets;
 pub(crate) use self::edit::{Edit, SandboxPlan};
 pub(crate) use self::hosting::Hosting;

@@ -88,6 +88,7 @@ impl CreateContainer {
             };
             reservation.confirm().await;
             report_losses(&pod, &plan, &lost_of_image);
+            ImageCheck::audit(&self.facts.runtime, &pod, &container, &id).await;
         } else if pod.runtime.family == Family::CriO
             && reply
                 .error_text()

@@ -21,7 +21,7 @@ pub(super) fn as_enforced(pod: &Pod) -> Pod {
     }
 }
 
-pub(super) fn report_refusal(pod: &Pod, container: &str, refusal: &Refusal) {
+pub(crate) fn report_refusal(pod: &Pod, container: &str, refusal: &Refusal) {
     pod.report(
         container,
         Reason::WouldBeRefused,

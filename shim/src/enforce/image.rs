@@ -15,7 +15,7 @@ use cri_shim_proto::cri::ContainerConfig;
 use serde_json::Value;
 use tracing::warn;
 
-use crate::edits::Pod;
+use crate::edits::{Pod, report_audited_refusal};
 use crate::node::runtime::{Family, Rootfs, Runtime};
 use crate::refusal::Refusal;
 
@@ -50,6 +50,32 @@ impl<'a> ImageCheck<'a> {
             container,
             mapping,
         })
+    }
+
+    /// In audit mode, reports a created container that isolation would refuse for its image's ids.
+    pub(crate) async fn audit(runtime: &Runtime, pod: &Pod, container: &ContainerConfig, id: &str) {
+        let Some(pod) = pod.if_isolation_were_enforced() else {
+            return;
+        };
+        let (Some(range), Ok(Some((_, info)))) = (pod.sandbox.range, runtime.inspect(id).await)
+        else {
+            return;
+        };
+        let check = ImageCheck {
+            runtime,
+            pod: &pod,
+            container,
+            mapping: &range.mapping(),
+        };
+        let rootfs = runtime.rootfs(pod.runtime.family, &info, None).await;
+        let rootfs = rootfs.unwrap_or(Rootfs::Other);
+        let mut process = Process::of_spec(&info["runtimeSpec"], id);
+        process.forget_ids_named_in(container);
+        if let Err(refusal @ Refusal::InvalidArgument(_)) =
+            check.check_ids(&process, rootfs.layers())
+        {
+            report_audited_refusal(&pod, container.name(), &check.about(refusal));
+        }
     }
 
     /// Returns what the container loses. One that is refused is removed.
@@ -90,7 +116,10 @@ impl<'a> ImageCheck<'a> {
         };
         let process = Process::of_spec(&info["runtimeSpec"], id);
         let family = self.pod.runtime.family;
-        let rootfs = self.runtime.rootfs(family, &info, self.mapping).await?;
+        let rootfs = self
+            .runtime
+            .rootfs(family, &info, Some(self.mapping))
+            .await?;
         let mut losses = self.check_ids(&process, rootfs.layers())?;
         match &rootfs {
             Rootfs::Copy { copy, layers } if !self.pod.has_wrapper => {
@@ -173,6 +202,21 @@ impl Process {
             has_read_only_root: spec["root"]["readonly"] == true,
             volumes: volumes.collect(),
         }
+    }
+
+    /// Audit mode has judged those already.
+    fn forget_ids_named_in(&mut self, container: &ContainerConfig) {
+        let linux = container.linux.as_ref();
+        let Some(context) = linux.and_then(|linux| linux.security_context.as_ref()) else {
+            return;
+        };
+        let mut named = context.supplemental_groups.clone();
+        named.extend(context.run_as_group.map(|gid| gid.value));
+        let is_images = |gid: &u32| !named.contains(&i64::from(*gid));
+        let account = &mut self.account;
+        account.uid = account.uid.filter(|_| context.run_as_user.is_none());
+        account.gid = account.gid.filter(is_images);
+        account.more_gids.retain(is_images);
     }
 
     /// As CRI-O would make it of the request and the image's `settings`.

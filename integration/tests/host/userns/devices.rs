@@ -27,6 +27,7 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(a_mount_that_takes_the_wrapper_is_named, &[V2, CRIO]);
     suite.add(a_directory_of_devices_opens, &wrapped);
     suite.add(a_closed_cdi_node_opens, &wrapped);
+    suite.add(the_nodes_label_reaches_the_kernel, &[crio]);
     suite.add(closed_nodes_take_the_wrapper, &[V2]);
     suite.add(
         an_entry_point_finds_a_tun_device,
@@ -172,6 +173,24 @@ fn a_closed_cdi_node_opens(node: &mut Node) -> Result<()> {
     assert_eq!(
         with_edits(node, edits, &script)?,
         "0:0 660\n3\n5:44 640\n3\n0:0 666\n3"
+    );
+    Ok(())
+}
+
+/// A runtime gives no label on a node without SELinux. So this puts one where the wrapper keeps it
+/// between the create and the start. No kernel knows it, and that shows that the kernel is asked.
+fn the_nodes_label_reaches_the_kernel(node: &mut Node) -> Result<()> {
+    set_policy(node, "")?;
+    let (shim, label) = (node.shim(), "absent_u:absent_r:absent_t:s0:c1,c2");
+    let app = Container::new("app").device(&node.path("accel/accel0"), "/dev/accel0");
+    let id = shim.create(&shim.run_pod(&pod())?, &app)?;
+    let file = node.run_dir().join(format!("receipts/{id}.json"));
+    let mut receipt: Value = fs::read_to_string(&file)?.parse()?;
+    receipt["mount_label"] = label.into();
+    fs::write(file, receipt.to_string())?;
+    assert_mentions(
+        &failure(shim.start(&id)),
+        &["refuses the SELinux label", label],
     );
     Ok(())
 }

@@ -128,12 +128,23 @@ fn a_snapshotter_that_hides_the_image_is_named(node: &mut Node) -> Result<()> {
     Ok(())
 }
 
-/// Each is refused, and runs as it does without the policy once the advice is taken.
+/// Each is named in audit mode, is refused, and runs as it does without the policy once the advice
+/// is taken.
 fn refused_until_the_range_grows(
     node: &mut Node,
     cases: &[(Container, &str)],
     script: &str,
 ) -> Result<Vec<String>> {
+    set_policy(node, "mode = 'audit'")?;
+    for (app, fault) in cases {
+        let sandbox = node.shim().run_pod(&pod())?;
+        let before = node.shim_log().matches(fault).count();
+        node.shim().create(&sandbox, app)?;
+        node.await_log(fault, before + 1)?;
+        node.shim().run(&["rmp", "--force", &sandbox.id])?;
+    }
+    assert_mentions(&node.shim_log(), &["audit: would refuse"]);
+
     set_policy(node, "")?;
     let advice = "ids_per_pod = 262144";
     for (app, fault) in cases {

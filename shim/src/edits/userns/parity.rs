@@ -8,7 +8,7 @@ use cri_shim_agent::userns::sysctls::{self, ALL_GROUPS, DOMAIN_NAME, PING_GROUP_
 use cri_shim_oci::plan::Parity;
 use cri_shim_proto::cri::{ContainerConfig, NamespaceMode};
 
-use super::{devices, is_under_policy};
+use super::{devices, is_under_policy, range_if_enforced};
 use crate::edits::Pod;
 use crate::node::runtime::Family;
 use crate::refusal::Refusal;
@@ -17,6 +17,14 @@ impl Pod {
     /// Whether its user namespace is the shim's doing, and not only its own wish to the kubelet.
     pub(crate) fn is_isolated_by_shim(&self) -> bool {
         self.sandbox.range.is_some() || is_under_policy(self)
+    }
+
+    /// The same pod with the range that it lacks only because isolation is audited.
+    pub(crate) fn if_isolation_were_enforced(&self) -> Option<Self> {
+        let range = range_if_enforced(self).filter(|_| self.sandbox.range.is_none())?;
+        let mut pod = self.clone();
+        pod.sandbox.range = Some(range);
+        Some(pod)
     }
 
     pub(crate) fn allocator(&self) -> Allocator {

@@ -17,18 +17,14 @@ use tonic::Status;
 use super::downloads::in_cri_namespace;
 use super::{Family, Runtime, if_known, info_document};
 
-/// How a container in a user namespace gets its image.
+/// How a container gets its image.
 pub(crate) enum Rootfs {
-    IdMapped(Layers),
+    /// As they are, or id-mapped.
+    Layers(Layers),
     /// containerd has put a chowned `copy` on top of the image's layers.
-    Copy {
-        copy: PathBuf,
-        layers: Layers,
-    },
+    Copy { copy: PathBuf, layers: Layers },
     /// containerd has made a chowned copy, and the image's own files are not to be found.
-    OpaqueCopy {
-        snapshotter: String,
-    },
+    OpaqueCopy { snapshotter: String },
     /// The runtime shifts the owners in a way that loses nothing, or does not say how.
     Other,
 }
@@ -37,7 +33,7 @@ impl Rootfs {
     /// With the owners that the image gives its files.
     pub(crate) fn layers(&self) -> Option<&Layers> {
         match self {
-            Self::IdMapped(layers) | Self::Copy { layers, .. } => Some(layers),
+            Self::Layers(layers) | Self::Copy { layers, .. } => Some(layers),
             Self::OpaqueCopy { .. } | Self::Other => None,
         }
     }
@@ -52,12 +48,12 @@ struct StoredImage {
 }
 
 impl Runtime {
-    /// `info` is the document of a container's verbose status.
+    /// `info` is the document of a container's verbose status, and `mapping` its user namespace's.
     pub(crate) async fn rootfs(
         &self,
         family: Family,
         info: &Value,
-        mapping: &IdMapping,
+        mapping: Option<&IdMapping>,
     ) -> Result<Rootfs, Status> {
         if family == Family::CriO {
             let merged = info["runtimeSpec"]["root"]["path"].as_str().map(Path::new);
@@ -65,8 +61,8 @@ impl Runtime {
             // Its own copies keep everything, and an image with an id above the range gets none.
             let layers = layers
                 .map(Layers::new)
-                .filter(|all| !all.is_shifted(mapping));
-            return Ok(layers.map_or(Rootfs::Other, Rootfs::IdMapped));
+                .filter(|all| !mapping.is_some_and(|mapping| all.is_shifted(mapping)));
+            return Ok(layers.map_or(Rootfs::Other, Rootfs::Layers));
         }
         let text = |key: &str| info[key].as_str().filter(|text| !text.is_empty());
         let Some((snapshotter, key)) = text("snapshotter").zip(text("snapshotKey")) else {
@@ -88,14 +84,15 @@ impl Runtime {
         // The first is containerd's own option, and the second that of fuse-overlayfs.
         let is_mapped = options().any(|o| o.starts_with("uidmap=") || o.starts_with("uidmapping="));
         let snapshot = Snapshot::from_options(options());
-        Ok(if is_mapped {
-            snapshot.map_or(Rootfs::Other, |found| Rootfs::IdMapped(found.layers()))
-        } else if let Some((copy, layers)) = snapshot.and_then(|found| found.split_copy(mapping)) {
-            Rootfs::Copy { copy, layers }
-        } else {
-            Rootfs::OpaqueCopy {
+        let Some(mapping) = mapping.filter(|_| !is_mapped) else {
+            let layers = snapshot.and_then(Snapshot::layers);
+            return Ok(layers.map_or(Rootfs::Other, Rootfs::Layers));
+        };
+        Ok(match snapshot.and_then(|found| found.split_copy(mapping)) {
+            Some((copy, layers)) => Rootfs::Copy { copy, layers },
+            None => Rootfs::OpaqueCopy {
                 snapshotter: snapshotter.into(),
-            }
+            },
         })
     }
 
