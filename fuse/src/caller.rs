@@ -99,7 +99,7 @@ impl Caller {
         };
         // A request holds neither groups nor capabilities. They are read each time, since a
         // process may drop them between two requests.
-        let status = read_proc(pid, "status");
+        let status = read_proc(pid, "status")?;
         let field = |name| {
             let line = status.lines().find_map(|line| line.strip_prefix(name));
             line.unwrap_or_default().split_whitespace()
@@ -111,7 +111,7 @@ impl Caller {
         // access(2) asks under the real uid, without the capabilities of the effective one.
         let are_in_force = !capabilities.is_empty()
             && field("Uid:").nth(3).and_then(|fsuid| fsuid.parse().ok()) == Some(host_uid)
-            && has_all_ids(pid, mapping);
+            && has_all_ids(&read_proc(pid, "uid_map")?, mapping);
         Ok(Self {
             identity: Identity {
                 uid,
@@ -192,17 +192,20 @@ pub(crate) fn set_umask(umask: u32) -> Result<()> {
 }
 
 /// Empty for a caller that has gone, which then has no groups and no capabilities.
-pub(crate) fn read_proc(pid: u32, name: &str) -> String {
+pub(crate) fn read_proc(pid: u32, name: &str) -> Result<String> {
     let mut bytes = Vec::with_capacity(4096);
-    let _ = File::open(format!("/proc/{pid}/{name}"))
+    // Through `take`, which does not ask for the file's size first.
+    let read = File::open(format!("/proc/{pid}/{name}"))
         .and_then(|file| file.take(u64::MAX).read_to_end(&mut bytes));
-    String::from_utf8_lossy(&bytes).into_owned()
+    match read.map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO)) {
+        Ok(_) | Err(Errno::NOENT | Errno::SRCH) => Ok(String::from_utf8_lossy(&bytes).into_owned()),
+        Err(error) => Err(error),
+    }
 }
 
 /// Any user has all capabilities in a user namespace of its own making, but only one id there.
-fn has_all_ids(pid: u32, mapping: &IdMapping) -> bool {
-    let map = read_proc(pid, "uid_map");
-    let numbers = map.split_whitespace().map(|number| number.parse().ok());
+fn has_all_ids(uid_map: &str, mapping: &IdMapping) -> bool {
+    let numbers = uid_map.split_whitespace().map(|number| number.parse().ok());
     numbers.eq(mapping
         .uids
         .iter()

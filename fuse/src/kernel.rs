@@ -5,12 +5,12 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 
 use fuser::Notifier;
-use rustix::fs::{self, AtFlags, CWD, OFlags, StatxFlags};
+use rustix::fs::{self, AtFlags, CWD, StatxFlags};
 use rustix::mount::{FsPickFlags, fsconfig_reconfigure, fspick};
 use rustix::thread::CapabilitySet;
 
+use crate::below::Fd;
 use crate::caller::Caller;
-use crate::description::Description;
 use crate::node::Node;
 use crate::{Result, lock};
 
@@ -30,10 +30,9 @@ impl Kernel {
     }
 
     /// Writes out and drops what the kernel has cached of the file, from `offset` on, and with a
-    /// `length` of 0 to its end. It waits for requests of the lane [`Prompt`], so none of those
-    /// may call it.
+    /// `length` of 0 to its end. It waits for other requests: see [`Lane`].
     ///
-    /// [`Prompt`]: crate::workers::Lane::Prompt
+    /// [`Lane`]: crate::workers::Lane
     pub(crate) fn drop_pages(&self, node: &Node, offset: u64, length: usize) {
         if node.has_pages.load(Ordering::SeqCst) {
             let length = i64::try_from(length).unwrap_or(0);
@@ -44,22 +43,21 @@ impl Kernel {
 
     /// Tells the kernel that another client has made the file this long. It reckons the offset
     /// after an append from the size that it last heard of, and ends a `copy_file_range` there.
-    pub(crate) fn grow(&self, node: &Node, open: &Description, size: u64) {
+    pub(crate) fn grow(&self, node: &Node, open: &Fd, size: u64) {
         // A changed page would be written out with zeros up to the new end.
-        if size <= node.told_size.load(Ordering::SeqCst) || lock(&node.opens).mapping_writers > 0 {
+        if size <= node.told_size.load(Ordering::SeqCst) || node.is_mappable() {
             return;
         }
         // The kernel takes a new size only together with the last byte, for its page cache.
         let offset = size - 1;
-        let mut room = Vec::new();
-        let last = match open.read(offset, 1, OFlags::empty(), &mut room) {
-            Ok(last) => last,
-            Err(_) if node.has_pages.load(Ordering::SeqCst) => return,
-            Err(_) => &[0],
-        };
+        // If no open file can read it, nobody can see that it is wrong before it is dropped again.
+        let mut last = [0];
+        let others = lock(&node.opens).files.clone();
+        let reads = |file: &Fd| rustix::io::pread(file, &mut last, offset).is_ok();
+        [open].into_iter().chain(&others).any(reads);
         self.drop_pages(node, 0, 0);
         let notifier = self.notifier.wait();
-        if notifier.store(node.id, offset, last).is_ok() {
+        if notifier.store(node.id, offset, &last).is_ok() {
             let _ = notifier.inval_inode(node.id, offset.cast_signed(), 0);
             node.told_size.fetch_max(size, Ordering::SeqCst);
         }

@@ -20,6 +20,7 @@ mod mount;
 mod node;
 mod nodes;
 mod open_file;
+mod originals;
 mod protocol;
 mod requests;
 mod retries;

@@ -14,6 +14,7 @@ use rustix::io::Errno;
 
 use crate::below::{Directory, Fd, Filesystem, Found, Key};
 use crate::lock_table::LockTable;
+use crate::originals::Originals;
 use crate::{Result, lock};
 
 pub(crate) struct Node {
@@ -24,6 +25,7 @@ pub(crate) struct Node {
     place: Mutex<Place>,
     pub(crate) opens: Mutex<Opens>,
     pub(crate) locks: Mutex<LockTable>,
+    pub(crate) originals: Mutex<Originals>,
     /// The kernel may have some of the file in this layer's own page cache.
     pub(crate) has_pages: AtomicBool,
     /// The size that the kernel has last heard of.
@@ -68,6 +70,7 @@ impl Node {
             place: Mutex::new(Place::Nowhere),
             opens: Mutex::default(),
             locks: Mutex::default(),
+            originals: Mutex::default(),
             has_pages: AtomicBool::new(false),
             told_size: AtomicU64::new(0),
         })
@@ -75,6 +78,11 @@ impl Node {
 
     pub(crate) fn kind(&self) -> FileType {
         FileType::from_raw_mode(self.key.kind)
+    }
+
+    /// Whether a mapping can change its pages in this layer's own page cache.
+    pub(crate) fn is_mappable(&self) -> bool {
+        lock(&self.opens).mapping_writers > 0
     }
 
     pub(crate) fn hold(&self, fd: Fd) {

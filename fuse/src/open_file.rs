@@ -1,5 +1,6 @@
 //! One open above, which is one open below.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use fuser::{FileHandle, LockOwner};
@@ -24,6 +25,9 @@ pub(crate) struct OpenFile {
     pub(crate) flags: OFlags,
     /// With one, its reads and mappings use this layer's own page cache.
     pub(crate) lease: Option<Lease>,
+    /// Its next write is to be checked for `RWF_APPEND`.
+    pub(crate) may_append_once: AtomicBool,
+    /// See [`OpenFile::for_lock`].
     pub(crate) spare: Mutex<Option<Arc<Description>>>,
 }
 

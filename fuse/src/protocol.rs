@@ -44,9 +44,9 @@ const REQUIRED: InitFlags = InitFlags::FUSE_POSIX_LOCKS
     .union(InitFlags::FUSE_DONT_MASK)
     .union(InitFlags::FUSE_HANDLE_KILLPRIV_V2)
     .union(InitFlags::FUSE_AUTO_INVAL_DATA);
-const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS
-    .union(InitFlags::FUSE_ASYNC_DIO)
-    .union(InitFlags::FUSE_PASSTHROUGH);
+/// Not `FUSE_ASYNC_DIO`: such reads could fill the kernel's background queue, while they wait for
+/// pages that need a place in it.
+const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS.union(InitFlags::FUSE_PASSTHROUGH);
 /// The reading thread's buffer stays as large as the largest write.
 const LARGEST_WRITE: u32 = 512 << 10;
 /// Of requests that no caller waits for. It bounds the memory of pages on their way out.
@@ -104,7 +104,7 @@ fn open_flags(flags: i32) -> OFlags {
 
 fn lane_of(transfer: &Transfer) -> Lane {
     match transfer.owner {
-        Some(_) => Lane::Calls,
+        Some(_) => Lane::Files,
         None => Lane::Prompt,
     }
 }
@@ -474,30 +474,29 @@ impl Filesystem for Protocol {
         owner: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let mut transfer = Transfer {
+        let transfer = Transfer {
             handle,
             offset,
             flags: open_flags(flags.0),
             owner,
         };
         let workers = &self.0.workers;
-        let (mut writer, mut write_back, mut room) = (None, None, None);
+        // A mapping's pages are never turned away.
         if how.contains(WriteFlags::FUSE_WRITE_CACHE) {
-            // A mapped page goes to its own offset, and is never turned away.
-            transfer.flags = OFlags::empty();
-            write_back = Some(workers.write_backs.begin());
-        } else {
-            writer = request.uid();
-            match workers.room_for_write(data.len()) {
-                Ok(granted) => room = Some(granted),
-                Err(error) => return reply.error(errno(error)),
-            }
+            let (ticket, data) = (workers.write_backs.begin(), data.to_vec());
+            return self.run(Lane::Prompt, move |volume| {
+                let written = volume.write_pages((handle, offset), &data);
+                drop(ticket);
+                answer!(reply, written, () => reply.written(count(data.len())));
+            });
         }
-        let data = data.to_vec();
-        self.run(lane_of(&transfer), move |volume| {
-            let written = volume.write(transfer, &data, writer);
-            drop((write_back, room));
-            answer!(reply, written, length => reply.written(count(length)));
+        answer!(reply, workers.room_for_write(data.len()), room => {
+            let (sender, data) = (Sender::of(request), data.to_vec());
+            self.run(lane_of(&transfer), move |volume| {
+                let written = volume.write(sender, transfer, &data);
+                drop(room);
+                answer!(reply, written, length => reply.written(count(length)));
+            });
         });
     }
 
@@ -509,7 +508,7 @@ impl Filesystem for Protocol {
         owner: LockOwner,
         reply: ReplyEmpty,
     ) {
-        self.run(Lane::Calls, move |volume| {
+        self.run(Lane::Files, move |volume| {
             answer!(reply, volume.flush(handle, owner));
         });
     }
@@ -547,7 +546,7 @@ impl Filesystem for Protocol {
 
     fn fallocate(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         offset: u64,
@@ -556,8 +555,12 @@ impl Filesystem for Protocol {
         reply: ReplyEmpty,
     ) {
         let how = FallocateFlags::from_bits_retain(mode.cast_unsigned());
+        let sender = Sender::of(request);
         self.run(Lane::Calls, move |volume| {
-            answer!(reply, volume.allocate((handle, offset), length, how));
+            answer!(
+                reply,
+                volume.allocate(sender, (handle, offset), length, how)
+            );
         });
     }
 
@@ -575,14 +578,14 @@ impl Filesystem for Protocol {
         } else {
             SeekFrom::Hole(offset.cast_unsigned())
         };
-        self.run(Lane::Calls, move |volume| {
+        self.run(Lane::Files, move |volume| {
             answer!(reply, volume.seek(handle, from), offset => reply.offset(offset.cast_signed()));
         });
     }
 
     fn copy_file_range(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         from: FileHandle,
         from_offset: u64,
@@ -593,8 +596,9 @@ impl Filesystem for Protocol {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
+        let sender = Sender::of(request);
         self.run(Lane::Calls, move |volume| {
-            let copied = volume.copy((from, from_offset), (to, to_offset), length);
+            let copied = volume.copy(sender, (from, from_offset), (to, to_offset), length);
             answer!(reply, copied, length => reply.written(count(length)));
         });
     }

@@ -5,3 +5,4 @@ pub(crate) mod io;
 pub(crate) mod locks;
 pub(crate) mod names;
 pub(crate) mod opens;
+mod page_cache;

@@ -16,13 +16,15 @@ use crate::system_call::SystemCall;
 
 const STICKY: u16 = 0o1000;
 const GROUP_WRITES: u16 = 0o020;
+const ALL_READ: u16 = 0o004;
 const ALL_WRITE: u16 = 0o002;
 
 /// Refuses the lookup, or says whether the caller gets a stand-in for the file.
 pub(crate) fn needs_stand_in(caller: &Caller, parent: &Directory, found: &Found) -> Result<bool> {
     let may = |wanted| access(&found.fd, wanted) != Err(Errno::ACCESS);
+    let call = || SystemCall::of(caller, caller.pid);
     if is_protected_from_create(caller, parent, found)?
-        && matches!(SystemCall::of(caller)?, SystemCall::Open(flags) if creates_or_opens(flags))
+        && matches!(call()?, SystemCall::Open(flags) if creates_or_opens(flags))
     {
         return Err(Errno::ACCESS);
     }
@@ -32,16 +34,24 @@ pub(crate) fn needs_stand_in(caller: &Caller, parent: &Directory, found: &Found)
             if may(Access::EXEC_OK) || may(Access::READ_OK) {
                 return Ok(false);
             }
-            match SystemCall::of(caller)? {
+            match call()? {
                 SystemCall::Watch => Err(Errno::ACCESS),
                 SystemCall::KeepsNothing | SystemCall::ReadLink => Ok(false),
                 // A descriptor would lead a later watch there without a lookup.
                 call => Ok(!call.opens()),
             }
         }
+        FileType::RegularFile if !could_open_up(caller, found) => {
+            // Asking for every file would cost NFS a request.
+            let all_may_read = found.attributes.stx_mode & ALL_READ != 0;
+            if !all_may_read && !may(Access::READ_OK) && call()? == SystemCall::Watch {
+                return Err(Errno::ACCESS);
+            }
+            Ok(false)
+        }
         // The kernel opens a FIFO and connects to a socket by itself. Nobody is at a stand-in.
         FileType::Fifo if !may(Access::READ_OK | Access::WRITE_OK) => {
-            if SystemCall::of(caller)?.opens() {
+            if call()?.opens() {
                 return Err(Errno::ACCESS);
             }
             Ok(true)
@@ -67,7 +77,7 @@ pub(crate) fn is_protected_from_create(
 
 /// The stand-in of a symbolic link may be read, but not followed.
 pub(crate) fn check_stand_in_is_only_read(caller: &Caller) -> Result<()> {
-    match SystemCall::of(caller)? {
+    match SystemCall::of(caller, caller.pid)? {
         SystemCall::ReadLink => Ok(()),
         _ => Err(Errno::ACCESS),
     }
@@ -78,10 +88,9 @@ fn creates_or_opens(flags: OFlags) -> bool {
     flags & (OFlags::CREATE | OFlags::EXCL | OFlags::PATH) == OFlags::CREATE
 }
 
-fn could_open_up(caller: &Caller, directory: &Found) -> bool {
+fn could_open_up(caller: &Caller, found: &Found) -> bool {
     let overriding = CapabilitySet::DAC_OVERRIDE | CapabilitySet::DAC_READ_SEARCH;
-    caller.capabilities.intersects(overriding)
-        || directory.attributes.stx_uid == caller.identity.uid
+    caller.capabilities.intersects(overriding) || found.attributes.stx_uid == caller.identity.uid
 }
 
 /// Whether the file is a stranger's in a shared sticky directory, as the sysctl `fs.<name>` means it.

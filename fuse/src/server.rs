@@ -9,8 +9,10 @@ use std::thread;
 use cri_shim_agent::userns::IdMapping;
 use fuser::{Config, INodeNo, Session, SessionACL};
 use nix::mount::MsFlags;
+use rustix::thread::CapabilitySet;
 
 use crate::below::Found;
+use crate::caller::Caller;
 use crate::kernel::Kernel;
 use crate::leases::Leases;
 use crate::lock;
@@ -68,6 +70,7 @@ pub(crate) fn start(handover: Handover) -> io::Result<Mounted> {
         files: Default::default(),
         listings: Default::default(),
         leases: Leases::open(&settings.shared_dir)?,
+        mappable: Default::default(),
         waiters: Default::default(),
         retries: Default::default(),
         sweeps: Default::default(),
@@ -93,6 +96,8 @@ fn sweep(volume: &Volume) -> ! {
     loop {
         volume.sweeps.wait_until_due();
         volume.retries.expire();
+        // What is left is tried again at the next sweep.
+        let _ = volume.sweep_originals(&Caller::root(CapabilitySet::empty()));
         if !lock(&volume.nodes).is_empty() {
             // It fails only while the layer is being unmounted.
             let _ = volume.kernel.forget_unused();

@@ -1,6 +1,6 @@
-//! When the kernel is made to forget the files that are not in use.
+//! When the kernel is made to forget the files that are not in use, and pages that have originals.
 //!
-//! It would keep them until memory is short. The layer gains nothing from that, since it caches
+//! It would keep the files until memory is short. The layer gains nothing from that, since it caches
 //! nothing, and it holds a descriptor of each, which keeps a removed file's space in use.
 
 use std::sync::{Condvar, Mutex, PoisonError};
@@ -21,10 +21,12 @@ pub(crate) struct Sweeps {
 }
 
 impl Sweeps {
-    pub(crate) fn count_use(&self) {
+    /// A use is a lookup, a close, or a KiB of originals.
+    pub(crate) fn count_uses(&self, count: usize) {
         let mut uses = lock(&self.uses);
-        *uses += 1;
-        if [1, MOST_USES].contains(&*uses) {
+        let before = *uses;
+        *uses += count;
+        if before == 0 || before < MOST_USES && *uses >= MOST_USES {
             self.changed.notify_one();
         }
     }

@@ -1,13 +1,15 @@
 //! The system call in which a caller waits for its answer.
 //!
 //! A request does not say why the kernel wants a name. A few rights depend on that, and the kernel
-//! does not check them above FUSE. A call that cannot be told counts as [`SystemCall::Other`].
+//! does not check them above FUSE. Nor does a write's request show `RWF_APPEND`.
+//! A call that cannot be told counts as [`SystemCall::Other`].
 
 use std::thread;
 use std::time::Duration;
 
 use nix::libc::{self, c_long};
 use rustix::fs::OFlags;
+use rustix::io::ReadWriteFlags;
 use rustix::thread::CapabilitySet;
 
 use crate::Result;
@@ -15,7 +17,7 @@ use crate::caller::{Caller, read_proc};
 
 /// The request can arrive before its sender has gone to sleep.
 const LOOKS: u32 = 2000;
-const PAUSE: Duration = Duration::from_micros(500);
+const PAUSE: Duration = Duration::from_micros(200);
 
 /// They work on a path, and leave their caller neither a descriptor nor a watch of the file.
 const KEEP_NOTHING: [c_long; 25] = [
@@ -51,16 +53,19 @@ pub(crate) enum SystemCall {
     Open(OFlags),
     ReadLink,
     Watch,
+    /// pwritev2(2) with `RWF_APPEND`.
+    AppendingWrite,
     KeepsNothing,
     Other,
 }
 
 impl SystemCall {
-    pub(crate) fn of(caller: &Caller) -> Result<Self> {
+    /// Of the thread `pid`. This thread goes on as `caller`.
+    pub(crate) fn of(caller: &Caller, pid: u32) -> Result<Self> {
         let inspector = Caller::root(CapabilitySet::SYS_PTRACE | CapabilitySet::DAC_READ_SEARCH);
         caller.switching_to(&inspector, || {
             for _ in 0..LOOKS {
-                let line = read_proc(caller.pid, "syscall");
+                let line = read_proc(pid, "syscall").unwrap_or_default();
                 if !line.starts_with("running") {
                     return Self::parse(&line);
                 }
@@ -72,13 +77,20 @@ impl SystemCall {
 
     /// The line holds the call's number, and then its arguments in hexadecimal.
     fn parse(line: &str) -> Self {
-        let open_with_argument = |index: usize| {
+        let flags_at = |index: usize| {
             let word = line.split(' ').nth(index + 1)?.strip_prefix("0x")?;
-            let flags = u64::from_str_radix(word, 16).ok()? & u64::from(u32::MAX);
-            Some(Self::Open(OFlags::from_bits_retain(flags.try_into().ok()?)))
+            u32::try_from(u64::from_str_radix(word, 16).ok()? & u64::from(u32::MAX)).ok()
+        };
+        let open_with_argument = |index| {
+            flags_at(index)
+                .map(OFlags::from_bits_retain)
+                .map(Self::Open)
         };
         let call = match line.split(' ').next().map(str::parse::<c_long>) {
             Some(Ok(libc::SYS_openat)) => open_with_argument(2),
+            Some(Ok(libc::SYS_pwritev2)) => flags_at(5)
+                .filter(|flags| flags & ReadWriteFlags::APPEND.bits() != 0)
+                .map(|_| Self::AppendingWrite),
             Some(Ok(libc::SYS_readlinkat)) => Some(Self::ReadLink),
             Some(Ok(libc::SYS_inotify_add_watch | libc::SYS_fanotify_mark)) => Some(Self::Watch),
             Some(Ok(number)) if KEEP_NOTHING.contains(&number) => Some(Self::KeepsNothing),

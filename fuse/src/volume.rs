@@ -1,5 +1,6 @@
 //! What all of the layer's threads share.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -34,6 +35,8 @@ pub(crate) struct Volume {
     pub(crate) files: Handles<OpenFile>,
     pub(crate) listings: Handles<Mutex<Listing>>,
     pub(crate) leases: Leases,
+    /// The nodes for which [`Node::is_mappable`] holds.
+    pub(crate) mappable: Mutex<HashMap<INodeNo, Arc<Node>>>,
     pub(crate) waiters: Waiters,
     pub(crate) retries: Retries,
     pub(crate) sweeps: Sweeps,

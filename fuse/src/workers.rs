@@ -27,12 +27,15 @@ pub(crate) const MOST_LOCK_WAITERS: usize = 1024;
 pub(crate) enum Lane {
     /// The page cache's reads and writes, and closes.
     Prompt,
+    /// The kernel holds changed pages back during a truncation, so none of these may wait for one.
     Calls,
+    /// The requests on an open file that may have to write changed pages out first.
+    Files,
     Locks,
 }
 
 pub(crate) struct Workers {
-    lanes: [Runtime; 3],
+    lanes: [Runtime; 4],
     write_bytes: AtomicUsize,
     /// close(2) returns before the layer hears of it. What the process does next must not find the
     /// file still open below, with its lock still held, or kept by NFS as `.nfsXXXX`.
@@ -71,7 +74,8 @@ impl Workers {
         Ok(Self {
             lanes: [
                 lane("prompt", 32)?,
-                lane("calls", 64)?,
+                lane("calls", 48)?,
+                lane("files", 48)?,
                 lane("locks", MOST_LOCK_WAITERS + 32)?,
             ],
             write_bytes: AtomicUsize::new(0),

@@ -1,6 +1,7 @@
 //! The requests that read and write an open file. The layer answers none before the mount below
 //! has, and so holds no data that its death would lose.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use cri_shim_agent::userns::container_id;
@@ -8,8 +9,12 @@ use fuser::{FileHandle, LockOwner};
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
 use rustix::thread::CapabilitySet;
 
+use crate::below::glance;
+use crate::caller::Sender;
 use crate::lock_table::{Kind, Span};
+use crate::node::Node;
 use crate::open_file::OpenFile;
+use crate::system_call::SystemCall;
 use crate::volume::Volume;
 use crate::{Result, lock};
 
@@ -37,57 +42,80 @@ impl Volume {
         room: &'a mut Vec<u8>,
     ) -> Result<&'a [u8]> {
         let file = self.in_use(transfer.handle)?;
-        match transfer.owner {
-            Some(_) => self.write_out_mapped(&file, transfer.offset, length),
+        let Transfer { offset, owner, .. } = transfer;
+        match owner {
+            Some(_) => self.write_out_range(&file.node, offset, length),
             // A private mapping, or on some kernels sendfile(2), fills the cache without a lease.
             None => file.node.has_pages.store(true, Ordering::SeqCst),
         }
-        let span = Span::at(transfer.offset, length);
-        let description = file.for_io(transfer.owner, span, Kind::Read);
-        description.read(transfer.offset, length, transfer.flags, room)
+        let description = file.for_io(owner, Span::at(offset, length), Kind::Read);
+        let data = description.read(offset, length, transfer.flags, room)?;
+        if owner.is_none() && file.node.is_mappable() {
+            lock(&file.node.originals).record_read(offset, length, data);
+            self.sweeps.count_uses(length.div_ceil(1024));
+        }
+        Ok(data)
     }
 
-    /// `writer` is the host uid of the calling process, if there is one.
-    pub(crate) fn write(
-        &self,
-        transfer: Transfer,
-        data: &[u8],
-        writer: Option<u32>,
-    ) -> Result<usize> {
-        let file = self.in_use(transfer.handle)?;
-        // A user who was handed root's open file must not keep its set-id bits by writing to it.
-        let opener = Some(file.opener.identity.uid);
-        if writer.is_some_and(|uid| container_id(&self.mapping.uids, uid) != opener) {
+    /// A user who was handed root's open file must not keep its set-id bits by changing it.
+    fn in_use_to_change(&self, sender: Sender, handle: FileHandle) -> Result<Arc<OpenFile>> {
+        let file = self.in_use(handle)?;
+        let user = sender
+            .uid
+            .and_then(|uid| container_id(&self.mapping.uids, uid));
+        if user != Some(file.opener.identity.uid) {
             file.opener.without(CapabilitySet::FSETID).assume()?;
         }
-        // The kernel does not know where an append will land.
-        let (start, length) = if transfer.flags.contains(OFlags::APPEND) {
-            (0, 0)
+        Ok(file)
+    }
+
+    pub(crate) fn write(&self, sender: Sender, transfer: Transfer, data: &[u8]) -> Result<usize> {
+        let Transfer {
+            handle,
+            offset,
+            owner,
+            mut flags,
+        } = transfer;
+        if !flags.contains(OFlags::APPEND) && appends_once(&*self.in_use(handle)?, sender, offset)?
+        {
+            flags |= OFlags::APPEND;
+        }
+        let file = self.in_use_to_change(sender, handle)?;
+        // The kernel does not know where an append will land. A length of 0 means up to the end.
+        let reach = if flags.contains(OFlags::APPEND) {
+            0
         } else {
-            (transfer.offset, data.len())
+            data.len()
         };
-        let bypasses_cache = transfer.owner.is_some();
+        let bypasses_cache = owner.is_some();
         if bypasses_cache {
-            self.write_out_mapped(&file, start, length);
+            self.write_out_range(&file.node, offset, reach);
         }
-        let span = Span::at(transfer.offset, data.len());
-        let description = file.for_io(transfer.owner, span, Kind::Write);
-        let written = description.write(transfer.offset, data, transfer.flags);
+        let description = file.for_io(owner, Span::at(offset, data.len()), Kind::Write);
+        let written = description.write(offset, data, flags);
         if bypasses_cache {
-            // Pages before the kernel's end of the file are as they were.
-            self.kernel.drop_pages(&file.node, transfer.offset, length);
+            self.kernel.drop_pages(&file.node, offset, reach);
+        } else {
+            self.record_write(&file.node, offset, data);
         }
-        let end = transfer.offset + written? as u64;
+        let end = offset + written? as u64;
         file.node.told_size.fetch_max(end, Ordering::SeqCst);
         written
     }
 
-    /// I/O that bypasses the page cache must not miss what a mapping has changed there, or be
-    /// overwritten by it later.
-    fn write_out_mapped(&self, file: &OpenFile, offset: u64, length: usize) {
-        if lock(&file.node.opens).mapping_writers > 0 {
-            self.kernel.drop_pages(&file.node, offset, length);
-            self.workers.write_backs.wait();
+    /// The kernel writes out pages that a mapping has changed.
+    pub(crate) fn write_pages(&self, (handle, offset): Position, data: &[u8]) -> Result<()> {
+        let file = self.in_use(handle)?;
+        let description = file.for_io(None, Span::at(offset, data.len()), Kind::Write);
+        self.write_back(&file, &description, offset, data)?;
+        lock(&file.node.originals).record_write_back(offset, data);
+        Ok(())
+    }
+
+    fn record_write(&self, node: &Node, offset: u64, data: &[u8]) {
+        if node.is_mappable() {
+            lock(&node.originals).record_write(offset, data);
+            self.sweeps.count_uses(data.len().div_ceil(1024));
         }
     }
 
@@ -103,32 +131,55 @@ impl Volume {
     /// For data or a hole, which a page that is changed but not written out would hide.
     pub(crate) fn seek(&self, handle: FileHandle, from: SeekFrom) -> Result<u64> {
         let file = self.in_use(handle)?;
-        self.write_out_mapped(&file, 0, 0);
+        self.write_out_range(&file.node, 0, 0);
         fs::seek(&file.description.fd, from)
     }
 
     pub(crate) fn allocate(
         &self,
+        sender: Sender,
         (handle, offset): Position,
         length: u64,
         how: FallocateFlags,
     ) -> Result<()> {
-        let description = self.in_use(handle)?.for_io(None, Span::ALL, Kind::Write);
+        let file = self.in_use_to_change(sender, handle)?;
+        if how.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
+            lock(&file.node.originals).clear();
+        }
+        let description = file.for_io(None, Span::ALL, Kind::Write);
         fs::fallocate(&description.fd, how, offset, length)
     }
 
     pub(crate) fn copy(
         &self,
+        sender: Sender,
         (from, mut from_offset): Position,
         (to, mut to_offset): Position,
         length: u64,
     ) -> Result<usize> {
         let source = self.files.get(from)?.for_io(None, Span::ALL, Kind::Read);
-        let target = self.in_use(to)?.for_io(None, Span::ALL, Kind::Write);
+        let target = self.in_use_to_change(sender, to)?;
+        let target = target.for_io(None, Span::ALL, Kind::Write);
         let length = usize::try_from(length.min(LONGEST_COPY)).unwrap_or_default();
         target.with_flags(OFlags::empty(), OFlags::APPEND, |target| {
             let (from_offset, to_offset) = (Some(&mut from_offset), Some(&mut to_offset));
             fs::copy_file_range(&source.fd, from_offset, target, to_offset, length)
         })
     }
+}
+
+/// Whether this write has `RWF_APPEND`. The kernel does not say, and sends it to the end that it
+/// knows of, where another client may have written since. Finding out is slow, so it is done for a
+/// file's first write, after one that had the flag, and when that end has moved.
+fn appends_once(file: &OpenFile, sender: Sender, offset: u64) -> Result<bool> {
+    let end_has_moved = || {
+        offset == file.node.told_size.load(Ordering::SeqCst)
+            && glance(&file.description.fd).is_ok_and(|below| below.stx_size != offset)
+    };
+    if !file.may_append_once.load(Ordering::Relaxed) && !end_has_moved() {
+        return Ok(false);
+    }
+    let appends = SystemCall::of(&file.opener, sender.pid)? == SystemCall::AppendingWrite;
+    file.may_append_once.store(appends, Ordering::Relaxed);
+    Ok(appends)
 }

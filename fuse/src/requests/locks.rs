@@ -70,7 +70,7 @@ impl Volume {
         self.workers.closes.wait();
         // A `flock` that fails to become exclusive is lost, so any change may let another in.
         if !lock(&file.node.locks).is_empty() {
-            self.publish_mappings(&file)?;
+            self.write_out_all(&file.opener)?;
         }
         match waiter {
             Some(waiter) => waiter.until_free(|| change.attempt(&file))?,
@@ -85,23 +85,16 @@ impl Volume {
         Ok(())
     }
 
-    /// Writes out what the pod has changed through mappings in this layer's own page cache.
-    fn publish_mappings(&self, file: &OpenFile) -> Result<()> {
-        if lock(&file.node.opens).mapping_writers > 0 {
-            self.kernel.drop_pages(&file.node, 0, 0);
-            self.kernel.catch_up(&file.opener)?;
-            self.workers.write_backs.wait();
-        }
-        Ok(())
-    }
-
     fn refresh(&self, file: &OpenFile) {
-        self.kernel.drop_pages(&file.node, 0, 0);
+        self.drop_mappable_pages();
+        if !file.node.is_mappable() {
+            self.kernel.drop_pages(&file.node, 0, 0);
+        }
         if file.flags.contains(OFlags::APPEND)
             && let Ok(attributes) = stat(&file.description.fd, StatxFlags::SIZE)
         {
             let size = attributes.stx_size;
-            self.kernel.grow(&file.node, &file.description, size);
+            self.kernel.grow(&file.node, &file.description.fd, size);
         }
     }
 }

@@ -59,7 +59,7 @@ impl Volume {
         found: &Found,
     ) -> Entry {
         let node = lock(&self.nodes).look_up(found.key, found.filesystem);
-        self.sweeps.count_use();
+        self.sweeps.count_uses(1);
         // Host root looks a file up to mount it, and a mount outlasts the file's name.
         match name.filter(|_| !caller.is_host_root) {
             Some(name) => {

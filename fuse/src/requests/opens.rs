@@ -66,7 +66,7 @@ impl Volume {
         let description = description.map_err(stale_if_gone)?;
         // NFS has now asked the server, which may know of more than the lookup did.
         let size = glance(&description.fd)?.stx_size;
-        self.kernel.grow(&node, &description, size);
+        self.kernel.grow(&node, &description.fd, size);
         Ok(self.keep(node, description, opening, true))
     }
 
@@ -77,14 +77,15 @@ impl Volume {
         flags: OFlags,
     ) -> Result<Arc<Description>> {
         access(found, Access::EXEC_OK)?;
+        // The kernel would let its user read a running program's memory, unless it is set-id.
+        if self.is_nosuid || glance(found)?.stx_mode & SET_ID == 0 {
+            return Description::open(found, flags);
+        }
         // A filesystem that is mounted within the volume may be `nosuid` where the volume is not.
-        if !self.is_nosuid
-            && glance(found)?.stx_mode & SET_ID != 0
-            && (fs::fstatvfs(found)?.f_flag).contains(StatVfsMountFlags::NOSUID)
-        {
+        let mount_flags = fs::fstatvfs(found)?.f_flag;
+        if mount_flags.contains(StatVfsMountFlags::NOSUID) {
             return Err(Errno::ACCESS);
         }
-        // A program need not be readable.
         let reader = caller.with(CapabilitySet::DAC_READ_SEARCH);
         caller.switching_to(&reader, || Description::open(found, flags))?
     }
@@ -139,7 +140,10 @@ impl Volume {
         };
         opens.files.push(Arc::clone(&description.fd));
         opens.running += usize::from(opening.flags.contains(FOR_EXEC));
-        opens.mapping_writers += usize::from(writes_mappings(lease.as_ref()));
+        if writes_mappings(lease.as_ref()) {
+            opens.mapping_writers += 1;
+            lock(&self.mappable).insert(node.id, Arc::clone(&node));
+        }
         drop(opens);
 
         let flags = if lease.is_some() {
@@ -155,6 +159,7 @@ impl Volume {
             opener: opening.caller.clone(),
             flags: opening.flags,
             lease,
+            may_append_once: true.into(),
             spare: Mutex::default(),
         });
         Opened {
@@ -211,9 +216,9 @@ impl Volume {
         let closed = rustix::io::fcntl_dupfd_cloexec(&file.description.fd, 0)
             .and_then(|copy| nix::unistd::close(copy).map_err(from_nix));
         // A process loses its locks on a file when it closes any descriptor of it.
-        let mut locks = lock(&file.node.locks);
-        if !locks.is_empty() {
-            let _ = locks.unlock(owner, Span::ALL);
+        if !lock(&file.node.locks).is_empty() {
+            let _ = self.write_out_all(&file.opener);
+            let _ = lock(&file.node.locks).unlock(owner, Span::ALL);
             self.waiters.wake_one();
         }
         closed
@@ -234,12 +239,16 @@ impl Volume {
         opens.files.retain(|other| !Arc::ptr_eq(other, own));
         opens.running -= usize::from(file.flags.contains(FOR_EXEC));
         opens.mapping_writers -= usize::from(writes_mappings(file.lease.as_ref()));
+        if opens.mapping_writers == 0 {
+            lock(&self.mappable).remove(&file.node.id);
+            lock(&file.node.originals).clear();
+        }
         let is_last = opens.files.is_empty();
         let backing = opens.backing.take_if(|_| is_last);
         drop(opens);
         // Giving it back takes `SYS_ADMIN`.
         drop(backing);
-        self.sweeps.count_use();
+        self.sweeps.count_uses(1);
         assumed
     }
 }

@@ -85,7 +85,7 @@ fn check_unit(guest: &Guest) -> Result<()> {
         echo $(cat memory.high memory.max pids.max) $(grep 'open files' "/proc/$1/limits")"#;
     let limits = guest.run(&["sh", "-c", script, unit, &pid])?;
     let expected = format!(
-        "{} {} 1280 Max open files 70000 70000 files",
+        "{} {} 1280 Max open files 524288 524288 files",
         768 << 20,
         1 << 30
     );

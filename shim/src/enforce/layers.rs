@@ -44,7 +44,7 @@ fn internal(error: io::Error) -> Refusal {
 fn condition(listed: &Listed, table: &MountTable) -> io::Result<Condition> {
     Ok(if listed.layer.is_ending() {
         Condition::Ending
-    } else if !listed.layer.is_alive()? {
+    } else if !listed.layer.is_serving()? {
         Condition::Dead
     } else if listed.spec.is_none() {
         Condition::Ownerless
@@ -153,25 +153,25 @@ impl LayerKeeper {
             }
         };
         let stops = left.iter().map(|status| self.stop_if(status, &has_lost));
-        let stopped = join_all(Vec::from_iter(stops)).await;
+        let dead = judged
+            .iter()
+            .filter(|(_, condition)| *condition == Condition::Dead);
+        let dead = Vec::from_iter(dead.map(|(listed, _)| listed.layer.clone()));
+        // Without its mounts no container that is yet to start can, and one that waits for it dies.
+        let (stopped, killed) = tokio::join!(join_all(Vec::from_iter(stops)), layers::kill(&dead));
         let mut has_stopped = stopped.iter().map(|result| matches!(result, Ok(true)));
         left.retain(|_| has_stopped.next() != Some(true));
 
         let mut unneeded = Vec::new();
-        let mut dead = Vec::new();
         for &(Listed { layer, .. }, condition) in &judged {
             let mut mounts = left.iter().flat_map(|status| &status.mounts);
             if condition == Condition::Ending || !mounts.any(|m| layer.serves(&m.host_path)) {
                 unneeded.push(layer.clone());
-            } else if condition == Condition::Dead {
-                dead.push(layer.clone());
             }
         }
-        // Without its mounts, no container that is yet to start can.
-        let killed = layers::kill(&dead).await.map_err(internal);
         let ended = end(unneeded).await;
         let stopped = stopped.into_iter().try_for_each(|result| result.map(drop));
-        stopped.and(killed).and(ended)
+        stopped.and(killed.map_err(internal)).and(ended)
     }
 
     /// Stops a container that has been started, if there is a `reason` for one of its mounts.

@@ -1,7 +1,7 @@
 //! Short stories of two pods on one volume. Each must end through two layers as it does directly.
 
 use std::fs::{self, File, Permissions};
-use std::io::{self, Read, Seek, Write};
+use std::io::{self, IoSlice, Read, Seek, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::{FileExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -10,6 +10,7 @@ use anyhow::{Result, ensure};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use rustix::fs::{FlockOperation, Mode, OFlags, XattrFlags, flock, inotify};
+use rustix::io::{ReadWriteFlags, pwritev2};
 
 use super::layer_rig::{self, FIRST_HOST_ID, Layer, as_user};
 use crate::Suite;
@@ -20,7 +21,7 @@ const STRANGER: u32 = 1001;
 type Story = fn(&Pod, &Pod) -> Result<String>;
 
 pub(super) fn register(suite: &mut Suite) {
-    let stories: [(&str, Story); 13] = [
+    let stories: [(&str, Story); 14] = [
         ("a_renamed_file_is_not_overwritten", rename_away),
         ("a_removed_directory_stays_removed", remake_directory),
         ("a_change_shows_at_once", change_attributes),
@@ -28,6 +29,7 @@ pub(super) fn register(suite: &mut Suite) {
         ("xattrs_give_their_size", query_xattrs),
         ("f_setfl_applies", clear_append),
         ("the_offset_after_a_locked_append_is_the_end", locked_append),
+        ("rwf_append_overwrites_nothing", append_by_flag),
         ("a_lock_grows_through_another_descriptor", upgrade_lock),
         ("an_acl_denies_after_another_user_has_passed", deny_by_acl),
         ("a_closed_directory_cannot_be_watched", watch_closed),
@@ -203,6 +205,18 @@ fn locked_append(one: &Pod, other: &Pod) -> Result<String> {
     Ok(format!("{offsets:?}"))
 }
 
+fn append_by_flag(one: &Pod, other: &Pod) -> Result<String> {
+    let log = |pod: &Pod| pod.owner(|root| open(&root.join("log"), OFlags::RDWR | OFlags::CREATE));
+    let logs = [log(one)?, log(other)?];
+    one.owner(|_| logs[0].write_all_at(b"head", 0))?;
+    for (turn, record) in [(1, "a"), (0, "b"), (1, "c"), (0, "d")] {
+        let record = [IoSlice::new(record.as_bytes())];
+        let append = |_: &Path| Ok(pwritev2(&logs[turn], &record, 0, ReadWriteFlags::APPEND)?);
+        [one, other][turn].owner(append)?;
+    }
+    one.owner(|root| fs::read_to_string(root.join("log")))
+}
+
 fn whole_file(kind: i32) -> libc::flock {
     libc::flock {
         l_type: kind.try_into().unwrap_or_default(),
@@ -273,7 +287,11 @@ fn watch_closed(one: &Pod, _: &Pod) -> Result<String> {
         watch(format!("/proc/self/fd/{}", held.as_raw_fd()).as_ref())
     };
     let by_name = |root: &Path| watch(&root.join("closed"));
-    let refusal = errno(one.user(STRANGER, by_name)?);
+    one.owner(|root| {
+        fs::write(root.join("file"), "").and_then(|()| chmod(&root.join("file"), 0o600))
+    })?;
+    let of_file = one.user(STRANGER, |root| watch(&root.join("file")))?;
+    let refusals = [errno(one.user(STRANGER, by_name)?), errno(of_file)];
     let watchers = [
         one.user(OWNER, by_name)?,
         one.user(STRANGER, by_descriptor)?,
@@ -282,7 +300,7 @@ fn watch_closed(one: &Pod, _: &Pod) -> Result<String> {
     let has_heard = watchers.map(|watcher| {
         watcher.is_ok_and(|watcher| rustix::io::read(watcher, &mut [0; 256]).is_ok())
     });
-    Ok(format!("{refusal:?} {has_heard:?}"))
+    Ok(format!("{refusals:?} {has_heard:?}"))
 }
 
 fn move_closed(one: &Pod, _: &Pod) -> Result<String> {

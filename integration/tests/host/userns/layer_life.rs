@@ -29,6 +29,7 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(it_outlives_the_shim_and_ends_with_its_pod, &all);
     suite.add(its_death_stops_the_container, &all);
     suite.add(a_hung_server_stalls_its_volume_alone, &[V2, CRIO]);
+    suite.add(one_that_is_killed_but_cannot_exit_counts_as_dead, &[V2]);
     suite.add(a_cancelled_create_leaves_one_and_it_is_watched, &[V2]);
     suite.add(one_without_a_readable_spec_goes_with_its_containers, &[V2]);
     suite.add(a_new_mount_below_reaches_those_that_follow_mounts, &all);
@@ -121,6 +122,23 @@ fn a_hung_server_stalls_its_volume_alone(node: &mut Node) -> Result<()> {
     })?;
 
     // Only now can the layer's last thread die.
+    drop(server);
+    wait::until("the clean-up", PATIENCE, || none_is_left(node))
+}
+
+fn one_that_is_killed_but_cannot_exit_counts_as_dead(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let volume = node.path("volume");
+    let server = Stub::mount(node, &volume, "stub", MsFlags::empty())?;
+    let shim = node.shim();
+    let id = shim.launch(&isolated_pod(), &app("app", &volume, 0))?;
+    server.hold(Some(LOOKUP));
+    let _stalled = shim.spawn(&["exec", &id, "cat", "/data/file"])?;
+    server.await_held()?;
+    on_node(node, &format!("kill -9 {}", layers(node)?[0].0))?;
+    // A change of the mounts brings forward the check that comes each minute.
+    mount_new(node, node.path("unrelated"), "tmpfs", "")?;
+    node.direct().await_exit(&id)?;
     drop(server);
     wait::until("the clean-up", PATIENCE, || none_is_left(node))
 }

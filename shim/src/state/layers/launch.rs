@@ -33,8 +33,8 @@ const PROPERTIES: [&str; 8] = [
 ];
 
 const SERVER_PROPERTIES: [&str; 7] = [
-    // A layer keeps itself to 65,536 descriptors, 1,200 threads and 256 MiB. These are the backstop.
-    "LimitNOFILE=70000",
+    // A layer keeps itself below 1,200 threads, and holds a descriptor of each file that is in use.
+    "LimitNOFILE=524288",
     "TasksMax=1280",
     // The page cache of the volume is charged to it too. `MemoryHigh` has that reclaimed, and
     // slows a writer down, well before the layer would be killed.

@@ -115,6 +115,18 @@ impl Layer {
         Ok(holder(&self.dir.join("lock"))?.is_some())
     }
 
+    /// A process that has been killed lives on while one of its threads waits for a filesystem,
+    /// which may be its own mount. It answers nothing then, and its first thread is a zombie.
+    pub(crate) fn is_serving(&self) -> io::Result<bool> {
+        let Some(pid) = holder(&self.dir.join("lock"))? else {
+            return Ok(false);
+        };
+        match fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())) {
+            Ok(status) => Ok(!status.contains("\nState:\tZ")),
+            Err(_) => self.is_alive(),
+        }
+    }
+
     /// A pidfd of its process, if that lives. It becomes readable when the process ends.
     pub(crate) fn process(&self) -> io::Result<Option<AsyncFd<OwnedFd>>> {
         process_holding(&self.dir.join("lock"))

@@ -187,7 +187,7 @@ impl Layers {
 async fn find_running(own: &[Listed], spec: &Spec) -> io::Result<Option<Layer>> {
     for Listed { layer, .. } in own.iter().filter(|own| own.spec.as_deref() == Some(spec)) {
         if !layer.is_ending() && layer.outcome().is_some_and(|why| why.is_empty()) {
-            if layer.is_alive()? {
+            if layer.is_serving()? {
                 return Ok(Some(layer.clone()));
             }
             // It has died. Its directory tells which containers must be stopped.
