@@ -25,6 +25,7 @@ pub const POSIX: &[&str] = &[
     "ofd-locks",
     "flocks",
     "mappings",
+    "shared-pages",
     "copies",
 ];
 

@@ -8,6 +8,7 @@ mod helm;
 mod install;
 mod kubelet;
 mod layer_life;
+mod layer_rights;
 mod limits;
 mod nfs;
 mod plugins;
@@ -44,6 +45,7 @@ fn register(suite: &mut Suite) {
         suite.add(V2, shared_volume::on_nfs);
     }
     suite.add(V2, shared_volume::on_smb_and_rclone);
+    suite.add(V2, layer_rights::the_sticky_bit_protects);
 
     suite.add(V1_7, units::pass_verification);
     suite.add(V1_7, units::socket_is_root_only);

@@ -29,6 +29,7 @@ var parts = map[string]func(*client) error{
 	"flocks":          func(c *client) error { return locks(c, flock) },
 	"lock-files":      lockFiles,
 	"mappings":        mappings,
+	"shared-pages":    sharedPages,
 	"xattrs":          xattrs,
 	"acls":            acls,
 	"copies":          copies,

@@ -81,3 +81,33 @@ func (m *mapped) close() (err error) {
 	m.file, m.shared = nil, nil
 	return err
 }
+
+// Each changes only its own bytes of one page, and so takes no lock. The pods map the page if they
+// may, and all others write. Nobody's changes may undo another's.
+func sharedPages(c *client) error {
+	path := c.path("page")
+	c.alone(func() error { return newLedger(path) })
+	file, err := os.OpenFile(path, os.O_RDWR, 0)
+	if err != nil {
+		return err
+	}
+	m := &mapped{truth: &c.files[maxClients], client: c.id, file: file}
+	if c.id != 0 {
+		m.shared, _ = unix.Mmap(int(file.Fd()), 0, ledgerSize, unix.PROT_READ|unix.PROT_WRITE, unix.MAP_SHARED)
+	}
+	// The page is in the pod's cache before the others write.
+	if m.shared != nil {
+		binary.LittleEndian.PutUint32(m.shared[4*c.id:], m.writes[c.id].Add(1))
+	}
+	c.race(func() error {
+		if m.shared == nil {
+			return m.addToFile(file, c.id)
+		}
+		binary.LittleEndian.PutUint32(m.shared[4*c.id:], m.writes[c.id].Add(1))
+		return nil
+	})
+	c.note(m.close())
+	c.meet()
+	c.alone(func() error { return m.matchesPath(path) })
+	return nil
+}
