@@ -32,39 +32,36 @@ impl StopPodSandbox {
         let id = request.pod_sandbox_id;
         let (answer, answered) = oneshot::channel();
         // A task of its own, since a caller that gives up sooner would never get its pod stopped.
-        tokio::spawn(Arc::clone(&self).end_unless_answered(id.clone(), answered));
+        tokio::spawn(Arc::clone(&self).abort_unless_answered(id.clone(), answered));
         let reply = call.forward().await;
         let code = (reply.as_ref()).map_or_else(|status| status.code(), Reply::code);
         if !matches!(code, Code::Cancelled | Code::DeadlineExceeded) {
             let _ = answer.send(());
         }
         if code == Code::Ok {
-            self.end_layers(id).await;
+            let keeper = Arc::clone(&self.layer_keeper);
+            wait_for(async move { keeper.end_those_of(&id).await }).await;
         }
         Ok(reply?)
     }
 
-    async fn end_unless_answered(self: Arc<Self>, id: String, answered: oneshot::Receiver<()>) {
+    async fn abort_unless_answered(self: Arc<Self>, id: String, answered: oneshot::Receiver<()>) {
         let deadline = Instant::now() + LAYERS_FIRST_AFTER;
         if !matches!(timeout_at(deadline, answered).await, Ok(Ok(()))) {
             sleep_until(deadline).await;
-            self.end_layers(id).await;
+            wait_for(async move { self.layer_keeper.abort_those_of(&id).await }).await;
         }
     }
+}
 
-    async fn end_layers(&self, id: String) {
-        let keeper = Arc::clone(&self.layer_keeper);
-        let ending = DISK.spawn(async move {
-            if let Err(refusal) = keeper.end_those_of(&id).await {
-                warn!(
-                    id,
-                    reason = refusal.to_string(),
-                    "cannot end a FUSE layer yet"
-                );
-            }
-        });
-        if let Some(ending) = ending {
-            let _ = timeout(END_TIMEOUT, ending).await;
+/// The work goes on if the caller hangs up.
+async fn wait_for(ending: impl Future<Output = Result<(), Refusal>> + Send + 'static) {
+    let ending = DISK.spawn(async {
+        if let Err(refusal) = ending.await {
+            warn!(reason = refusal.to_string(), "cannot end a FUSE layer yet");
         }
+    });
+    if let Some(ending) = ending {
+        let _ = timeout(END_TIMEOUT, ending).await;
     }
 }

@@ -193,23 +193,50 @@ impl LayerKeeper {
         Ok(true)
     }
 
-    /// For a sandbox that is being stopped. `id` may be a prefix, as crictl sends it.
+    /// For a sandbox that has been stopped.
     pub(crate) async fn end_those_of(&self, id: &str) -> Result<(), Refusal> {
-        let all = self.layers.all()?;
-        let owners = all.iter().filter_map(Listed::sandbox_id);
-        let matches = |own: &&str| !id.is_empty() && own.starts_with(id);
-        let matching: HashSet<_> = owners.filter(matches).collect();
-        let [sandbox_id] = Vec::from_iter(matching)[..] else {
+        let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };
-        let own = || -> Result<Vec<Layer>, Refusal> {
-            let own = self.layers.of(Some(sandbox_id))?;
-            Ok(own.into_iter().map(|listed| listed.layer).collect())
-        };
         // First without the lock, which a create may hold while it waits for one of these layers.
-        let _ = end(own()?).await;
-        let _lock = self.layers.lock(sandbox_id).await;
-        end(own()?).await
+        let _ = end(self.layers_of(&sandbox_id)?).await;
+        let _lock = self.layers.lock(&sandbox_id).await;
+        end(self.layers_of(&sandbox_id)?).await
+    }
+
+    /// For a sandbox whose stop hangs or was given up. The runtime may never get to its containers,
+    /// which must not go on without their locks.
+    pub(crate) async fn abort_those_of(&self, id: &str) -> Result<(), Refusal> {
+        let Some(sandbox_id) = self.sandbox_named(id)? else {
+            return Ok(());
+        };
+        let own = self.layers_of(&sandbox_id)?;
+        let ended = self.end_those_of(&sandbox_id).await;
+        let has_lost = |mount: &Mount| {
+            let is_served = own.iter().any(|layer| layer.serves(&mount.host_path));
+            is_served.then_some("whose FUSE layer was ended to stop its pod")
+        };
+        let containers = self.layers.containers(Some(&sandbox_id)).await?;
+        let stops = containers.iter().map(|one| self.stop_if(one, &has_lost));
+        let stopped = join_all(Vec::from_iter(stops)).await;
+        ended.and(stopped.into_iter().try_for_each(|result| result.map(drop)))
+    }
+
+    /// The one sandbox with layers whose id begins so. crictl sends a prefix.
+    fn sandbox_named(&self, prefix: &str) -> Result<Option<String>, Refusal> {
+        let all = self.layers.all()?;
+        let owners = all.iter().filter_map(Listed::sandbox_id);
+        let matches = |id: &&str| !prefix.is_empty() && id.starts_with(prefix);
+        let matching: HashSet<_> = owners.filter(matches).collect();
+        Ok(match Vec::from_iter(matching)[..] {
+            [id] => Some(id.into()),
+            _ => None,
+        })
+    }
+
+    fn layers_of(&self, sandbox_id: &str) -> Result<Vec<Layer>, Refusal> {
+        let own = self.layers.of(Some(sandbox_id))?;
+        Ok(own.into_iter().map(|listed| listed.layer).collect())
     }
 }
 

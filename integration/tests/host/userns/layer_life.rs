@@ -4,7 +4,7 @@ use std::fs;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cri_shim_integration::doctor::Diagnosis;
 use cri_shim_integration::host::fixtures::{POOL_POLICY, SECRET};
 use cri_shim_integration::host::{BUSYBOX, Node};
@@ -29,7 +29,9 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(it_outlives_the_shim_and_ends_with_its_pod, &all);
     suite.add(its_death_stops_the_container, &all);
     suite.add(a_hung_server_stalls_its_volume_alone, &[V2, CRIO]);
+    suite.add(a_stop_that_is_given_up_still_frees_the_pod, &[V2]);
     suite.add(one_that_is_killed_but_cannot_exit_counts_as_dead, &[V2]);
+    suite.add(an_idle_one_is_small, &[V2]);
     suite.add(a_cancelled_create_leaves_one_and_it_is_watched, &[V2]);
     suite.add(one_without_a_readable_spec_goes_with_its_containers, &[V2]);
     suite.add(a_new_mount_below_reaches_those_that_follow_mounts, &all);
@@ -124,6 +126,47 @@ fn a_hung_server_stalls_its_volume_alone(node: &mut Node) -> Result<()> {
     // Only now can the layer's last thread die.
     drop(server);
     wait::until("the clean-up", PATIENCE, || none_is_left(node))
+}
+
+fn a_stop_that_is_given_up_still_frees_the_pod(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let volume = node.path("volume");
+    let server = Stub::mount(node, &volume, "stub", MsFlags::empty())?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    // The runtime stops one container after another, so it never gets to the second.
+    let ids = ["first", "second"].map(|name| shim.launch_in(&sandbox, &app(name, &volume, 0)));
+    let ids: Vec<_> = ids.into_iter().collect::<Result<_>>()?;
+    server.hold(Some(LOOKUP));
+    let stall = |id: &String| shim.spawn(&["exec", id, "cat", "/data/file"]);
+    let _stalled: Vec<_> = ids.iter().map(stall).collect::<Result<_>>()?;
+    server.await_held()?;
+
+    failure(shim.run(&["--timeout=2s", "stopp", &sandbox.id]));
+    wait::until("the containers' end", 2 * PATIENCE, || {
+        ensure!(shim.run(&["ps", "--quiet"])?.is_empty());
+        Ok(())
+    })
+}
+
+fn an_idle_one_is_small(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let shim = node.shim();
+    let id = shim.launch(&isolated_pod(), &app("app", &share, 0))?;
+    assert_eq!(shim.exec(&id, "cat /data/secret")?, SECRET);
+    let pid = layers(node)?.remove(0).0;
+    // Without the program's relocated constants, which are 2 MiB in a debug build alone.
+    let measure = format!(
+        "ls /proc/{pid}/task | wc -l; awk '/^[0-9a-f]+-/ {{ writable = $2 ~ /w/ }} \
+         /^Anonymous:/ && writable {{ sum += $2 }} END {{ print sum }}' /proc/{pid}/smaps"
+    );
+    wait::until("the layer to be idle", PATIENCE, || {
+        let measured = on_node(node, &measure)?;
+        let (threads, kib) = measured.split_once('\n').context("no memory")?;
+        let is_small = threads.parse::<u32>()? <= 6 && kib.parse::<u32>()? <= 2048;
+        ensure!(is_small, "it has {threads} threads and {kib} KiB");
+        Ok(())
+    })
 }
 
 fn one_that_is_killed_but_cannot_exit_counts_as_dead(node: &mut Node) -> Result<()> {
