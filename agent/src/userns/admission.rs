@@ -126,7 +126,11 @@ impl Security<'_> {
         };
         let (added, dropped) = (self.added_capabilities, self.dropped_capabilities);
         let is_added = has(added, "SYS_ADMIN") || has(added, "ALL");
-        self.is_privileged || is_added && !has(dropped, "SYS_ADMIN")
+        // containerd ignores a drop that is spelt with `CAP_`.
+        let is_dropped = dropped
+            .iter()
+            .any(|name| name.eq_ignore_ascii_case("SYS_ADMIN"));
+        self.is_privileged || is_added && !is_dropped
     }
 
     /// Refuses a user or a group that `mapping` lacks.
@@ -214,6 +218,7 @@ mod tests {
             ("cap_sys_admin", "ALL", false, true),
             ("ALL", "", false, true),
             ("ALL", "SYS_ADMIN", false, false),
+            ("SYS_ADMIN", "CAP_SYS_ADMIN", false, true),
             ("", "SYS_ADMIN", true, true),
         ] {
             let container = Security {

@@ -92,6 +92,12 @@ const RULES: &[Rule] = &[
                 pod's own copy of the image",
     },
     Rule {
+        symptoms: &["read-only file system"],
+        with: &["mkdir", "create", "open"],
+        cause: "a mount point is missing in a read-only volume, where nobody can make it for an \
+                isolated pod; make it in the volume first",
+    },
+    Rule {
         symptoms: &["mount"],
         with: DENIED,
         cause: "a mount that only the node's root may make, or a directory above its source or the \

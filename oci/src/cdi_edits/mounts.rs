@@ -46,6 +46,10 @@ pub(crate) fn remap(
         let Some(mount) = mounts.iter().rfind(is_it) else {
             continue;
         };
+        // crun 1.21 crashes on a mount without a type, when it joins a pod's user namespace.
+        if entry["type"].is_null() {
+            entry["type"] = json!("bind");
+        }
         let path = &mount.container_path;
         let layer = planned.layered.get(path);
         let options = array_at(entry, &["options"])?;

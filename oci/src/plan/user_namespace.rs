@@ -75,6 +75,12 @@ impl UserNamespace {
         agrees("uidMappings", &self.mapping.uids) && agrees("gidMappings", &self.mapping.gids)
     }
 
+    /// Whether the wrapper repairs what the runtime gets wrong in a user namespace. A pod outside the
+    /// policy that has asked the kubelet for one gets what the runtime gives such pods.
+    pub(crate) fn is_repaired(&self) -> bool {
+        self.assigned || self.host_mounts.locks_read_only
+    }
+
     pub fn changes_request(&self) -> bool {
         self.assigned
             || self.mounts_by_wrapper
@@ -152,7 +158,9 @@ impl Applied for UserNamespace {
         if self.unmaps_image_volumes {
             unmap_image_volumes(config, &self.mapping, target.id)?;
         }
-        super::runtime_files::hand_over(config, self);
+        if self.is_repaired() {
+            super::runtime_files::hand_over(config, self);
+        }
         self.parity.edit_config(config)
     }
 

@@ -91,8 +91,9 @@ impl Binds {
             return Ok(());
         }
         fs::create_dir_all(&self.dir)?;
-        let sources = in_own_thread(|| self.locked_sources())?;
+        // First, so that mountinfo lists the sources last: runc takes the first cgroup mount there.
         unshare(CloneFlags::CLONE_NEWNS)?;
+        let sources = in_own_thread(|| self.locked_sources())?;
         // Only the bundle's mount stops propagating to the node, so hooks work as before.
         let mut attempts = self
             .dir

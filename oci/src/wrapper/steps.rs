@@ -115,7 +115,8 @@ impl Steps<'_> {
             Ok(())
         })?;
         require_user_namespace(&config, &plan)?;
-        if let Some(planned) = &plan.user_namespace {
+        let user_namespace = plan.user_namespace.as_ref();
+        if let Some(planned) = user_namespace.filter(|planned| planned.is_repaired()) {
             let bundle = self.line.bundle.clone().unwrap_or_default();
             image_copy::restore_privileges(&bundle, &config, self.id, &planned.mapping)
                 .map_err(Error::ImageCopy)?;

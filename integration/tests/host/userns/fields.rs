@@ -4,12 +4,12 @@ use anyhow::Result;
 use cri_shim_integration::host::{Node, REGISTRY};
 use cri_shim_integration::image::Image;
 use cri_shim_integration::registry::stand_ins;
-use cri_shim_integration::spec::Container;
+use cri_shim_integration::spec::{Container, Pod};
 use nix::mount::{MsFlags, mount};
 
-use super::id;
 use super::stateful::{pod, same_as_without, set_policy};
 use super::volumes::mount_new;
+use super::{AGENTS, id};
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, assert_omits, failure};
 
 /// A `MountPropagation` value.
@@ -44,6 +44,16 @@ fn a_program_runs_from_shared_memory(node: &mut Node) -> Result<()> {
     let script = "cp /bin/busybox /dev/shm/echo && /dev/shm/echo ran";
     let printed = same_as_without(node, &pod(), &Container::new("app"), script)?;
     assert_eq!(printed, "ran");
+
+    // A pod outside the policy that asks the kubelet for its namespace passes unchanged.
+    let (pod, app) = (Pod::new("own"), Container::new("app"));
+    let id = node
+        .shim()
+        .launch(&pod.user_namespace(AGENTS), &app.user_namespace(AGENTS))?;
+    let options = node
+        .shim()
+        .exec(&id, "grep ' /dev/shm ' /proc/self/mountinfo")?;
+    assert_mentions(&options, &["noexec"]);
     Ok(())
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use cri_shim_integration::host::Node;
@@ -152,6 +152,8 @@ fn a_locked_volume_works_as_before(node: &mut Node) -> Result<()> {
         .mount(&open_dir(node.path("allowed/other"))?, "/data/nested")
         .mount(&volume, "/writable")
         .mount(&file, "/file")
+        .mount_option("readonly", true)
+        .mount(Path::new("/sys"), "/host/sys")
         .mount_option("readonly", true);
     let shim = node.shim();
     let id = shim.launch(&tenants("web"), &app)?;
