@@ -151,7 +151,7 @@ mod tests {
                 // The mapping has the even bytes, and the other client the odd ones.
                 for _ in 0..random.usize(..100) {
                     let index = random.usize(..LENGTH);
-                    let side = if index % 2 == 0 {
+                    let side = if index.is_multiple_of(2) {
                         &mut pages
                     } else {
                         &mut below

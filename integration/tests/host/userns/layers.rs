@@ -70,6 +70,10 @@ pub(super) fn layers(node: &Node) -> Result<Vec<(String, PathBuf)>> {
             let dir = line
                 .strip_prefix("cri-shim\0serve-volume\0")?
                 .trim_end_matches('\0');
+            // With further arguments it only mounts or unmounts, and ends by itself.
+            if dir.contains('\0') {
+                return None;
+            }
             Some((process.file_name().into_string().ok()?, dir.into()))
         };
         Ok(fs::read_dir("/proc")?.flatten().filter_map(layer).collect())
