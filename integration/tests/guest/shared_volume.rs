@@ -10,10 +10,10 @@ use cri_shim_integration::shared_volume::{
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::wait;
 
-/// What a plain SMB mount can do. It cannot rename over an open file, or a directory that has one.
+/// What a plain SMB mount can do. It cannot rename over an open file, or a directory that has one,
+/// and it cannot use the name of a removed file while another client has that file open.
 const SMB: &[&str] = &[
     "names",
-    "creations",
     "directories",
     "appends",
     "flocks",
@@ -50,7 +50,10 @@ pub(crate) fn on_smb_and_rclone(guest: &Guest) -> Result<()> {
         Node(guest).shell(&format!(
             "mount -t cifs -o username=root,password=test,{options} //127.0.0.1/share/{name} /mnt/{name}"
         ))?;
-        Ok(volume)
+        Ok(Volume {
+            has_passthrough: false,
+            ..volume
+        })
     };
     let volumes = [
         rclone(guest)?,

@@ -8,13 +8,13 @@ use cri_shim_integration::guest::nfs::{self, POSTGRES_BIN};
 
 use super::Route;
 
-const FILES: u32 = 10_000;
+const FILES: u32 = 1_000;
 
 struct Workload {
     title: &'static str,
     /// Prints a rate, and fails if the work does.
     script: String,
-    /// For one that takes minutes, which evens out its noise.
+    /// For one that takes long, which evens out its noise.
     runs_once: bool,
 }
 
