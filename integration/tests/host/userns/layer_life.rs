@@ -117,11 +117,7 @@ fn a_hung_server_stalls_its_volume_alone(node: &mut Node) -> Result<()> {
     assert_eq!(shim.exec(&id, "cat /healthy/secret")?, SECRET);
     shim.run(&["stopp", &sandbox.id])?;
     assert_eq!(shim.status(&id)?["state"], "CONTAINER_EXITED");
-    node.enter(|| {
-        Ok([&volume, &share]
-            .into_iter()
-            .try_for_each(|dir| umount(dir))?)
-    })?;
+    node.enter(|| Ok([&volume, &share].into_iter().try_for_each(umount)?))?;
 
     // Only now can the layer's last thread die.
     drop(server);
@@ -289,7 +285,7 @@ fn a_hundred_start_and_end_and_too_many_are_refused(node: &mut Node) -> Result<(
 
     shim.run(&["stopp", &sandbox.id])?;
     none_is_left(node)?;
-    node.enter(|| Ok(volumes.iter().try_for_each(|volume| umount(volume))?))
+    node.enter(|| Ok(volumes.iter().try_for_each(umount)?))
 }
 
 fn one_of_the_faulty_release_is_named_and_never_joined(node: &mut Node) -> Result<()> {
