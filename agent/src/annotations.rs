@@ -16,9 +16,10 @@ pub fn check<'a>(
             .iter()
             .max_by(|a, b| likeness(a.0).total_cmp(&likeness(b.0)))
         {
-            return Err(Refusal::InvalidArgument(format!(
-                "there is no annotation {key:?}; did you mean {name}?"
-            )));
+            return Err(
+                Refusal::invalid_argument(format!("there is no annotation {key:?}"))
+                    .way_out(format!("did you mean {name}?")),
+            );
         }
     }
     Ok(())

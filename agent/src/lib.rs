@@ -11,7 +11,7 @@ pub mod pods;
 pub mod pull;
 pub mod qos;
 pub mod quantity;
-mod refusal;
+pub mod refusal;
 pub mod swap;
 pub mod text;
 pub mod userns;

@@ -23,9 +23,9 @@ pub(crate) use self::hosting::Hosting;
 pub(crate) use self::pod::{IMAGINED_REMOTE, Pod, Update};
 pub(crate) use self::userns::isolation_reason;
 use crate::config::{Config, Mode};
+use crate::error::CallError;
 use crate::machine::Machine;
 use crate::node::runtime::{Labels, Runtime};
-use crate::refusal::Refusal;
 use crate::state::cpus::ExclusiveCpus;
 use crate::state::id_ranges::IdRanges;
 use crate::state::layers::Layers;
@@ -92,7 +92,7 @@ impl Edits {
         &self,
         pod: &Pod,
         reservation: &mut Reservation,
-    ) -> Result<SandboxPlan, Refusal> {
+    ) -> Result<SandboxPlan, CallError> {
         let plan = self.enforce_on_sandbox(pod, reservation).await?;
         if self.any_in_mode(&pod.policy, Mode::Audit) {
             let audited = self
@@ -107,8 +107,8 @@ impl Edits {
         &self,
         pod: &Pod,
         reservation: &mut Reservation,
-    ) -> Result<SandboxPlan, Refusal> {
-        let about = |refusal: Refusal| refusal.about(format_args!("pod {}", pod.name()));
+    ) -> Result<SandboxPlan, CallError> {
+        let about = |refusal: CallError| refusal.about(format_args!("pod {}", pod.name()));
         self.check_annotations(&pod.config.annotations, pod)
             .map_err(about)?;
         let mut plan = SandboxPlan::default();
@@ -126,7 +126,7 @@ impl Edits {
         pod: &Pod,
         container: &ContainerConfig,
         reservation: &mut Reservation,
-    ) -> Result<Plan, Refusal> {
+    ) -> Result<Plan, CallError> {
         let mut plan = self
             .enforce_on_container(pod, container, reservation)
             .await?;
@@ -146,9 +146,9 @@ impl Edits {
         pod: &Pod,
         container: &ContainerConfig,
         reservation: &mut Reservation,
-    ) -> Result<Plan, Refusal> {
+    ) -> Result<Plan, CallError> {
         let about =
-            |refusal: Refusal| refusal.about(format_args!("container {}", container.name()));
+            |refusal: CallError| refusal.about(format_args!("container {}", container.name()));
         self.check_annotations(&container.annotations, pod)
             .map_err(about)?;
         let mut plan = Plan {
@@ -168,7 +168,7 @@ impl Edits {
         Ok(plan)
     }
 
-    fn check_annotations(&self, sent: &Labels, pod: &Pod) -> Result<(), Refusal> {
+    fn check_annotations(&self, sent: &Labels, pod: &Pod) -> Result<(), CallError> {
         let known = self.all.iter().flat_map(|edit| {
             let is_enforced = pod.mode_of(edit.mode(&pod.policy)) == Mode::Enforce;
             edit.annotations()
@@ -183,7 +183,7 @@ impl Edits {
     }
 
     /// One edit's failure leaves its own part as it was, and holds up no other.
-    pub(crate) fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), Refusal> {
+    pub(crate) fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), CallError> {
         let mut result = Ok(());
         for edit in &self.all {
             result = result.and(edit.plan_update(update, plan));

@@ -29,8 +29,8 @@ mod config;
 mod machine;
 
 mod activity;
+mod error;
 mod privileges;
-mod refusal;
 mod sync;
 mod threads;
 

@@ -5,11 +5,12 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::cpu::{CpuSet, Place, Topology};
 use cri_shim_agent::swap::{Capacity, SwapControl};
 use cri_shim_oci::Cgroups;
 
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::sync::lock;
 
 pub(crate) struct Machine {
@@ -22,8 +23,8 @@ pub(crate) struct Machine {
     topology: Mutex<Arc<Topology>>,
 }
 
-fn unreadable(error: io::Error) -> Refusal {
-    Refusal::Internal(format!("cannot read the node's CPUs: {error}"))
+fn unreadable(error: io::Error) -> CallError {
+    Refusal::internal(format!("cannot read the node's CPUs: {error}")).into()
 }
 
 fn read_list(path: &Path) -> io::Result<CpuSet> {
@@ -46,9 +47,9 @@ impl Machine {
     }
 
     /// Read each time, so that `swapon` and `swapoff` count without a restart.
-    pub(crate) fn capacity(&self) -> Result<Capacity, Refusal> {
+    pub(crate) fn capacity(&self) -> Result<Capacity, CallError> {
         let kernel = nix::sys::sysinfo::sysinfo().map_err(|error| {
-            Refusal::Internal(format!("cannot read the node's memory size: {error}"))
+            Refusal::internal(format!("cannot read the node's memory size: {error}"))
         })?;
         Ok(Capacity {
             memory: self.memory.unwrap_or(kernel.ram_total()),
@@ -57,27 +58,29 @@ impl Machine {
     }
 
     /// Refuses CPUs that the machine lacks. Offline ones exist, and the kernel accepts them.
-    pub(crate) fn check_cpus(&self, cpus: &CpuSet) -> Result<(), Refusal> {
+    pub(crate) fn check_cpus(&self, cpus: &CpuSet) -> Result<(), CallError> {
         if cpus.is_empty() {
             return Ok(());
         }
         let present = read_list(&self.cpu_dir.join("present")).map_err(unreadable)?;
         match cpus.without(&present) {
             absent if absent.is_empty() => Ok(()),
-            absent => Err(Refusal::InvalidArgument(format!(
-                "this node has no CPU {absent}; its CPUs are {present}"
-            ))),
+            absent => Err(
+                Refusal::invalid_argument(format!("this node has no CPU {absent}"))
+                    .way_out(format!("its CPUs are {present}"))
+                    .into(),
+            ),
         }
     }
 
     /// The CPUs that a container can be given: online, and within the root cgroup's.
-    pub(crate) fn cpus(&self) -> Result<CpuSet, Refusal> {
+    pub(crate) fn cpus(&self) -> Result<CpuSet, CallError> {
         let online = || read_list(&self.cpu_dir.join("online"));
         (self.cgroups.node_cpus().or_else(|_| online())).map_err(unreadable)
     }
 
     /// Read again when a CPU has gone offline or come back.
-    pub(crate) fn topology(&self) -> Result<Arc<Topology>, Refusal> {
+    pub(crate) fn topology(&self) -> Result<Arc<Topology>, CallError> {
         let (cpus, mut known) = (self.cpus()?, lock(&self.topology));
         if *known.cpus() != cpus {
             let places: io::Result<Vec<_>> = cpus.iter().map(|cpu| self.place(cpu)).collect();

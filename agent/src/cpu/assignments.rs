@@ -69,11 +69,12 @@ impl Assignments {
         if let Some(Assignment { cpus, .. }) = self.users.get(&request.owner) {
             return match cpus.len() == count {
                 true => Ok(cpus.clone()),
-                false => Err(Refusal::FailedPrecondition(format!(
-                    "it asks for {count} exclusive CPUs, and keeps the {} that it has ({cpus}) until \
-                     its pod stops; use another name or a new pod",
+                false => Err(Refusal::failed_precondition(format!(
+                    "it asks for {count} exclusive CPUs, and keeps the {} that it has ({cpus}) \
+                 until its pod stops",
                     cpus.len()
-                ))),
+                ))
+                .way_out("use another name or a new pod")),
             };
         }
         let cpus = self.choose(&request, rules, topology, running)?;
@@ -83,7 +84,7 @@ impl Assignments {
             .filter(|owner| !self.users.contains_key(owner))
             .count();
         if sharers > 0 && pool.without(&cpus).is_empty() {
-            return Err(Refusal::ResourceExhausted(format!(
+            return Err(Refusal::resource_exhausted(format!(
                 "it asks for {count} exclusive CPUs, and {} are free, since the last of {pool} \
                  must stay for the {sharers} running containers that share them",
                 pool.len().saturating_sub(1)
@@ -120,7 +121,7 @@ impl Assignments {
             taken = taken.with(&topology.cpus().without(request.within));
         }
         let chosen = rules.allocate(topology, count, &taken);
-        let chosen = chosen.map_err(|shortage| Refusal::ResourceExhausted(shortage.to_string()))?;
+        let chosen = chosen.map_err(Refusal::resource_exhausted)?;
         Ok(chosen.with(&reused))
     }
 

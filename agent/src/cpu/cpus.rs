@@ -44,10 +44,11 @@ impl Cpus {
     ) -> Result<Self, Refusal> {
         let pool = all.without(reserved).without(exclusive);
         if pool.is_empty() {
-            return Err(Refusal::ResourceExhausted(format!(
-                "no CPU is left to share: [{reserved}] are reserved and [{exclusive}] exclusive; stop \
-                 a pod that has exclusive CPUs, or shrink [cpu] reserved"
-            )));
+            return Err(Refusal::resource_exhausted(format!(
+                "no CPU is left to share: [{reserved}] are reserved and [{exclusive}] \
+                 exclusive"
+            ))
+            .way_out("stop a pod that has exclusive CPUs, or shrink [cpu] reserved"));
         }
         let wanted = Some(asked.shared_with(&pool)).filter(|wanted| !wanted.is_empty());
         Ok(Self {
@@ -70,15 +71,17 @@ impl Cpus {
         let allowed = all.without(reserved);
         let way_out = "give it others, or shrink [cpu] reserved";
         if allowed.is_empty() {
-            return Err(Refusal::FailedPrecondition(format!(
-                "all of its CPUs ({all}) are reserved ({reserved}); {way_out}"
-            )));
+            return Err(Refusal::failed_precondition(format!(
+                "all of its CPUs ({all}) are reserved ({reserved})"
+            ))
+            .way_out(format!("{way_out}")));
         }
         if allowed != *all && allowed.len() < exclusive {
-            return Err(Refusal::FailedPrecondition(format!(
-                "it asks for {exclusive} whole CPUs, and of its set {all} only {allowed} is not \
-                 reserved ({reserved}); {way_out}"
-            )));
+            return Err(Refusal::failed_precondition(format!(
+                "it asks for {exclusive} whole CPUs, and of its set {all} only {allowed} is \
+                 not reserved ({reserved})"
+            ))
+            .way_out(format!("{way_out}")));
         }
         Ok(Self {
             allowed,
@@ -94,10 +97,11 @@ impl Cpus {
         if self.asked.is_empty() || !self.asked.shared_with(&self.allowed).is_empty() {
             return Ok(());
         }
-        Err(Refusal::FailedPrecondition(format!(
-            "all of its CPUs ({}) are reserved or exclusive; the shared ones are {}",
-            self.asked, self.allowed
-        )))
+        Err(Refusal::failed_precondition(format!(
+            "all of its CPUs ({}) are reserved or exclusive",
+            self.asked
+        ))
+        .way_out(format!("the shared ones are {}", self.allowed)))
     }
 
     /// Whether the shim chooses them, or keeps the container off some.
@@ -178,7 +182,10 @@ mod tests {
         shared("1", "1").unwrap().check_asked().unwrap_err();
         assert!(matches!(
             shared("", "1-3"),
-            Err(Refusal::ResourceExhausted(_))
+            Err(Refusal {
+                kind: crate::refusal::Kind::ResourceExhausted,
+                ..
+            })
         ));
     }
 

@@ -31,7 +31,7 @@ impl Sent<'_> {
         };
         bytes
             .map(Some)
-            .map_err(|error| Refusal::InvalidArgument(format!("{SWAP_MAX}: {error}")))
+            .map_err(|error| Refusal::invalid_argument(format!("{SWAP_MAX}: {error}")))
     }
 }
 

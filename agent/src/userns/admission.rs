@@ -41,11 +41,11 @@ impl Abilities<'_> {
         if self.user_namespaces {
             return Ok(());
         }
-        Err(Refusal::FailedPrecondition(format!(
-            "it needs a user namespace, and {} would run it as host root; \
-             that takes containerd 1.7 or CRI-O 1.25",
+        Err(Refusal::failed_precondition(format!(
+            "it needs a user namespace, and {} would run it as host root",
             self.runtime
-        )))
+        ))
+        .way_out("that takes containerd 1.7 or CRI-O 1.25"))
     }
 
     /// For a pod that must be isolated. Outside the policy, what may go with the kubelet's range is
@@ -79,10 +79,10 @@ impl Abilities<'_> {
     /// For any container under the policy. Some OCI runtimes make device nodes that are its own.
     pub fn admit_to_devices(self, container: &Security<'_>) -> Result<(), Refusal> {
         if container.is_privileged && !self.binds_device_nodes {
-            return Err(Refusal::FailedPrecondition(format!(
-                "it is privileged, and so could write to the node's disks; change that, or {}",
-                Reason::Policy.way_out()
-            )));
+            return Err(Refusal::failed_precondition(
+                "it is privileged, and so could write to the node's disks",
+            )
+            .way_out(format!("change that, or {}", Reason::Policy.way_out())));
         }
         Ok(())
     }
@@ -91,11 +91,11 @@ impl Abilities<'_> {
     /// enter the mount namespace of another container of its pod.
     pub fn admit_to_mounting(self, container: &Security<'_>) -> Result<(), Refusal> {
         if container.can_mount() && !self.locks_read_only {
-            return Err(Refusal::FailedPrecondition(
-                "with SYS_ADMIN it could make its pod's read-only volumes writable, which only \
-                 cri-shim-oci prevents; install that and re-create the pod, or drop the capability"
-                    .into(),
-            ));
+            return Err(Refusal::failed_precondition(
+                "with SYS_ADMIN it could make its pod's read-only volumes writable, which \
+                 only cri-shim-oci prevents",
+            )
+            .way_out("install that and re-create the pod, or drop the capability"));
         }
         Ok(())
     }
@@ -109,9 +109,10 @@ impl Abilities<'_> {
 
 fn refuse(conflict: Option<String>, way_out: &str) -> Result<(), Refusal> {
     conflict.map_or(Ok(()), |conflict| {
-        Err(Refusal::FailedPrecondition(format!(
-            "it cannot have a user namespace, because {conflict}; change that, or {way_out}"
-        )))
+        Err(Refusal::failed_precondition(format!(
+            "it cannot have a user namespace, because {conflict}"
+        ))
+        .way_out(format!("change that, or {way_out}")))
     })
 }
 

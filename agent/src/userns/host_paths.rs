@@ -83,7 +83,7 @@ impl HostMount<'_> {
                 .or_else(|| self.fault_if_unmapped(source, &shown)),
         };
         match fault {
-            Some(fault) => Err(Refusal::FailedPrecondition(format!(
+            Some(fault) => Err(Refusal::failed_precondition(format!(
                 "its volume {} {fault}",
                 self.container_path
             ))),

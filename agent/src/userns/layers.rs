@@ -79,7 +79,7 @@ pub fn admit(new: usize, of_pod: usize, of_node: usize) -> Result<(), Refusal> {
     } else {
         return Ok(());
     };
-    Err(Refusal::ResourceExhausted(text))
+    Err(Refusal::resource_exhausted(text))
 }
 
 #[cfg(test)]

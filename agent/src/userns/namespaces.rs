@@ -20,9 +20,10 @@ impl Reason {
         match annotation {
             Some(value) if value != "auto" => {
                 let value: String = value.chars().take(40).collect();
-                Err(Refusal::InvalidArgument(format!(
-                    "annotation {ANNOTATION} is {value:?}; its only value is \"auto\""
-                )))
+                Err(
+                    Refusal::invalid_argument(format!("annotation {ANNOTATION} is {value:?}"))
+                        .way_out("its only value is \"auto\""),
+                )
             }
             _ if is_covered => Ok(Some(Self::Policy)),
             asked => Ok(asked.map(|_| Self::Annotation)),

@@ -14,11 +14,11 @@ use super::{Facts, hints};
 use crate::config::Mode;
 use crate::edits::{Edits, Hosting, Pod, rewrite};
 use crate::enforce::{Background, ImageCheck, LostNamespaces};
+use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::events::Reason;
 use crate::node::runtime::Family;
 use crate::proxy::{Reply, UnaryCall};
-use crate::refusal::Refusal;
 use crate::state::plans::Plans;
 
 pub(crate) struct CreateContainer {
@@ -30,7 +30,7 @@ pub(crate) struct CreateContainer {
 }
 
 impl CreateContainer {
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request = without_variables(&call)?;
         let mut container = request.config.unwrap_or_default();
         let sandbox_config = request.sandbox_config.unwrap_or_default();

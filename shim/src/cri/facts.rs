@@ -11,10 +11,10 @@ use tonic::Status;
 use crate::activity;
 use crate::config::{Config, LiveConfig, Mode};
 use crate::edits::{Edits, Pod, isolation_reason};
+use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::{Profile, Runtime};
 use crate::node::sandboxes::{Sandbox, Sandboxes};
-use crate::refusal::Refusal;
 use crate::state::plans::{Planned, Plans};
 
 pub(crate) struct Facts {
@@ -32,7 +32,7 @@ impl Facts {
     }
 
     /// Where nothing is enforced, no call fails for want of the runtime's configuration.
-    pub(super) async fn profile(&self) -> Result<Arc<Profile>, Refusal> {
+    pub(super) async fn profile(&self) -> Result<Arc<Profile>, CallError> {
         match self.runtime.profile().await {
             Err(_) if !self.edits.any_in_mode(&self.config.get(), Mode::Enforce) => {
                 Ok(self.runtime.profile_by_version().await)
@@ -46,7 +46,7 @@ impl Facts {
         &self,
         handler: &str,
         config: PodSandboxConfig,
-    ) -> Result<Pod, Refusal> {
+    ) -> Result<Pod, CallError> {
         let (policy, profile) = (self.config.get(), self.profile().await?);
         let sandbox =
             Sandbox::requested(profile.handler_for(handler, &config.annotations), &config);
@@ -60,7 +60,7 @@ impl Facts {
         id: &str,
         mut config: PodSandboxConfig,
         container: &str,
-    ) -> Result<Option<Pod>, Refusal> {
+    ) -> Result<Option<Pod>, CallError> {
         let policy = self.config.get();
         if self.edits.are_off(&policy) && !self.has_user_namespace(id).await? {
             return Ok(None);
@@ -83,7 +83,7 @@ impl Facts {
         Ok(Some(pod))
     }
 
-    async fn complete(&self, mut pod: Pod, container: &str) -> Result<Pod, Refusal> {
+    async fn complete(&self, mut pod: Pod, container: &str) -> Result<Pod, CallError> {
         activity::is_about(&pod.name(), pod.config.uid(), container);
         let Sandbox { id, handler, .. } = &pod.sandbox;
         pod.has_wrapper = self
@@ -94,7 +94,7 @@ impl Facts {
     }
 
     /// Such a sandbox's containers must follow it in every mode.
-    async fn has_user_namespace(&self, id: &str) -> Result<bool, Refusal> {
+    async fn has_user_namespace(&self, id: &str) -> Result<bool, CallError> {
         match self.sandboxes.has_user_namespace(id).await {
             Ok(Some(has_one)) => Ok(has_one),
             _ if self.edits.id_ranges.are_none().await => Ok(false),
@@ -132,7 +132,7 @@ impl Facts {
     }
 
     /// The container with this id or prefix, if it has a plan.
-    pub(super) async fn planned(&self, id: &str) -> Result<Option<Planned>, Refusal> {
+    pub(super) async fn planned(&self, id: &str) -> Result<Option<Planned>, CallError> {
         if self.edits_are_off() && self.plans.are_none() {
             return Ok(None);
         }
@@ -144,8 +144,8 @@ impl Facts {
 }
 
 /// The runtime might make the container all the same, and without its pod's mapping.
-fn no_status(sandbox_id: &str) -> Refusal {
-    Refusal::Status(Status::not_found(format!(
+fn no_status(sandbox_id: &str) -> CallError {
+    CallError::Status(Status::not_found(format!(
         "cri-shim: the runtime gives no status for sandbox {:?}, so it is not known whether the \
          container needs a user namespace; re-create the pod if this lasts",
         excerpt(sandbox_id)

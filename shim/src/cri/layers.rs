@@ -11,15 +11,15 @@ use tracing::warn;
 use super::{Pulls, router};
 use crate::activity::{self, Call, Subject};
 use crate::config::Mode;
+use crate::error::CallError;
 use crate::metrics::{self, Event, Measured};
 use crate::node::events::{self, Reason};
 use crate::proxy::{Reply, Request, Response, Route, Shared, UnaryCall, Upstream};
-use crate::refusal::Refusal;
 use crate::threads::Threads;
 
 /// Answers a call that has been read whole.
-pub(crate) type Method = Shared<UnaryCall, Reply, Refusal>;
-type Refusing = Shared<Request, Response, Refusal>;
+pub(crate) type Method = Shared<UnaryCall, Reply, CallError>;
+type Refusing = Shared<Request, Response, CallError>;
 
 /// A service that answers with `answer`, given its own `state`.
 pub(crate) fn service<S, Req, Res, E, F>(
@@ -78,8 +78,8 @@ pub(crate) fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route
 
 /// Logs and counts a refusal, and gives it its gRPC code.
 pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
-    let report = |refusal: Refusal| {
-        if !matches!(refusal, Refusal::Status(_)) {
+    let report = |refusal: CallError| {
+        if !matches!(refusal, CallError::Status(_)) {
             metrics::count(Event::Refusal(Mode::Enforce));
             let (
                 Subject {

@@ -12,11 +12,11 @@ use tracing::{debug, info};
 
 use crate::activity;
 use crate::config::{LiveConfig, Mode};
+use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::pulls_in_progress::PullsInProgress;
 use crate::node::runtime::Runtime;
 use crate::proxy::{Reply, Request, UnaryCall};
-use crate::refusal::Refusal;
 use crate::state::pull_history::PullHistory;
 use crate::sync::lock;
 
@@ -64,7 +64,7 @@ impl Pulls {
         self.are_read() && !request.headers().contains_key("grpc-encoding")
     }
 
-    pub(crate) async fn pull(self: Arc<Self>, call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn pull(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: PullImageRequest = call.decode().unwrap_or_default();
         let spec = request.image.unwrap_or_default();
@@ -120,7 +120,7 @@ impl Pulls {
     }
 
     /// The kubelet asks this first, so a name that CRI-O cannot resolve never gets to a pull.
-    pub(crate) async fn image_status(self: Arc<Self>, call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn image_status(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         let request: ImageStatusRequest = call.decode().unwrap_or_default();
         let mut reply = call.forward().await?;
         if reply.code() != Code::Ok {

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_proto::cri::RestorePodRequest;
 
 use super::Facts;
 use crate::edits::{Edits, Hosting, rewrite};
+use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::proxy::{Reply, UnaryCall};
-use crate::refusal::Refusal;
 use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 
@@ -21,7 +22,7 @@ pub(crate) struct RestorePod {
 impl RestorePod {
     /// Passes a pod that the shim would not have edited, and refuses any other. Its containers
     /// come back as created ones, and are verified at their starts.
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request: RestorePodRequest = call.decode()?;
         let mut pod = self
             .facts
@@ -30,10 +31,12 @@ impl RestorePod {
         pod.facts = self.facts.manifest(&pod.policy, &pod.config, None).await;
         pod.dry_run = true;
         let refuse = |need: &str| {
-            Err(Refusal::FailedPrecondition(format!(
-                "pod {} cannot be restored with {need}; run it afresh",
+            Err(Refusal::failed_precondition(format!(
+                "pod {} cannot be restored with {need}",
                 pod.name()
-            )))
+            ))
+            .way_out("run it afresh")
+            .into())
         };
 
         let mut nothing = Reservation::new(None);

@@ -9,10 +9,10 @@ use tracing::info;
 use super::{Facts, hints};
 use crate::config::Mode;
 use crate::edits::{Edits, SandboxPlan, rewrite};
+use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::sandboxes::Sandboxes;
 use crate::proxy::{Reply, UnaryCall};
-use crate::refusal::Refusal;
 use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 
@@ -24,7 +24,7 @@ pub(crate) struct RunPodSandbox {
 }
 
 impl RunPodSandbox {
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         if self.facts.edits_are_off() {
             call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
                 rewrite::sandbox(config, &SandboxPlan::default())

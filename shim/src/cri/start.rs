@@ -9,8 +9,8 @@ use tonic::Code;
 use super::{Facts, hints};
 use crate::activity;
 use crate::enforce::{LostNamespaces, Neighbours, Verifier};
+use crate::error::CallError;
 use crate::proxy::{Reply, UnaryCall};
-use crate::refusal::Refusal;
 use crate::state::plans::{Planned, Plans};
 
 pub(crate) struct StartContainer {
@@ -37,7 +37,7 @@ impl Drop for Forwarded<'_> {
 }
 
 impl StartContainer {
-    pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         let request: StartContainerRequest = call.decode()?;
         let Some(planned) = self.facts.planned(&request.container_id).await? else {
             let reply = call.forward().await?;

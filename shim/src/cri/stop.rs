@@ -11,8 +11,8 @@ use tonic::Code;
 use tracing::warn;
 
 use crate::enforce::LayerKeeper;
+use crate::error::CallError;
 use crate::proxy::{Reply, UnaryCall};
-use crate::refusal::Refusal;
 use crate::threads::DISK;
 
 /// A runtime kills what still runs after ten seconds. A process that outlasts that is waiting for a
@@ -26,7 +26,7 @@ pub(crate) struct StopPodSandbox {
 }
 
 impl StopPodSandbox {
-    pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: StopPodSandboxRequest = call.decode().unwrap_or_default();
         let id = request.pod_sandbox_id;
@@ -55,7 +55,7 @@ impl StopPodSandbox {
 }
 
 /// The work goes on if the caller hangs up.
-async fn wait_for(ending: impl Future<Output = Result<(), Refusal>> + Send + 'static) {
+async fn wait_for(ending: impl Future<Output = Result<(), CallError>> + Send + 'static) {
     let ending = DISK.spawn(async {
         if let Err(refusal) = ending.await {
             warn!(reason = refusal.to_string(), "cannot end a FUSE layer yet");

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use cri_shim_agent::gc::Outcome;
 use cri_shim_agent::pods::PodFacts;
+use cri_shim_agent::refusal::Kind;
 use cri_shim_oci::Plan;
 use cri_shim_proto::cri::{LinuxContainerResources, UpdateContainerResourcesRequest};
 use tonic::Code;
@@ -13,9 +14,9 @@ use super::Facts;
 use crate::activity;
 use crate::edits::{Edits, Update};
 use crate::enforce::Limits;
+use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
 use crate::proxy::{Reply, UnaryCall};
-use crate::refusal::Refusal;
 use crate::state::plans::{Planned, Plans};
 
 pub(crate) struct UpdateContainerResources {
@@ -33,7 +34,7 @@ struct Amendment {
 }
 
 impl UpdateContainerResources {
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, Refusal> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: UpdateContainerResourcesRequest = call.decode().unwrap_or_default();
         let Some(resources) = &request.linux else {
@@ -67,7 +68,7 @@ impl UpdateContainerResources {
             }
             self.plans.copy_soon(planned.token);
             match self.limits.hold(&planned).await {
-                Err(refusal @ Refusal::FailedPrecondition(_)) => {
+                Err(refusal) if refusal.is(Kind::FailedPrecondition) => {
                     return Err(refusal.about(format_args!("container {container} was updated")));
                 }
                 Err(error) => warn!(pod, container, reason = error.to_string(), "unverified"),
@@ -92,7 +93,7 @@ impl UpdateContainerResources {
         &self,
         request: &UpdateContainerResourcesRequest,
         resources: &LinuxContainerResources,
-    ) -> Result<Option<Amendment>, Refusal> {
+    ) -> Result<Option<Amendment>, CallError> {
         let Some(planned) = self.facts.planned(&request.container_id).await? else {
             return Ok(None);
         };
@@ -109,7 +110,7 @@ impl UpdateContainerResources {
         };
         let mut result = self.edits.plan_update(update, &mut after);
         if after != before {
-            result = result.and(self.plans.write(&planned, &after).map_err(Refusal::from));
+            result = result.and(self.plans.write(&planned, &after).map_err(CallError::from));
         }
         if let Err(error) = result {
             let (pod, container, reason) = (&after.pod, &after.container, error.to_string());
@@ -130,7 +131,7 @@ impl UpdateContainerResources {
         &self,
         planned: &Planned,
         resources: &LinuxContainerResources,
-    ) -> Result<Option<Arc<PodFacts>>, Refusal> {
+    ) -> Result<Option<Arc<PodFacts>>, CallError> {
         let plan = self.plans.read(planned)?;
         let has_caught_up = |pod: &PodFacts| {
             let own = pod.container(&plan.container).and_then(|c| c.memory_limit);

@@ -9,9 +9,9 @@ use tracing::{info, warn};
 
 use super::{Pod, SandboxPlan};
 use crate::config::Mode;
+use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::events::Reason;
-use crate::refusal::Refusal;
 
 pub(super) fn as_enforced(pod: &Pod) -> Pod {
     Pod {
@@ -21,7 +21,7 @@ pub(super) fn as_enforced(pod: &Pod) -> Pod {
     }
 }
 
-pub(crate) fn report_refusal(pod: &Pod, container: &str, refusal: &Refusal) {
+pub(crate) fn report_refusal(pod: &Pod, container: &str, refusal: &CallError) {
     pod.report(
         container,
         Reason::WouldBeRefused,
@@ -37,7 +37,7 @@ pub(crate) fn report_refusal(pod: &Pod, container: &str, refusal: &Refusal) {
 
 pub(super) fn report_sandbox(
     pod: &Pod,
-    audited: Result<SandboxPlan, Refusal>,
+    audited: Result<SandboxPlan, CallError>,
     enforced: &SandboxPlan,
 ) {
     match audited.map(|plan| plan.range) {
@@ -59,7 +59,7 @@ fn report_mesh(pod: &Pod, container: &str) {
     }
 }
 
-pub(super) fn report_container(pod: &Pod, audited: Result<Plan, Refusal>, enforced: &mut Plan) {
+pub(super) fn report_container(pod: &Pod, audited: Result<Plan, CallError>, enforced: &mut Plan) {
     let audited = match audited {
         Ok(audited) => audited,
         Err(refusal) => return report_refusal(pod, &enforced.container, &refusal),

@@ -7,6 +7,7 @@ mod user_namespace;
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::{CdiFacts, Injector};
 use cri_shim_cdi::{
     ANNOTATION_PREFIX, ContainerEdits, DeviceName, DeviceNode, Found, NodeKind, Registry,
@@ -22,9 +23,9 @@ use tonic::async_trait;
 use super::edit::Edited;
 use super::{Edit, Pod};
 use crate::config::{self, Config, Mode};
+use crate::error::CallError;
 use crate::node::mount_probe;
 use crate::node::runtime::HandlerKind;
-use crate::refusal::Refusal;
 use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
 
@@ -47,18 +48,19 @@ impl Cdi {
     async fn resolve(
         &self,
         names: &[DeviceName],
-    ) -> Result<Result<Resolved, ResolveError>, Refusal> {
+    ) -> Result<Result<Resolved, ResolveError>, CallError> {
         let found = self.registry.lock().await.find(names);
         if let Ok(found) = &found {
             // A thread that waits for a hung mount cannot be killed, so a child looks first.
             let elsewhere = found.host_paths().filter(|path| !path.starts_with("/dev/"));
             if let Some(path) = mount_probe::first_hung(elsewhere.map(Into::into).collect()).await {
-                return Err(Refusal::FailedPrecondition(format!(
-                    "its CDI devices need {}, which has not answered for {} seconds; repair or \
-                     unmount its filesystem",
+                return Err(Refusal::failed_precondition(format!(
+                    "its CDI devices need {}, which has not answered for {} seconds",
                     path.display(),
                     mount_probe::TIMEOUT.as_secs()
-                )));
+                ))
+                .way_out("repair or unmount its filesystem")
+                .into());
             }
         }
         Ok(found.and_then(Found::resolve))
@@ -81,7 +83,7 @@ impl Edit for Cdi {
         container: &ContainerConfig,
         plan: &mut Plan,
         _: &mut Reservation,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let field = container
             .cdi_devices
             .iter()
@@ -91,7 +93,7 @@ impl Edit for Cdi {
             .iter()
             .map(|(k, v)| (k.as_str(), v.as_str()));
         let names = requested_devices(field, annotations);
-        let names = names.map_err(|error| Refusal::InvalidArgument(error.to_string()))?;
+        let names = names.map_err(|error| Refusal::invalid_argument(error))?;
         if names.is_empty() {
             return Ok(());
         }
@@ -132,7 +134,7 @@ impl Edit for Cdi {
                 });
                 return Ok(());
             }
-            Err(error) => return Err(Refusal::FailedPrecondition(error.to_string())),
+            Err(error) => return Err(Refusal::failed_precondition(error).into()),
             Ok(found) => {
                 let facts = CdiFacts {
                     runtime_has_cdi: newest.is_some(),
@@ -197,7 +199,7 @@ fn expected_edits(
     pod: &Pod,
     facts: CdiFacts,
     edits: ContainerEdits,
-) -> Result<ContainerEdits, Refusal> {
+) -> Result<ContainerEdits, CallError> {
     if facts.is_nvidias && !facts.runtime_reads_spec {
         // It may work from its own idea of the driver's files, so only nodes are expected.
         return Ok(ContainerEdits {
@@ -207,11 +209,11 @@ fn expected_edits(
     }
     if facts.injector() == Injector::CriFields {
         cri_fields::check(&edits).map_err(|part| {
-            Refusal::FailedPrecondition(format!(
-                "its CDI devices need {part}, which CRI cannot express, and {} ignores CDI; \
-                 enable CDI there, or install cri-shim-oci and re-create the pod",
+            Refusal::failed_precondition(format!(
+                "its CDI devices need {part}, which CRI cannot express, and {} ignores CDI",
                 pod.runtime.name
             ))
+            .way_out("enable CDI there, or install cri-shim-oci and re-create the pod")
         })?;
     }
     Ok(edits)

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::cpu::{self, CpuRequest, CpuRole, CpuSet, Cpus, Rules};
 use cri_shim_agent::qos::Qos;
 use cri_shim_oci::Plan;
@@ -14,10 +15,10 @@ use tracing::warn;
 use super::edit::Edited;
 use super::{Edit, Pod, Update};
 use crate::config::{Config, CpuPolicy, Mode};
+use crate::error::CallError;
 use crate::machine::Machine;
 use crate::metrics::{self, Event};
 use crate::node::runtime::Labels;
-use crate::refusal::Refusal;
 use crate::state::cpus::ExclusiveCpus;
 use crate::state::pending::Reservation;
 use crate::state::pool::Pool;
@@ -62,10 +63,10 @@ impl Cpu {
         }
     }
 
-    fn parse(&self, list: &str) -> Result<CpuSet, Refusal> {
+    fn parse(&self, list: &str) -> Result<CpuSet, CallError> {
         let parsed = list
             .parse::<CpuSet>()
-            .map_err(|error| Refusal::InvalidArgument(error.to_string()));
+            .map_err(|error| Refusal::invalid_argument(error).into());
         let checked = parsed.and_then(|cpus| self.machine.check_cpus(&cpus).map(|()| cpus));
         checked.map_err(|refusal| refusal.about("cpuset_cpus"))
     }
@@ -81,7 +82,7 @@ impl Cpu {
         yields
     }
 
-    async fn plan_shared(&self, pod: &Pod, asked: CpuSet) -> Result<Cpus, Refusal> {
+    async fn plan_shared(&self, pod: &Pod, asked: CpuSet) -> Result<Cpus, CallError> {
         let taken = if pod.dry_run {
             self.exclusive.taken().unwrap_or_default()
         } else {
@@ -104,7 +105,7 @@ impl Cpu {
         container: &ContainerConfig,
         asked: CpuSet,
         reservation: &mut Reservation,
-    ) -> Result<Cpus, Refusal> {
+    ) -> Result<Cpus, CallError> {
         let count = entitlement(pod, container);
         let request = CpuRequest {
             owner: pod.owner(container)?,
@@ -158,7 +159,7 @@ impl Edit for Cpu {
         container: &ContainerConfig,
         plan: &mut Plan,
         reservation: &mut Reservation,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         if !pod.is_verifiable() {
             return Ok(());
         }
@@ -196,7 +197,7 @@ impl Edit for Cpu {
         Ok(())
     }
 
-    fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), Refusal> {
+    fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), CallError> {
         let Some(cpus) = &mut plan.cpus else {
             return Ok(());
         };
@@ -274,7 +275,7 @@ impl Edit for Cpu {
         plan.cpu_role() == Some(CpuRole::Shared)
     }
 
-    async fn collect(&self, policy: &Config) -> Result<(), Refusal> {
+    async fn collect(&self, policy: &Config) -> Result<(), CallError> {
         if policy.assigns_cpus() {
             self.exclusive.ensure_known().await?;
         }

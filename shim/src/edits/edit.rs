@@ -8,7 +8,7 @@ use tonic::async_trait;
 
 use super::{Pod, Update};
 use crate::config::{Config, Mode};
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::state::pending::Reservation;
 use crate::state::pool::Pool;
 
@@ -48,7 +48,7 @@ pub(crate) trait Edit: Send + Sync {
         _pod: &Pod,
         _plan: &mut SandboxPlan,
         _: &mut Reservation,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         Ok(())
     }
 
@@ -58,12 +58,12 @@ pub(crate) trait Edit: Send + Sync {
         _container: &ContainerConfig,
         _plan: &mut Plan,
         _: &mut Reservation,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         Ok(())
     }
 
     /// It runs in every mode, since a container keeps the policy that it was created under.
-    fn plan_update(&self, _update: Update<'_>, _plan: &mut Plan) -> Result<(), Refusal> {
+    fn plan_update(&self, _update: Update<'_>, _plan: &mut Plan) -> Result<(), CallError> {
         Ok(())
     }
 
@@ -98,7 +98,7 @@ pub(crate) trait Edit: Send + Sync {
     }
 
     /// Frees what it gave to pods that have ended. It runs in every mode.
-    async fn collect(&self, _policy: &Config) -> Result<(), Refusal> {
+    async fn collect(&self, _policy: &Config) -> Result<(), CallError> {
         Ok(())
     }
 

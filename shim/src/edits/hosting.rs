@@ -9,6 +9,7 @@ mod registration;
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::{
     CLAIMS_ANNOTATION, DEVICES_ANNOTATION, Grant, RequestError, claim_uses, device_counts,
 };
@@ -25,9 +26,9 @@ use super::edit::Edited;
 use super::{Edit, Pod, audit};
 use crate::activity::waiting_for;
 use crate::config::{Config, Mode};
+use crate::error::CallError;
 use crate::node::plugins::PluginError;
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 use crate::state::pending::Reservation;
 use crate::state::pool::Pool;
 
@@ -66,9 +67,9 @@ impl Hosting {
         pod: &Pod,
         container: &ContainerConfig,
         reservation: &mut Reservation,
-    ) -> Result<Option<Grant>, Refusal> {
+    ) -> Result<Option<Grant>, CallError> {
         let about =
-            |refusal: Refusal| refusal.about(format_args!("container {}", container.name()));
+            |refusal: CallError| refusal.about(format_args!("container {}", container.name()));
         let [devices, claims] = requests(container);
         if Self::is_asked_by(&pod.policy, container) {
             return Ok(Some(
@@ -93,7 +94,7 @@ impl Hosting {
     }
 
     /// What can be known without having a plugin allocate or a driver prepare.
-    async fn check(&self, pod: &Pod, container: &ContainerConfig) -> Result<(), Refusal> {
+    async fn check(&self, pod: &Pod, container: &ContainerConfig) -> Result<(), CallError> {
         let [devices, claims] = requests(container);
         let (counts, uses) = (
             device_counts(devices)?,
@@ -113,7 +114,7 @@ impl Hosting {
         pod: &Pod,
         container: &ContainerConfig,
         reservation: &mut Reservation,
-    ) -> Result<Grant, Refusal> {
+    ) -> Result<Grant, CallError> {
         let (owner, [devices, claims]) = (pod.owner(container)?, requests(container));
         let (counts, uses) = (
             device_counts(devices)?,
@@ -134,11 +135,11 @@ impl Hosting {
         Ok(grant)
     }
 
-    fn devices(&self) -> Result<&Devices, Refusal> {
+    fn devices(&self) -> Result<&Devices, CallError> {
         (self.devices.as_ref()).ok_or_else(|| not_hosted(DEVICES_ANNOTATION, "device_plugin_dir"))
     }
 
-    fn claims(&self) -> Result<&Claims, Refusal> {
+    fn claims(&self) -> Result<&Claims, CallError> {
         (self.claims.as_deref()).ok_or_else(|| not_hosted(CLAIMS_ANNOTATION, "dra_registry_dir"))
     }
 
@@ -197,7 +198,7 @@ impl Edit for Hosting {
     }
 
     /// It waits for no plugin or driver.
-    async fn collect(&self, _: &Config) -> Result<(), Refusal> {
+    async fn collect(&self, _: &Config) -> Result<(), CallError> {
         let devices = async {
             if let Some(devices) = &self.devices {
                 devices.collect().await
@@ -236,20 +237,21 @@ fn requests(container: &ContainerConfig) -> [&str; 2] {
     })
 }
 
-fn not_hosted(annotation: &str, key: &str) -> Refusal {
-    Refusal::FailedPrecondition(format!(
+fn not_hosted(annotation: &str, key: &str) -> CallError {
+    Refusal::failed_precondition(format!(
         "{annotation} needs [hosting] {key} in the shim's configuration"
     ))
+    .into()
 }
 
-impl From<RequestError> for Refusal {
+impl From<RequestError> for CallError {
     fn from(error: RequestError) -> Self {
-        Self::InvalidArgument(error.to_string())
+        Refusal::invalid_argument(error).into()
     }
 }
 
-impl From<PluginError> for Refusal {
+impl From<PluginError> for CallError {
     fn from(error: PluginError) -> Self {
-        Self::FailedPrecondition(error.to_string())
+        Refusal::failed_precondition(error).into()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::gc::Owner;
 use cri_shim_agent::pods::{ContainerFacts, PodFacts};
 use cri_shim_agent::qos::Qos;
@@ -9,10 +10,10 @@ use cri_shim_oci::{OciRuntime, RuntimeId};
 use cri_shim_proto::cri::{ContainerConfig, LinuxContainerResources, PodSandboxConfig};
 
 use crate::config::{Config, Mode};
+use crate::error::CallError;
 use crate::node::events::{self, Reason};
 use crate::node::runtime::{HandlerKind, Labels, Profile};
 use crate::node::sandboxes::Sandbox;
-use crate::refusal::Refusal;
 
 /// In the host path of an imagined volume that is on a file server.
 pub(crate) const IMAGINED_REMOTE: &str = "/volumes/remote~";
@@ -86,11 +87,11 @@ impl Pod {
         self.policy.mode_of(section)
     }
 
-    pub(super) fn owner(&self, container: &ContainerConfig) -> Result<Owner, Refusal> {
+    pub(super) fn owner(&self, container: &ContainerConfig) -> Result<Owner, CallError> {
         match self.sandbox.id.parse::<RuntimeId>() {
-            Err(_) if !self.dry_run => Err(Refusal::FailedPrecondition(
-                "the runtime does not know its pod".into(),
-            )),
+            Err(_) if !self.dry_run => {
+                Err(Refusal::failed_precondition("the runtime does not know its pod").into())
+            }
             _ => Ok(Owner::new(&self.sandbox.id, container.name())),
         }
     }

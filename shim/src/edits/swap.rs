@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::pods::manifest::is_static;
 use cri_shim_agent::qos::Qos;
 use cri_shim_agent::quantity::parse_bytes;
@@ -18,9 +19,9 @@ use tracing::warn;
 use super::edit::Edited;
 use super::{Edit, Pod, Update};
 use crate::config::{Config, Mode, SwapBehavior};
+use crate::error::CallError;
 use crate::machine::Machine;
 use crate::node::runtime::Labels;
-use crate::refusal::Refusal;
 use crate::state::pending::Reservation;
 
 pub(super) struct LimitedSwap {
@@ -64,7 +65,7 @@ impl Edit for LimitedSwap {
         container: &ContainerConfig,
         plan: &mut Plan,
         _: &mut Reservation,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         if !pod.is_verifiable() {
             return Ok(());
         }
@@ -121,7 +122,7 @@ impl Edit for LimitedSwap {
         Ok(())
     }
 
-    fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), Refusal> {
+    fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), CallError> {
         let Some(swap) = &mut plan.swap else {
             return Ok(());
         };
@@ -196,10 +197,10 @@ impl Edit for LimitedSwap {
     }
 }
 
-fn size_annotation(annotations: &Labels, key: &str) -> Result<Option<u64>, Refusal> {
+fn size_annotation(annotations: &Labels, key: &str) -> Result<Option<u64>, CallError> {
     let size = annotations
         .get(key)
         .map(|text| parse_bytes(text))
         .transpose();
-    size.map_err(|error| Refusal::InvalidArgument(format!("annotation {key}: {error}")))
+    size.map_err(|error| Refusal::invalid_argument(format!("annotation {key}: {error}")).into())
 }

@@ -14,6 +14,7 @@ mod volumes;
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::ANNOTATION;
 use cri_shim_agent::userns::high_ids::Allocator;
 use cri_shim_agent::userns::id_range::{IDS_PER_POD, IdRange};
@@ -29,9 +30,9 @@ pub(super) use self::volumes::{examine, layer_for};
 use super::edit::Edited;
 use super::{Edit, Pod, SandboxPlan};
 use crate::config::{Config, Mode};
+use crate::error::CallError;
 use crate::node::runtime::{Family, Labels, Runtime};
 use crate::node::sandboxes::sent_mapping;
-use crate::refusal::Refusal;
 use crate::state::id_ranges::{Applicant, IdRanges, pod_key};
 use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
@@ -48,14 +49,14 @@ pub(crate) fn isolation_reason(
     config: &Config,
     namespace: &str,
     annotations: &Labels,
-) -> Result<Option<Reason>, Refusal> {
+) -> Result<Option<Reason>, CallError> {
     Ok(Reason::of(
         config.userns.covers(namespace),
         annotations.get(ANNOTATION).map(String::as_str),
     )?)
 }
 
-fn reason(pod: &Pod) -> Result<Option<Reason>, Refusal> {
+fn reason(pod: &Pod) -> Result<Option<Reason>, CallError> {
     isolation_reason(&pod.policy, pod.config.namespace(), &pod.config.annotations)
 }
 
@@ -123,7 +124,7 @@ impl Edit for Userns {
         pod: &Pod,
         plan: &mut SandboxPlan,
         reservation: &mut Reservation,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let sent = sent_mapping(pod.config.namespace_options());
         let (abilities, security) = (security::abilities(pod), security::of_sandbox(&pod.config));
         match reason(pod)? {
@@ -146,11 +147,11 @@ impl Edit for Userns {
             return Ok(());
         }
         let pool = pod.policy.userns.pool.ok_or_else(|| {
-            Refusal::FailedPrecondition(
-                "it needs a user namespace, and no host ids are set aside; add a line such as \
-                 pool = \"1048576:7208960\" under [userns] in cri-shim's configuration"
-                    .into(),
-            )
+            Refusal::failed_precondition("it needs a user namespace, and no host ids are set aside")
+                .way_out(
+                    "add a line such as pool = \"1048576:7208960\" under [userns] in cri-shim's \
+                 configuration",
+                )
         })?;
         // A pod keeps its size when `ids_per_pod` changes.
         let range = self
@@ -173,7 +174,7 @@ impl Edit for Userns {
         container: &ContainerConfig,
         plan: &mut Plan,
         _: &mut Reservation,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         plan.user_namespace = container::plan(&self.runtime, pod, container, &self.layers).await?;
         if let Some(planned) = &mut plan.user_namespace {
             planned.parity.losses.extend(security::loss(pod));
@@ -197,7 +198,7 @@ impl Edit for Userns {
             .map_or(Ok(()), |planned| rewrite::container(config, sent, planned))
     }
 
-    async fn collect(&self, policy: &Config) -> Result<(), Refusal> {
+    async fn collect(&self, policy: &Config) -> Result<(), CallError> {
         self.ranges.collect(policy).await
     }
 

@@ -8,7 +8,7 @@ use tokio::time::timeout;
 use tonic::Code;
 use tracing::warn;
 
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::state::pending::Reservation;
 use crate::sync::KeyedLocks;
 use crate::threads::DISK;
@@ -57,7 +57,7 @@ impl Background {
     /// Starts a job of a pass. If the last of this name is still running, this one follows it.
     pub(super) fn job<F>(&self, job: String, work: F) -> impl Future<Output = ()> + use<F>
     where
-        F: Future<Output = Result<(), Refusal>> + Send + 'static,
+        F: Future<Output = Result<(), CallError>> + Send + 'static,
     {
         let this = self.clone();
         let running = self.jobs.try_lock(&format!("next {job}")).and_then(|next_in_line| {
@@ -66,7 +66,7 @@ impl Background {
                 drop(next_in_line);
                 match timeout(JOB_TIMEOUT, work).await {
                     Ok(Ok(())) => {}
-                    Ok(Err(Refusal::Status(status))) if status.code() == Code::Unavailable => this.reconcile_soon(),
+                    Ok(Err(CallError::Status(status))) if status.code() == Code::Unavailable => this.reconcile_soon(),
                     Ok(Err(error)) => warn!(job, reason = error.to_string(), "cannot reconcile"),
                     Err(_) => warn!(job, limit = ?JOB_TIMEOUT, "cannot reconcile: the runtime does not answer"),
                 }

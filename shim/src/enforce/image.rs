@@ -6,6 +6,7 @@
 use std::io;
 use std::path::Path;
 
+use cri_shim_agent::refusal::{Kind, Refusal};
 use cri_shim_agent::text::excerpt;
 use cri_shim_agent::userns::high_ids::{Account, IdCheck, Use};
 use cri_shim_agent::userns::{IdMapping, start_failure};
@@ -16,8 +17,8 @@ use serde_json::Value;
 use tracing::warn;
 
 use crate::edits::{Pod, report_audited_refusal};
+use crate::error::CallError;
 use crate::node::runtime::{Family, Rootfs, Runtime};
-use crate::refusal::Refusal;
 
 pub(crate) struct ImageCheck<'a> {
     runtime: &'a Runtime,
@@ -71,15 +72,15 @@ impl<'a> ImageCheck<'a> {
         let rootfs = rootfs.unwrap_or(Rootfs::Other);
         let mut process = Process::of_spec(&info["runtimeSpec"], id);
         process.forget_ids_named_in(container);
-        if let Err(refusal @ Refusal::InvalidArgument(_)) =
-            check.check_ids(&process, rootfs.layers())
+        if let Err(refusal) = check.check_ids(&process, rootfs.layers())
+            && refusal.is(Kind::InvalidArgument)
         {
             report_audited_refusal(&pod, container.name(), &check.about(refusal));
         }
     }
 
     /// Returns what the container loses. One that is refused is removed.
-    pub(crate) async fn of_created(&self, id: &str) -> Result<Vec<String>, Refusal> {
+    pub(crate) async fn of_created(&self, id: &str) -> Result<Vec<String>, CallError> {
         let checked = self.inspect(id).await;
         if checked.is_err()
             && let Err(status) = self.runtime.remove(id).await
@@ -91,7 +92,7 @@ impl<'a> ImageCheck<'a> {
 
     /// CRI-O runs the OCI runtime within the create, and keeps nothing of a container that fails
     /// there. So the image is read instead, to see whether an id is to blame.
-    pub(crate) async fn of_failed(&self, error: &str) -> Result<(), Refusal> {
+    pub(crate) async fn of_failed(&self, error: &str) -> Result<(), CallError> {
         if self.pod.runtime.family != Family::CriO || !start_failure::may_lack_an_id(error) {
             return Ok(());
         }
@@ -101,16 +102,16 @@ impl<'a> ImageCheck<'a> {
         };
         let process = Process::of_image(self.container, &settings, &layers);
         match self.check_ids(&process, Some(&layers)) {
-            Err(refusal @ Refusal::InvalidArgument(_)) => Err(self.about(refusal)),
+            Err(refusal) if refusal.is(Kind::InvalidArgument) => Err(self.about(refusal)),
             _ => Ok(()),
         }
     }
 
-    fn about(&self, refusal: Refusal) -> Refusal {
+    fn about(&self, refusal: CallError) -> CallError {
         refusal.about(format_args!("container {}", self.container.name()))
     }
 
-    async fn inspect(&self, id: &str) -> Result<Vec<String>, Refusal> {
+    async fn inspect(&self, id: &str) -> Result<Vec<String>, CallError> {
         let Some((_, info)) = self.runtime.inspect(id).await? else {
             return Ok(Vec::new());
         };
@@ -124,13 +125,8 @@ impl<'a> ImageCheck<'a> {
         match &rootfs {
             Rootfs::Copy { copy, layers } if !self.pod.has_wrapper => {
                 if let Some(file) = lost_privileges(copy, layers).map_err(unreadable)?.first() {
-                    return Err(Refusal::FailedPrecondition(format!(
-                        "for a user namespace {} copies its image, and the copy lacks the setuid \
-                         bit, setgid bit or capabilities of /{}; install cri-shim-oci, which \
-                         restores them, and re-create the pod",
-                        self.pod.runtime.name,
-                        excerpt(&file.path.to_string_lossy())
-                    )));
+                    return Err(Refusal::failed_precondition(format!("for a user namespace {} copies its image, and the copy lacks the setuid bit, \
+                 setgid bit or capabilities of /{}", self.pod.runtime.name, excerpt(&file.path.to_string_lossy()))).way_out("install cri-shim-oci, which restores them, and re-create the pod").into());
                 }
             }
             Rootfs::OpaqueCopy { snapshotter } => losses.push(format!(
@@ -142,7 +138,11 @@ impl<'a> ImageCheck<'a> {
         Ok(losses)
     }
 
-    fn check_ids(&self, process: &Process, image: Option<&Layers>) -> Result<Vec<String>, Refusal> {
+    fn check_ids(
+        &self,
+        process: &Process,
+        image: Option<&Layers>,
+    ) -> Result<Vec<String>, CallError> {
         let mut check = IdCheck::new(self.mapping, self.pod.allocator());
         let account = &process.account;
         if let Some(id) = account.uid {
@@ -173,8 +173,8 @@ impl<'a> ImageCheck<'a> {
     }
 }
 
-fn unreadable(error: io::Error) -> Refusal {
-    Refusal::Internal(format!("cannot read its image's files: {error}"))
+fn unreadable(error: io::Error) -> CallError {
+    Refusal::internal(format!("cannot read its image's files: {error}")).into()
 }
 
 impl Process {

@@ -8,16 +8,17 @@ use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::layers::below::is_replaced;
 use cri_shim_proto::cri::{ContainerState, ContainerStatus, Mount, MountPropagation};
 use futures_util::future::join_all;
 use tracing::{info, warn};
 
 use super::Background;
+use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::mount_probe::MountTable;
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 use crate::state::layers::{self, Layer, Layers, Listed, Part};
 
 pub(crate) struct LayerKeeper {
@@ -37,8 +38,8 @@ enum Condition {
     Ending,
 }
 
-fn internal(error: io::Error) -> Refusal {
-    Refusal::Internal(format!("a FUSE layer: {error}"))
+fn internal(error: io::Error) -> CallError {
+    Refusal::internal(format!("a FUSE layer: {error}")).into()
 }
 
 fn condition(listed: &Listed, table: &MountTable) -> io::Result<Condition> {
@@ -93,7 +94,7 @@ impl LayerKeeper {
     }
 
     /// It asks the runtime nothing about sound layers. Returns all layers.
-    fn check_doubtful(self: &Arc<Self>) -> Result<Vec<Listed>, Refusal> {
+    fn check_doubtful(self: &Arc<Self>) -> Result<Vec<Listed>, CallError> {
         let all = self.layers.all()?;
         if all.is_empty() {
             return Ok(all);
@@ -119,7 +120,7 @@ impl LayerKeeper {
         drop(self.background.job(name, work));
     }
 
-    async fn check(&self, sandbox_id: Option<&str>) -> Result<(), Refusal> {
+    async fn check(&self, sandbox_id: Option<&str>) -> Result<(), CallError> {
         let lock = self.layers.lock(sandbox_id.unwrap_or_default()).await;
         let own = self.layers.of(sandbox_id)?;
         let table = MountTable::read().map_err(internal)?;
@@ -179,7 +180,7 @@ impl LayerKeeper {
         &self,
         status: &ContainerStatus,
         reason: impl Fn(&Mount) -> Option<&'static str>,
-    ) -> Result<bool, Refusal> {
+    ) -> Result<bool, CallError> {
         let mut mounts = status.mounts.iter();
         let lost = mounts.find_map(|mount| Some((&mount.container_path, reason(mount)?)));
         let is_started = status.state() != ContainerState::ContainerCreated;
@@ -194,7 +195,7 @@ impl LayerKeeper {
     }
 
     /// For a sandbox that has been stopped.
-    pub(crate) async fn end_those_of(&self, id: &str) -> Result<(), Refusal> {
+    pub(crate) async fn end_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };
@@ -206,7 +207,7 @@ impl LayerKeeper {
 
     /// For a sandbox whose stop hangs or was given up. The runtime may never get to its containers,
     /// which must not go on without their locks.
-    pub(crate) async fn abort_those_of(&self, id: &str) -> Result<(), Refusal> {
+    pub(crate) async fn abort_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };
@@ -223,7 +224,7 @@ impl LayerKeeper {
     }
 
     /// The one sandbox with layers whose id begins so. crictl sends a prefix.
-    fn sandbox_named(&self, prefix: &str) -> Result<Option<String>, Refusal> {
+    fn sandbox_named(&self, prefix: &str) -> Result<Option<String>, CallError> {
         let all = self.layers.all()?;
         let owners = all.iter().filter_map(Listed::sandbox_id);
         let matches = |id: &&str| !prefix.is_empty() && id.starts_with(prefix);
@@ -234,13 +235,13 @@ impl LayerKeeper {
         })
     }
 
-    fn layers_of(&self, sandbox_id: &str) -> Result<Vec<Layer>, Refusal> {
+    fn layers_of(&self, sandbox_id: &str) -> Result<Vec<Layer>, CallError> {
         let own = self.layers.of(Some(sandbox_id))?;
         Ok(own.into_iter().map(|listed| listed.layer).collect())
     }
 }
 
-async fn end(layers: Vec<Layer>) -> Result<(), Refusal> {
+async fn end(layers: Vec<Layer>) -> Result<(), CallError> {
     for layer in layers.iter().filter(|layer| !layer.is_ending()) {
         info!(dir = ?layer.dir, "ending a FUSE layer");
     }

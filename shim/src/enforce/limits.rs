@@ -8,6 +8,7 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::drift::{Limit, Step};
 use cri_shim_oci::plan::Part;
 use cri_shim_oci::{Plan, Report, RuntimeId};
@@ -15,11 +16,11 @@ use cri_shim_proto::cri::LinuxContainerResources;
 use tracing::{info, warn};
 
 use crate::edits::{Edit, Edits, Update};
+use crate::error::CallError;
 use crate::machine::Machine;
 use crate::metrics::{self, Event};
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::{Labels, Runtime};
-use crate::refusal::Refusal;
 use crate::state::plans::{Planned, Plans};
 use crate::sync::lock;
 
@@ -72,12 +73,16 @@ impl InFlight {
 }
 
 impl Limits {
-    /// Fails with [`Refusal::FailedPrecondition`] if the kernel will not hold a value that the shim set.
-    pub(crate) async fn hold(&self, planned: &Planned) -> Result<(), Refusal> {
+    /// Fails with a failed precondition if the kernel will not hold a value that the shim set.
+    pub(crate) async fn hold(&self, planned: &Planned) -> Result<(), CallError> {
         self.hold_parts(planned, Parts::All).await
     }
 
-    pub(super) async fn hold_parts(&self, planned: &Planned, parts: Parts) -> Result<(), Refusal> {
+    pub(super) async fn hold_parts(
+        &self,
+        planned: &Planned,
+        parts: Parts,
+    ) -> Result<(), CallError> {
         // What another visit is about to set is no drift.
         let (_visit, is_alone) = self.in_flight.begin(&planned.id);
         let mut told = self.plans.read(planned)?;
@@ -101,9 +106,10 @@ impl Limits {
                 if faults.is_empty() || self.has_exited(&planned.id).await? {
                     break;
                 }
-                return Err(Refusal::FailedPrecondition(format!(
+                return Err(Refusal::failed_precondition(format!(
                     "{faults}, and an update does not repair that{failure}"
-                )));
+                ))
+                .into());
             }
             for feature in drift
                 .repaired
@@ -125,7 +131,7 @@ impl Limits {
     }
 
     /// The kernel knows it before the runtime's status does.
-    async fn has_exited(&self, id: &RuntimeId) -> Result<bool, Refusal> {
+    async fn has_exited(&self, id: &RuntimeId) -> Result<bool, CallError> {
         let is_gone = |pid| !Path::new(&format!("/proc/{pid}")).exists();
         let running = self.runtime.running(id).await?;
         Ok(running.is_none_or(|running| running.pid.is_some_and(is_gone)))
@@ -176,7 +182,7 @@ impl Limits {
 
     /// The stored plan, after what has changed around the container since: other containers'
     /// exclusive CPUs, and a resize of which only the API server has told.
-    pub(super) async fn refresh(&self, planned: &Planned, parts: Parts) -> Result<Plan, Refusal> {
+    pub(super) async fn refresh(&self, planned: &Planned, parts: Parts) -> Result<Plan, CallError> {
         let _lock = self.plans.lock(&planned.id).await;
         let stored = self.plans.read(planned)?;
         let facts = self.pods.get(&stored.pod_uid);
@@ -210,7 +216,7 @@ impl Limits {
     }
 
     /// `None` for a container that has never run.
-    pub(super) async fn cgroups_path(&self, id: &RuntimeId) -> Result<Option<String>, Refusal> {
+    pub(super) async fn cgroups_path(&self, id: &RuntimeId) -> Result<Option<String>, CallError> {
         match self.plans.run_dir().receipt(id) {
             Ok(Some(receipt)) if !receipt.cgroups_path.is_empty() => Ok(Some(receipt.cgroups_path)),
             _ => Ok(self

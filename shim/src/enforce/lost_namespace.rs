@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cri_shim_agent::Refusal;
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::LOST_USER_NAMESPACE;
 use cri_shim_proto::cri::{Container, ContainerState};
@@ -14,9 +15,9 @@ use tonic::Status;
 use tracing::warn;
 
 use super::Background;
+use crate::error::CallError;
 use crate::node::runtime::{Family, Profile, Runtime};
 use crate::node::snapshot::is_running;
-use crate::refusal::Refusal;
 
 /// The kubelet's record of the pod's `terminationGracePeriodSeconds`, on each container.
 const GRACE_PERIOD: &str = "io.kubernetes.pod.terminationGracePeriod";
@@ -37,7 +38,7 @@ impl LostNamespaces {
         id: &str,
         plan: &Plan,
         runtime: &Profile,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let Some(planned) = plan
             .user_namespace
             .as_ref()
@@ -58,15 +59,15 @@ impl LostNamespaces {
         Err(
             match info["sandboxID"].as_str().filter(|_| spec.is_object()) {
                 Some(sandbox) => self.replace_sandbox(sandbox, plan).await,
-                None => Refusal::Internal(format!(
+                None => Refusal::internal(format!(
                     "container {}: CRI-O does not show its OCI spec, so its user namespace cannot be verified",
                     plan.container
-                )),
+                )).into(),
             },
         )
     }
 
-    pub(crate) async fn replace_sandbox(&self, id: &str, plan: &Plan) -> Refusal {
+    pub(crate) async fn replace_sandbox(&self, id: &str, plan: &Plan) -> CallError {
         let (this, name, pod, id) = (
             self.clone(),
             format!("stop of {id}"),
@@ -85,11 +86,13 @@ impl LostNamespaces {
             this.background.reconcile_soon();
         };
         self.background.once(name, STOP_WAIT, stop).await;
-        Refusal::FailedPrecondition(format!(
-            "container {} would run as host root: {LOST_USER_NAMESPACE}, as CRI-O does when it \
-             restarts; the pod's sandbox is being stopped, so that the kubelet makes a new one",
+        Refusal::failed_precondition(format!(
+            "container {} would run as host root: {LOST_USER_NAMESPACE}, as CRI-O does \
+                 when it restarts",
             plan.container
         ))
+        .way_out("the pod's sandbox is being stopped, so that the kubelet makes a new one")
+        .into()
     }
 
     /// StopPodSandbox alone would give a database ten seconds.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::cpu::{CpuRole, CpuSet, Cpus};
 use cri_shim_oci::{Plan, PlanError, RuntimeId};
 use cri_shim_proto::cri::{Container, ContainerState, LinuxContainerResources};
@@ -16,11 +17,11 @@ use super::{Background, Limits};
 use crate::activity;
 use crate::config::LiveConfig;
 use crate::edits::is_kubelets;
+use crate::error::CallError;
 use crate::machine::Machine;
 use crate::node::runtime::{HandlerKind, Runtime};
 use crate::node::sandboxes::Sandboxes;
 use crate::node::snapshot::is_running;
-use crate::refusal::Refusal;
 use crate::state::cpus::ExclusiveCpus;
 use crate::state::plans::{Planned, Plans};
 
@@ -59,7 +60,7 @@ impl Neighbours {
         &self,
         planned: &Planned,
         plan: &mut Plan,
-    ) -> Result<Option<SharedStart<'_>>, Refusal> {
+    ) -> Result<Option<SharedStart<'_>>, CallError> {
         match &plan.cpus {
             Some(cpus) if cpus.role == CpuRole::Exclusive => {
                 self.clear_cpus(&cpus.allowed).await.map(|()| None)
@@ -83,7 +84,7 @@ impl Neighbours {
         &self,
         planned: &Planned,
         plan: &mut Plan,
-    ) -> Result<SharedStart<'_>, Refusal> {
+    ) -> Result<SharedStart<'_>, CallError> {
         // Listed before it reads the pool, so that no exclusive start slips in between.
         let (starts, mut key) = (&self.shared_starts, 0);
         starts.0.send_modify(|starts| key = starts.insert(None));
@@ -104,16 +105,16 @@ impl Neighbours {
             let found = self.runtime.container(planned.id.as_str()).await?;
             if found.is_some_and(|found| found.state() == ContainerState::ContainerCreated) {
                 let reason = status.message();
-                return Err(Refusal::FailedPrecondition(format!(
-                    "cannot set its CPUs: {reason}"
-                )));
+                return Err(
+                    Refusal::failed_precondition(format!("cannot set its CPUs: {reason}")).into(),
+                );
             }
         }
         Ok(under_way)
     }
 
     /// Returns once no shared container can run on `cpus`.
-    async fn clear_cpus(&self, cpus: &CpuSet) -> Result<(), Refusal> {
+    async fn clear_cpus(&self, cpus: &CpuSet) -> Result<(), CallError> {
         let mut starts = self.shared_starts.0.subscribe();
         let avoids = |start: &Option<CpuSet>| {
             start
@@ -126,9 +127,11 @@ impl Neighbours {
             .await
             .is_err()
         {
-            return Err(Refusal::FailedPrecondition(format!(
-                "another container has been starting on its CPUs {cpus} for {TIMEOUT:?}; try again"
-            )));
+            return Err(Refusal::failed_precondition(format!(
+                "another container has been starting on its CPUs {cpus} for {TIMEOUT:?}"
+            ))
+            .way_out("try again")
+            .into());
         }
         let snapshot = self.runtime.snapshot().await?;
         let running = Vec::from_iter(
@@ -142,9 +145,10 @@ impl Neighbours {
         let settle = |container: Container| async move {
             self.move_aside(&container).await.map_err(|refusal| {
                 let (id, name) = (container.id, container.metadata.unwrap_or_default().name);
-                Refusal::FailedPrecondition(format!(
+                Refusal::failed_precondition(format!(
                     "container {name} ({id:.13}) does not leave its CPUs {cpus}: {refusal}"
                 ))
+                .into()
             })
         };
         let moves = stream::iter(running)
@@ -153,7 +157,7 @@ impl Neighbours {
         moves.try_collect().await
     }
 
-    async fn move_aside(&self, container: &Container) -> Result<(), Refusal> {
+    async fn move_aside(&self, container: &Container) -> Result<(), CallError> {
         let Some(planned) = self.adopt(container).await? else {
             return Ok(());
         };
@@ -169,7 +173,7 @@ impl Neighbours {
 
     /// The running container's plan. One that predates the static policy, or was made behind the
     /// shim's back, becomes a shared container when it is found on another's CPUs.
-    pub(super) async fn adopt(&self, container: &Container) -> Result<Option<Planned>, Refusal> {
+    pub(super) async fn adopt(&self, container: &Container) -> Result<Option<Planned>, CallError> {
         let find = || self.plans.find(&container.id, &container.labels);
         let stored = |planned: &Option<Planned>| match planned.as_ref().map(|p| self.plans.read(p))
         {

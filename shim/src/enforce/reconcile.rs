@@ -16,10 +16,10 @@ use super::unreadable_plan::UnreadablePlans;
 use super::{Background, LayerKeeper, Limits, Neighbours, Verifier};
 use crate::config::{Config, LiveConfig};
 use crate::edits::Edits;
+use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::Runtime;
 use crate::node::snapshot::is_running;
-use crate::refusal::Refusal;
 use crate::state::plans::Plans;
 use crate::threads::{DISK, SERVICES};
 
@@ -92,7 +92,7 @@ impl Reconciler {
     async fn reconcile_containers(
         self: Arc<Self>,
         collections: impl Future,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let mut snapshot = self.plans.collect(&self.runtime).await?;
         // They come first, so that CPUs which are freed go back to the shared containers.
         collections.await;
@@ -153,7 +153,7 @@ impl Reconciler {
         }
     }
 
-    async fn reconcile_container(&self, container: &Container) -> Result<(), Refusal> {
+    async fn reconcile_container(&self, container: &Container) -> Result<(), CallError> {
         // This comes first, since adoption gives a container whose plan is lost a plan of CPUs alone.
         let named = self.plans.find(&container.id, &container.labels)?;
         let mut plan = named.map(|planned| self.plans.read(&planned));

@@ -10,10 +10,10 @@ use cri_shim_proto::cri::Container;
 use tracing::warn;
 
 use super::Verifier;
+use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::runtime::HandlerKind;
 use crate::node::sandboxes::Sandbox;
-use crate::refusal::Refusal;
 use crate::sync::lock;
 
 /// The ids of those that have been reported, so that each counts once.
@@ -40,7 +40,7 @@ impl UnreadablePlans {
 
 impl Verifier {
     /// Stops the container if it is outside its sandbox's user namespace.
-    pub(super) async fn verify_isolation(&self, container: &Container) -> Result<(), Refusal> {
+    pub(super) async fn verify_isolation(&self, container: &Container) -> Result<(), CallError> {
         let id: RuntimeId = container.id.parse()?;
         let Some(status) = self.runtime.sandbox(&container.pod_sandbox_id).await? else {
             return Ok(());

@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use cri_shim_agent::cpu::CpuRole;
 use cri_shim_agent::drift::{Occasion, START_TIMEOUT};
+use cri_shim_agent::refusal::{Kind, Refusal};
 use cri_shim_oci::{ContainerLocation, Plan, Receipt, Report, RuntimeId};
 use cri_shim_proto::cri::ContainerState;
 use nix::errno::Errno;
@@ -14,10 +15,10 @@ use tracing::{debug, info, warn};
 
 use super::limits::report_differences;
 use super::{Background, Limits};
+use crate::error::CallError;
 use crate::machine::Machine;
 use crate::metrics::{self, Event};
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 use crate::state::plans::{Planned, Plans};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -32,12 +33,16 @@ pub(crate) struct Verifier {
 
 impl Verifier {
     /// A container that lacks any part of its plan is stopped, and so has not started.
-    pub(crate) async fn verify_start(&self, planned: &Planned, plan: &Plan) -> Result<(), Refusal> {
+    pub(crate) async fn verify_start(
+        &self,
+        planned: &Planned,
+        plan: &Plan,
+    ) -> Result<(), CallError> {
         self.verify(planned, plan, |_| Occasion::Start).await
     }
 
     /// A crash may have come between a container's start and its verification.
-    pub(super) async fn catch_up(&self, planned: &Planned, plan: &Plan) -> Result<(), Refusal> {
+    pub(super) async fn catch_up(&self, planned: &Planned, plan: &Plan) -> Result<(), CallError> {
         match self.start_report(&planned.id) {
             Some(_) => Ok(()),
             None => self.verify(planned, plan, Occasion::Later).await,
@@ -54,7 +59,7 @@ impl Verifier {
         }));
     }
 
-    async fn follow_start(&self, planned: &Planned) -> Result<(), Refusal> {
+    async fn follow_start(&self, planned: &Planned) -> Result<(), CallError> {
         loop {
             let status = self.runtime.container(planned.id.as_str()).await;
             match status.map(|status| status.map(|status| status.state())) {
@@ -78,7 +83,7 @@ impl Verifier {
         planned: &Planned,
         plan: &Plan,
         at_age: fn(Option<Duration>) -> Occasion,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let (id, pod, container) = (&planned.id, &plan.pod, &plan.container);
         let (mut report, receipt, age) = match self.start_report(id) {
             Some(report) => (report, None, None),
@@ -125,14 +130,14 @@ impl Verifier {
         planned: &Planned,
         plan: &Plan,
         report: &mut Report,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         // CPUs may have come free while it started.
         if plan.cpu_role() != Some(CpuRole::Shared) && report.unheld.is_empty() {
             return Ok(());
         }
         let faults = match self.limits.hold(planned).await {
             Ok(()) => return Ok(()),
-            Err(Refusal::FailedPrecondition(faults)) => faults,
+            Err(faults) if faults.is(Kind::FailedPrecondition) => faults.to_string(),
             Err(error) if report.unheld.is_empty() => {
                 report.unverified.push(error.to_string());
                 return Ok(());
@@ -145,15 +150,16 @@ impl Verifier {
         Err(self.stop(&planned.id, plan, faults).await)
     }
 
-    pub(super) async fn stop(&self, id: &RuntimeId, plan: &Plan, faults: String) -> Refusal {
+    pub(super) async fn stop(&self, id: &RuntimeId, plan: &Plan, faults: String) -> CallError {
         let fate = match self.runtime.stop(id.as_str(), 0).await {
             Ok(()) => "was stopped".to_owned(),
             Err(status) => format!("could not be stopped yet ({})", status.message()),
         };
         let name = &plan.container;
-        Refusal::FailedPrecondition(format!(
+        Refusal::failed_precondition(format!(
             "container {name} did not get what was planned, and {fate}: {faults}"
         ))
+        .into()
     }
 
     /// With how long the container has run.
@@ -161,7 +167,7 @@ impl Verifier {
         &self,
         id: &RuntimeId,
         plan: &Plan,
-    ) -> Result<(Receipt, Option<Duration>), Refusal> {
+    ) -> Result<(Receipt, Option<Duration>), CallError> {
         let Some(running) = self.runtime.running(id).await? else {
             let receipt = Receipt {
                 report: Some(Report::unverified(Report::EXITED)),

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bytes::{Buf, BufMut, Bytes, BytesMut};
+use cri_shim_agent::Refusal;
 use cri_shim_agent::gc::Outcome;
 use cri_shim_proto::shape::One;
 use cri_shim_proto::{DecodeError, Editor, Field, Message, check_request};
@@ -20,7 +21,7 @@ use tonic::{Code, Status};
 
 use super::{PREFIX, Request, Response, TIMEOUT, Upstream};
 use crate::activity;
-use crate::refusal::Refusal;
+use crate::error::CallError;
 
 /// Twice what containerd accepts. Calls that the shim does not read have no limit.
 const MESSAGE_LIMIT: usize = 32 << 20;
@@ -40,20 +41,21 @@ pub(crate) struct Reply {
 }
 
 impl UnaryCall {
-    pub(crate) async fn read(request: Request, upstream: Upstream) -> Result<Self, Refusal> {
+    pub(crate) async fn read(request: Request, upstream: Upstream) -> Result<Self, CallError> {
         let arrived = Instant::now();
         let (head, body) = request.into_parts();
         let body = Limited::new(body, PREFIX + MESSAGE_LIMIT).collect().await;
         let body = body.map_err(|error| match error.is::<LengthLimitError>() {
-            true => Refusal::ResourceExhausted(format!(
+            true => Refusal::resource_exhausted(format!(
                 "the request is larger than {MESSAGE_LIMIT} bytes"
-            )),
-            false => Status::from_error(error).into(),
+            ))
+            .into(),
+            false => CallError::from(Status::from_error(error)),
         })?;
-        let message = unframe(body.to_bytes()).map_err(Refusal::InvalidArgument)?;
+        let message = unframe(body.to_bytes()).map_err(Refusal::invalid_argument)?;
         let method = head.uri.path().rsplit('/').next().unwrap_or_default();
         check_request(method, &message)
-            .map_err(|excess| Refusal::ResourceExhausted(format!("the request has {excess}")))?;
+            .map_err(|excess| Refusal::resource_exhausted(format!("the request has {excess}")))?;
         Ok(Self {
             head,
             message,

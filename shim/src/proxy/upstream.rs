@@ -8,6 +8,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 use std::task::{Context, Poll, Waker, ready};
 
 use bytes::Bytes;
+use cri_shim_agent::Refusal;
 use h2::client::{Builder, SendRequest};
 use http_body::{Body as _, Frame};
 use tokio::net::UnixStream;
@@ -19,7 +20,7 @@ use tracing::{info, warn};
 use super::body::{Received, Transfer, peer_reset};
 use super::{CONNECTION_WINDOW, HEADER_LIMIT, Request, Response, STREAM_WINDOW, TIMEOUT, socket};
 use crate::config::Endpoint;
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::sync::lock;
 
 pub(crate) const USUAL_SOCKETS: [&str; 3] = [
@@ -62,7 +63,7 @@ impl Upstream {
     pub(crate) fn new(
         endpoint: Option<Endpoint>,
         own_sockets: Vec<PathBuf>,
-    ) -> Result<Self, Refusal> {
+    ) -> Result<Self, CallError> {
         let endpoint = endpoint.map(OnceLock::from).unwrap_or_default();
         let shared = Shared {
             endpoint,
@@ -104,7 +105,7 @@ impl Upstream {
         }))
     }
 
-    async fn sender(&self) -> Result<(SendRequest<Bytes>, u64), Refusal> {
+    async fn sender(&self) -> Result<(SendRequest<Bytes>, u64), CallError> {
         match self.0.open_link() {
             Some(link) => Ok(link),
             // Boxed, so that every call does not carry this future's size.
@@ -122,10 +123,8 @@ impl Upstream {
             .get()
             .map(Endpoint::to_string)
             .unwrap_or_default();
-        Refusal::Unavailable(format!(
-            "lost the connection to the runtime at {socket}: {error}"
-        ))
-        .into()
+        let lost = format!("lost the connection to the runtime at {socket}: {error}");
+        CallError::from(Refusal::unavailable(lost)).into()
     }
 }
 
@@ -145,7 +144,7 @@ impl Shared {
         matches!(state, Poll::Ready(Ok(()))).then_some((sender, link.generation))
     }
 
-    async fn redial(&self) -> Result<(SendRequest<Bytes>, u64), Refusal> {
+    async fn redial(&self) -> Result<(SendRequest<Bytes>, u64), CallError> {
         let mut outage_logged = self.dialling.lock().await;
         if let Some(link) = self.open_link() {
             return Ok(link);
@@ -163,7 +162,7 @@ impl Shared {
     }
 
     /// The runtime's socket; `None` while none is configured and none is found.
-    fn endpoint(&self) -> Result<Option<&Endpoint>, Refusal> {
+    fn endpoint(&self) -> Result<Option<&Endpoint>, CallError> {
         let endpoint = match self.endpoint.get() {
             Some(endpoint) => endpoint,
             None => {
@@ -174,16 +173,18 @@ impl Shared {
                     [] => return Ok(None),
                     [only] => self.endpoint.get_or_init(|| Endpoint::at(only)),
                     ref several => {
-                        return Err(Refusal::Unavailable(format!(
-                            "found several runtimes ({}); set runtime_endpoint to the one to use",
+                        return Err(Refusal::unavailable(format!(
+                            "found several runtimes ({})",
                             several.join(", ")
-                        )));
+                        ))
+                        .way_out("set runtime_endpoint to the one to use")
+                        .into());
                     }
                 }
             }
         };
         if self.is_own(endpoint.path()) {
-            return Err(Refusal::Unavailable(own_socket(endpoint)));
+            return Err(Refusal::unavailable(own_socket(endpoint)).into());
         }
         Ok(Some(endpoint))
     }
@@ -195,15 +196,14 @@ impl Shared {
             .is_some_and(|id| self.own_sockets.iter().any(|own| identity(own) == Some(id)))
     }
 
-    async fn dial(&self) -> Result<SendRequest<Bytes>, Refusal> {
+    async fn dial(&self) -> Result<SendRequest<Bytes>, CallError> {
         let endpoint = self.endpoint()?.ok_or_else(|| {
             let usual = USUAL_SOCKETS.join(", ");
-            Refusal::Unavailable(format!(
-                "found no runtime at {usual}; start one, or set runtime_endpoint"
-            ))
+            Refusal::unavailable(format!("found no runtime at {usual}"))
+                .way_out("start one, or set runtime_endpoint")
         })?;
         let down = |cause: &dyn Error| {
-            Refusal::Unavailable(format!("cannot reach the runtime at {endpoint}: {cause}"))
+            Refusal::unavailable(format!("cannot reach the runtime at {endpoint}: {cause}"))
         };
         let stream = UnixStream::connect(endpoint.path())
             .await

@@ -5,6 +5,7 @@
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::cpu::{Assignments, CpuRequest, CpuRole, CpuSet, Rules, Topology};
 use cri_shim_agent::gc::{Owner, Record};
 use cri_shim_oci::StateError;
@@ -17,9 +18,9 @@ use super::pending::Reservation;
 use super::plans::Plans;
 use super::pool::{Holder, Pool};
 use super::store::{Layout, Store};
+use crate::error::CallError;
 use crate::node::runtime::Runtime;
 use crate::node::snapshot::{is_running, owner_of};
-use crate::refusal::Refusal;
 use crate::sync::lock;
 
 const KEY: &str = "cpus";
@@ -66,22 +67,21 @@ impl ExclusiveCpus {
         }
     }
 
-    fn read(&self) -> Result<File, Refusal> {
+    fn read(&self) -> Result<File, CallError> {
         let lost = || {
-            Refusal::Internal(format!(
-                "{} has vanished; try again",
-                self.store.path(KEY).display()
-            ))
+            Refusal::internal(format!("{} has vanished", self.store.path(KEY).display()))
+                .way_out("try again")
+                .into()
         };
         self.store.read(KEY)?.ok_or_else(lost)
     }
 
     /// The CPUs that containers have for themselves.
-    pub(crate) fn taken(&self) -> Result<CpuSet, Refusal> {
+    pub(crate) fn taken(&self) -> Result<CpuSet, CallError> {
         Ok(self.read()?.0.cpus())
     }
 
-    pub(crate) fn pool(&self) -> Result<Pool, Refusal> {
+    pub(crate) fn pool(&self) -> Result<Pool, CallError> {
         let File(all) = self.store.read(KEY)?.unwrap_or_default();
         Ok(Pool {
             used: all.cpus().len(),
@@ -100,7 +100,7 @@ impl ExclusiveCpus {
         rules: &Rules,
         topology: &Topology,
         reservation: Option<&mut Reservation>,
-    ) -> Result<CpuSet, Refusal> {
+    ) -> Result<CpuSet, CallError> {
         if reservation.is_some() {
             self.ensure_known().await?;
         }
@@ -138,7 +138,7 @@ impl ExclusiveCpus {
         Ok(cpus)
     }
 
-    pub(crate) async fn collect(&self) -> Result<(), Refusal> {
+    pub(crate) async fn collect(&self) -> Result<(), CallError> {
         match self.store.read(KEY) {
             Err(StateError::Damaged { .. }) => self.ensure_known().await,
             Err(error) => Err(error.into()),
@@ -147,7 +147,7 @@ impl ExclusiveCpus {
     }
 
     /// Makes the file, from the plans, unless it is there and sound.
-    pub(crate) async fn ensure_known(&self) -> Result<(), Refusal> {
+    pub(crate) async fn ensure_known(&self) -> Result<(), CallError> {
         let is_known = || match self.store.read(KEY) {
             Err(StateError::Damaged { .. }) => Ok(false),
             other => other.map(|file| file.is_some()),

@@ -6,9 +6,10 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use cri_shim_agent::Refusal;
 use cri_shim_oci::state_file;
 
-use crate::refusal::Refusal;
+use crate::error::CallError;
 
 const POLL: Duration = Duration::from_millis(10);
 
@@ -19,7 +20,7 @@ pub(super) struct FileLock {
 }
 
 impl FileLock {
-    pub(super) async fn take(path: &Path) -> Result<Self, Refusal> {
+    pub(super) async fn take(path: &Path) -> Result<Self, CallError> {
         loop {
             if let Some(lock) = Self::try_take(path)? {
                 return Ok(lock);
@@ -28,7 +29,7 @@ impl FileLock {
         }
     }
 
-    pub(super) fn try_take(path: &Path) -> Result<Option<Self>, Refusal> {
+    pub(super) fn try_take(path: &Path) -> Result<Option<Self>, CallError> {
         path.parent().map(state_file::create_dir).transpose()?;
         let attempt = || -> io::Result<Option<File>> {
             let file = File::create(path)?;
@@ -40,7 +41,7 @@ impl FileLock {
             }
         };
         let file = attempt().map_err(|error| {
-            Refusal::Internal(format!("cannot lock {}: {error}", path.display()))
+            Refusal::internal(format!("cannot lock {}: {error}", path.display()))
         })?;
         Ok(file.map(|_file| Self {
             path: path.to_owned(),

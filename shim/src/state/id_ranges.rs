@@ -10,6 +10,7 @@ mod listing;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use cri_shim_agent::refusal::Kind;
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::id_range::{Demand, HostIds, IDS_PER_POD, IdRange};
 use tokio::sync::Mutex;
@@ -21,8 +22,8 @@ use super::pending::Reservation;
 use super::pool::{Holder, Pool};
 use crate::activity::waiting_for;
 use crate::config::{Config, Mode};
+use crate::error::CallError;
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 use crate::sync::lock;
 
 const SUBORDINATE_FILES: [&str; 2] = ["/etc/subuid", "/etc/subgid"];
@@ -75,7 +76,7 @@ impl Applicant<'_> {
         allocations: &Allocations,
         pool: IdRange,
         count: u32,
-    ) -> Result<IdRange, Refusal> {
+    ) -> Result<IdRange, CallError> {
         let demand = Demand {
             count,
             ..Demand::new(self.pod, pool)
@@ -105,7 +106,7 @@ impl IdRanges {
         applicant: Applicant<'_>,
         pool: IdRange,
         reservation: &mut Reservation,
-    ) -> Result<IdRange, Refusal> {
+    ) -> Result<IdRange, CallError> {
         reservation.add(self.allocations.begin(applicant.pod.into()));
         self.decide(applicant.policy, |all| {
             applicant.serve(all, pool, applicant.policy.userns.ids_per_pod)
@@ -120,7 +121,7 @@ impl IdRanges {
         applicant: Applicant<'_>,
         sent: &IdMapping,
         reservation: &mut Reservation,
-    ) -> Result<Option<IdRange>, Refusal> {
+    ) -> Result<Option<IdRange>, CallError> {
         reservation.add(self.allocations.begin(applicant.pod.into()));
         let (ids, pool) = (host_ids(sent), applicant.policy.userns.pool);
         let ends = sent
@@ -144,7 +145,7 @@ impl IdRanges {
     pub(crate) async fn range_of(
         &self,
         applicant: Applicant<'_>,
-    ) -> Result<Option<IdRange>, Refusal> {
+    ) -> Result<Option<IdRange>, CallError> {
         self.decide(applicant.policy, |all| Ok(all.range_of(applicant.pod)))
             .await
     }
@@ -153,8 +154,8 @@ impl IdRanges {
     async fn decide<T>(
         &self,
         policy: &Config,
-        decision: impl Fn(&Allocations) -> Result<T, Refusal>,
-    ) -> Result<T, Refusal> {
+        decision: impl Fn(&Allocations) -> Result<T, CallError>,
+    ) -> Result<T, CallError> {
         let first_listing = self.first_listing.lock().await;
         if lock(&self.seen).under != Some(setting(policy)) {
             self.catch_up(policy).await?;
@@ -167,8 +168,9 @@ impl IdRanges {
         self.with(|all| {
             loop {
                 match decision(all) {
-                    Err(Refusal::ResourceExhausted(_))
-                        if policy.userns.pool.is_some_and(|pool| all.reclaim(pool)) => {}
+                    Err(error)
+                        if error.is(Kind::ResourceExhausted)
+                            && policy.userns.pool.is_some_and(|pool| all.reclaim(pool)) => {}
                     decided => return decided,
                 }
             }
@@ -181,7 +183,7 @@ impl IdRanges {
         work(&self.allocations)
     }
 
-    async fn catch_up(&self, policy: &Config) -> Result<(), Refusal> {
+    async fn catch_up(&self, policy: &Config) -> Result<(), CallError> {
         let listing = self.lister.take(policy).await?;
         let seen = Seen {
             under: Some(setting(policy)),
@@ -194,7 +196,7 @@ impl IdRanges {
     }
 
     /// Frees the ranges of pods that are gone.
-    pub(crate) async fn collect(&self, policy: &Config) -> Result<(), Refusal> {
+    pub(crate) async fn collect(&self, policy: &Config) -> Result<(), CallError> {
         let is_on = policy.mode_of(policy.userns.mode) != Mode::Off && policy.userns.is_set();
         if is_on || !self.with(Allocations::is_empty).await? {
             self.catch_up(policy).await?;
@@ -219,7 +221,7 @@ impl IdRanges {
 
     /// The kubelet's ranges are listed too, and count as used where they fall within the pool.
     /// Those of pods that have ended do not, since the next pod can have them.
-    pub(crate) async fn pool(&self, policy: &Config) -> Result<Pool, Refusal> {
+    pub(crate) async fn pool(&self, policy: &Config) -> Result<Pool, CallError> {
         let pool = policy.userns.pool;
         let claims = self.with(Allocations::claims).await?;
         let ended = &lock(&self.seen).ended_pods;

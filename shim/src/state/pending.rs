@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use tokio::sync::Notify;
 use tracing::warn;
 
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::sync::lock;
 
 /// The reservations of one kind, by key.
@@ -25,7 +25,7 @@ pub(crate) struct PendingAllocation {
 /// What one RunPodSandbox or CreateContainer has reserved, until its outcome is known.
 pub(crate) struct Reservation {
     pending: Vec<PendingAllocation>,
-    confirmations: Vec<BoxFuture<'static, Result<(), Refusal>>>,
+    confirmations: Vec<BoxFuture<'static, Result<(), CallError>>>,
     /// Told if the call ends without its container, so that what was reserved is soon freed.
     collector: Option<Arc<Notify>>,
     /// What it means if the call ends now: unknown while the runtime or a driver is at work.
@@ -46,7 +46,7 @@ impl Reservation {
         self.pending.push(pending);
     }
 
-    pub(super) fn on_confirm(&mut self, work: BoxFuture<'static, Result<(), Refusal>>) {
+    pub(super) fn on_confirm(&mut self, work: BoxFuture<'static, Result<(), CallError>>) {
         self.confirmations.push(work);
     }
 

@@ -9,6 +9,7 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::gc::Outcome;
 use cri_shim_oci::plan::PLAN_LABEL;
 use cri_shim_oci::{
@@ -19,10 +20,10 @@ use tracing::{debug, warn};
 
 use super::pending::{PendingAllocation, PendingAllocations};
 use crate::config::Config;
+use crate::error::CallError;
 use crate::node::runtime::{Labels, Runtime};
 use crate::node::snapshot::RuntimeSnapshot;
 use crate::node::snapshot::is_running;
-use crate::refusal::Refusal;
 use crate::sync::lock;
 use crate::sync::{Guard, KeyedLocks};
 use crate::threads::DISK;
@@ -127,7 +128,7 @@ impl Plans {
         write().or_else(|_| self.run_dir.prepare().and_then(|()| write()))
     }
 
-    pub(crate) fn store(&self, plan: &Plan) -> Result<Stored, Refusal> {
+    pub(crate) fn store(&self, plan: &Plan) -> Result<Stored, CallError> {
         let token = new_token()?;
         let pending = self.pending.begin(token.to_string());
         self.write_file(token, plan)?;
@@ -135,7 +136,7 @@ impl Plans {
     }
 
     /// `None` for an empty plan, and for one that only verifies and cannot be stored.
-    pub(crate) fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, Refusal> {
+    pub(crate) fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, CallError> {
         if plan.is_empty() {
             return Ok(None);
         }
@@ -191,7 +192,7 @@ impl Plans {
     }
 
     /// Puts back what `run_dir` has lost of a running container.
-    pub(crate) async fn restore(&self, planned: &Planned) -> Result<(), Refusal> {
+    pub(crate) async fn restore(&self, planned: &Planned) -> Result<(), CallError> {
         let _lock = self.lock(&planned.id).await;
         let stored = self.run_dir.plan(planned.token);
         if stored.is_err_and(|error| is_lost(&error)) {
@@ -218,7 +219,7 @@ impl Plans {
     pub(crate) async fn collect(
         &self,
         runtime: &Arc<Runtime>,
-    ) -> Result<Option<Arc<RuntimeSnapshot>>, Refusal> {
+    ) -> Result<Option<Arc<RuntimeSnapshot>>, CallError> {
         let files = self.run_dir.files()?;
         let in_memory = Vec::from_iter(lock(&self.in_memory).keys().map(RuntimeId::to_string));
         if files.is_empty() && in_memory.is_empty() {
@@ -246,7 +247,7 @@ impl Plans {
 
     /// The same for the copies, apart from it since `state_dir` may hang. It also restores a
     /// `run_dir` that was wiped.
-    pub(crate) async fn collect_copies(&self, runtime: &Arc<Runtime>) -> Result<(), Refusal> {
+    pub(crate) async fn collect_copies(&self, runtime: &Arc<Runtime>) -> Result<(), CallError> {
         // A plan is copied only once its container exists, so the later list has it or it is gone.
         let copies = state_file::list(&self.copies.plans_dir())?;
         if copies.is_empty() {
@@ -274,7 +275,8 @@ fn key(file: &Path) -> String {
         .into()
 }
 
-fn new_token() -> Result<PlanToken, Refusal> {
-    let failed = |error| Refusal::Internal(format!("cannot draw a name for the plan: {error}"));
+fn new_token() -> Result<PlanToken, CallError> {
+    let failed =
+        |error| Refusal::internal(format!("cannot draw a name for the plan: {error}")).into();
     PlanToken::random().map_err(failed)
 }

@@ -4,7 +4,7 @@ use std::fmt::Display;
 
 use serde::{Deserialize, Serialize};
 
-use crate::refusal::Refusal;
+use crate::error::CallError;
 
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct Pool {
@@ -26,8 +26,8 @@ pub(crate) struct Holder {
 }
 
 impl Pool {
-    pub(crate) fn named(name: &str, pool: Result<Self, Refusal>) -> Self {
-        let failed = |refusal: Refusal| Self {
+    pub(crate) fn named(name: &str, pool: Result<Self, CallError>) -> Self {
+        let failed = |refusal: CallError| Self {
             error: Some(refusal.to_string()),
             ..Self::default()
         };

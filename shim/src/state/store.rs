@@ -16,9 +16,9 @@ use tracing::{debug, info, warn};
 
 use super::file_lock::FileLock;
 use super::pending::{PendingAllocations, Reservation};
+use crate::error::CallError;
 use crate::node::runtime::Runtime;
 use crate::node::snapshot::owner_of;
-use crate::refusal::Refusal;
 use crate::sync::{Guard, KeyedLocks};
 
 /// A record is the file `<key>.json`.
@@ -117,7 +117,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         }
     }
 
-    pub(crate) async fn lock(&self, key: &str) -> Result<Lock, Refusal> {
+    pub(crate) async fn lock(&self, key: &str) -> Result<Lock, CallError> {
         let path = self.lock_path(key);
         let _turn = self.locks.lock(&path).await;
         Ok(Lock {
@@ -126,7 +126,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         })
     }
 
-    fn try_lock(&self, key: &str) -> Result<Option<Lock>, Refusal> {
+    fn try_lock(&self, key: &str) -> Result<Option<Lock>, CallError> {
         let path = self.lock_path(key);
         let Some(_turn) = self.locks.try_lock(&path) else {
             return Ok(None);
@@ -155,7 +155,11 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
     }
 
     /// Changes a record, if there is one.
-    pub(crate) async fn amend(&self, key: &str, edit: impl FnOnce(&mut R)) -> Result<(), Refusal> {
+    pub(crate) async fn amend(
+        &self,
+        key: &str,
+        edit: impl FnOnce(&mut R),
+    ) -> Result<(), CallError> {
         let lock = self.lock(key).await?;
         let Some(before) = self.read(key)? else {
             return Ok(());
@@ -188,7 +192,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
     }
 
     /// Frees what stopped pods and failed creates had. Returns the keys whose records have no owners.
-    pub(crate) async fn collect(&self) -> Result<Vec<String>, Refusal> {
+    pub(crate) async fn collect(&self) -> Result<Vec<String>, CallError> {
         // Only these are judged: a sandbox that is newer than the snapshot is not in it.
         let scanning = self.scanning.lock().await;
         let (mut ended_sandboxes, has_unowned) = self.scan()?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::Injector;
 use cri_shim_agent::devices::mounts::{Mapper, MountFacts, Route};
 use cri_shim_oci::plan::{Devices, UserNamespace};
@@ -14,8 +15,8 @@ use super::user_namespace::Isolated;
 use crate::edits::edit::Edited;
 use crate::edits::userns::rewrite::id_mappings;
 use crate::edits::userns::{examine, layer_for};
+use crate::error::CallError;
 use crate::node::mount_probe::{Finding, Verdict};
-use crate::refusal::Refusal;
 
 struct Probed {
     mount: Mount,
@@ -28,7 +29,7 @@ impl Isolated<'_> {
         &self,
         devices: &mut Devices,
         namespace: &mut UserNamespace,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let probed = self.probe(devices).await?;
         let mapper = self.choose_mapper(devices, &probed);
         let planned = &mut devices.mounts;
@@ -40,9 +41,11 @@ impl Isolated<'_> {
         {
             let (path, source) = (mount.container_path.clone(), &mount.host_path);
             let refusal = |fault: &str, way_out: &str| {
-                Refusal::FailedPrecondition(format!(
-                    "its CDI devices' mount {path} ({source}) {fault}; {way_out}"
+                Refusal::failed_precondition(format!(
+                    "its CDI devices' mount {path} ({source}) {fault}"
                 ))
+                .way_out(format!("{way_out}"))
+                .into()
             };
             let install = "install cri-shim-oci and re-create the pod";
             match facts.route(mapper) {
@@ -89,7 +92,7 @@ impl Isolated<'_> {
     }
 
     /// Leaves out a mount that the kernel could not be asked about: it is the runtime's to refuse.
-    async fn probe(&self, devices: &Devices) -> Result<Vec<Probed>, Refusal> {
+    async fn probe(&self, devices: &Devices) -> Result<Vec<Probed>, CallError> {
         // Of several mounts at one path, the last counts.
         let by_path = devices
             .edits

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::Injector;
 use cri_shim_oci::OciRuntime;
 use cri_shim_oci::plan::{Devices, TUN, Tun, UserNamespace};
@@ -10,7 +11,7 @@ use tracing::warn;
 
 use super::nodes;
 use crate::edits::Pod;
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::state::layers::Layers;
 
 /// A container that has a user namespace.
@@ -27,7 +28,7 @@ impl Isolated<'_> {
         &self,
         devices: &mut Devices,
         namespace: &mut UserNamespace,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let pod = self.pod;
         // What the runtime would do without the shim is not the shim's to change or to refuse.
         let is_ours = devices.injected_by != Injector::Runtime
@@ -55,7 +56,7 @@ impl Isolated<'_> {
         devices: &mut Devices,
         namespace: &mut UserNamespace,
         is_ours: bool,
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let (edits, parity) = (&devices.edits, &mut namespace.parity);
         let renamed = nodes::renamed(edits);
         if self.has_wrapper && (is_ours || renamed.is_some()) {
@@ -65,7 +66,7 @@ impl Isolated<'_> {
             return Ok(());
         }
         match nodes::closed(edits, &namespace.mapping).or(renamed) {
-            Some(fault) if is_ours => return Err(Refusal::FailedPrecondition(fault)),
+            Some(fault) if is_ours => return Err(Refusal::failed_precondition(fault).into()),
             Some(fault) => {
                 if !self.pod.dry_run {
                     let (pod, container) = (self.pod.name(), self.container.name());

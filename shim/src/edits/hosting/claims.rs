@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::{Claim, ClaimUse};
 use cri_shim_agent::gc::{self, Outcome, Owner};
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
@@ -17,9 +18,9 @@ use tokio::time::sleep;
 use tracing::{info, warn};
 
 use crate::config::Config;
+use crate::error::CallError;
 use crate::node::plugins::{Drivers, PluginError, PreparedDevice};
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 use crate::state::pending::Reservation;
 use crate::state::store::{Layout, Store};
 use crate::sync::{Guard, KeyedLocks};
@@ -101,7 +102,7 @@ impl Claims {
         });
     }
 
-    pub(super) async fn check_driver(&self, claim: &Claim) -> Result<(), Refusal> {
+    pub(super) async fn check_driver(&self, claim: &Claim) -> Result<(), CallError> {
         self.drivers.connect(&claim.driver).await?;
         Ok(())
     }
@@ -112,7 +113,7 @@ impl Claims {
         owner: &Owner,
         used: &ClaimUse,
         reservation: &mut Reservation,
-    ) -> Result<Vec<String>, Refusal> {
+    ) -> Result<Vec<String>, CallError> {
         // Neither part can hold an underscore or a slash.
         let (claim, key) = (
             &used.claim,
@@ -127,10 +128,9 @@ impl Claims {
         };
         let mut record = self.store.read(&key)?.unwrap_or_else(new);
         if record.claim != *claim {
-            return Err(Refusal::InvalidArgument(format!(
-                "its UID is that of {}",
-                record.claim
-            )));
+            return Err(
+                Refusal::invalid_argument(format!("its UID is that of {}", record.claim)).into(),
+            );
         }
         let is_new_owner = !record.users.contains_key(owner);
         record.users.entry(owner.clone()).or_default();
@@ -159,7 +159,7 @@ impl Claims {
         cdi_devices(&devices, used)
     }
 
-    pub(super) async fn collect(self: &Arc<Self>) -> Result<(), Refusal> {
+    pub(super) async fn collect(self: &Arc<Self>) -> Result<(), CallError> {
         for key in self.store.collect().await? {
             if let Some(alone) = self.leaving.try_lock(&key) {
                 DISK.spawn(Arc::clone(self).unprepare_until_done(key, alone));
@@ -178,7 +178,7 @@ impl Claims {
     }
 
     /// Does nothing if the claim has found a new owner.
-    async fn unprepare(&self, key: &str) -> Result<(), Refusal> {
+    async fn unprepare(&self, key: &str) -> Result<(), CallError> {
         let lock = self.store.lock(key).await?;
         let Some(mut record) = self
             .store
@@ -203,7 +203,7 @@ impl Claims {
 }
 
 /// A driver may prepare a claim and list no device, as one for networks does.
-fn cdi_devices(devices: &[PreparedDevice], used: &ClaimUse) -> Result<Vec<String>, Refusal> {
+fn cdi_devices(devices: &[PreparedDevice], used: &ClaimUse) -> Result<Vec<String>, CallError> {
     let serves = |device: &&PreparedDevice| {
         let requests = &device.requests;
         (used.request.as_ref()).is_none_or(|name| requests.is_empty() || requests.contains(name))
@@ -215,9 +215,10 @@ fn cdi_devices(devices: &[PreparedDevice], used: &ClaimUse) -> Result<Vec<String
     {
         let requests: BTreeSet<_> = devices.iter().flat_map(|device| &device.requests).collect();
         let requests = Vec::from_iter(requests);
-        return Err(Refusal::FailedPrecondition(format!(
+        return Err(Refusal::failed_precondition(format!(
             "it has no device for the request {request}, only for {requests:?}"
-        )));
+        ))
+        .into());
     }
     let names = matching.into_iter().flat_map(|device| &device.cdi_devices);
     Ok(names.cloned().collect())

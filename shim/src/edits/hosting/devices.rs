@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::{Grant, Shortage};
 use cri_shim_agent::gc::{self, Owner};
 use cri_shim_oci::StateError;
@@ -13,9 +14,9 @@ use tracing::info;
 
 use super::registration;
 use crate::config::Config;
+use crate::error::CallError;
 use crate::node::plugins::DevicePlugins;
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 use crate::state::pending::Reservation;
 use crate::state::pool::{Holder, Pool};
 use crate::state::store::{Layout, Store};
@@ -70,9 +71,9 @@ impl Record {
     }
 }
 
-impl From<Shortage> for Refusal {
+impl From<Shortage> for CallError {
     fn from(shortage: Shortage) -> Self {
-        Self::ResourceExhausted(shortage.to_string())
+        Refusal::resource_exhausted(shortage).into()
     }
 }
 
@@ -95,12 +96,12 @@ impl Devices {
         ));
     }
 
-    pub(super) async fn collect(&self) -> Result<(), Refusal> {
+    pub(super) async fn collect(&self) -> Result<(), CallError> {
         self.store.collect().await.map(drop)
     }
 
     /// One for each resource.
-    pub(super) async fn pools(&self) -> Result<Vec<Pool>, Refusal> {
+    pub(super) async fn pools(&self) -> Result<Vec<Pool>, CallError> {
         let mut pools = BTreeMap::<String, Pool>::new();
         for (resource, size) in self.plugins.counts().await {
             pools.entry(resource).or_default().size = Some(size);
@@ -123,7 +124,7 @@ impl Devices {
             .collect())
     }
 
-    pub(super) async fn check_free(&self, resource: &str, count: u16) -> Result<(), Refusal> {
+    pub(super) async fn check_free(&self, resource: &str, count: u16) -> Result<(), CallError> {
         let plugin = self.plugins.get(resource).await?;
         plugin.list().free(count, &self.taken(resource)?)?;
         Ok(())
@@ -134,7 +135,7 @@ impl Devices {
         owner: &Owner,
         counts: &BTreeMap<String, u16>,
         reservation: &mut Reservation,
-    ) -> Result<Grant, Refusal> {
+    ) -> Result<Grant, CallError> {
         // So that what a pod gave up a moment ago is free, and a failed create is forgotten.
         self.collect().await?;
         let lock = self.store.lock(owner.sandbox()).await?;
@@ -146,7 +147,7 @@ impl Devices {
             let grant = self.allocate_one(owner, resource, count).await?;
             merged
                 .merge(grant)
-                .map_err(|conflict| Refusal::FailedPrecondition(conflict.to_string()))?;
+                .map_err(|conflict| Refusal::failed_precondition(conflict))?;
         }
         Ok(merged)
     }
@@ -156,7 +157,7 @@ impl Devices {
         owner: &Owner,
         resource: &str,
         count: u16,
-    ) -> Result<Grant, Refusal> {
+    ) -> Result<Grant, CallError> {
         let allocation = match self.held(owner, resource, count)? {
             Some(held) => held,
             None => self.choose(owner, resource, count).await?,
@@ -191,15 +192,17 @@ impl Devices {
         owner: &Owner,
         resource: &str,
         count: u16,
-    ) -> Result<Option<Allocation>, Refusal> {
+    ) -> Result<Option<Allocation>, CallError> {
         let mut record = self.store.read(owner.sandbox())?.unwrap_or_default();
         match record.allocation(owner, resource) {
             Some(held) if held.ids.len() != usize::from(count) => {
-                Err(Refusal::FailedPrecondition(format!(
-                    "asks for {count} {resource}, and keeps the {} that it has until its pod stops; \
-                 use another name or a new pod",
+                Err(Refusal::failed_precondition(format!(
+                    "asks for {count} {resource}, and keeps the {} that it has until its pod \
+                 stops",
                     held.ids.len()
-                )))
+                ))
+                .way_out("use another name or a new pod")
+                .into())
             }
             held => Ok(held.cloned()),
         }
@@ -210,7 +213,7 @@ impl Devices {
         owner: &Owner,
         resource: &str,
         count: u16,
-    ) -> Result<Allocation, Refusal> {
+    ) -> Result<Allocation, CallError> {
         let plugin = self.plugins.get(resource).await?;
         let free = plugin.list().free(count, &self.taken(resource)?)?;
         let preferred = plugin.preferred(free, count).await?;

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_oci::plan::{HostMounts, MappedMount, Parity, UserNamespace};
@@ -12,9 +13,9 @@ use super::{
     device_mounts, host_paths, is_enforced, is_under_policy, layers, parity, security, volumes,
 };
 use crate::edits::Pod;
+use crate::error::CallError;
 use crate::node::runtime::{Family, Runtime};
 use crate::node::sandboxes::{mapping, sent_mapping};
-use crate::refusal::Refusal;
 use crate::state::layers::Layers;
 
 /// A container follows its sandbox, whatever the mode, the policy or the state is by now.
@@ -23,7 +24,7 @@ pub(super) async fn plan(
     pod: &Pod,
     container: &ContainerConfig,
     layers: &Arc<Layers>,
-) -> Result<Option<UserNamespace>, Refusal> {
+) -> Result<Option<UserNamespace>, CallError> {
     let (range, sent) = (
         pod.sandbox.range,
         sent_mapping(container.namespace_options()),
@@ -40,11 +41,13 @@ pub(super) async fn plan(
             if range.is_none()
                 || sent_mapping(pod.config.namespace_options()).as_ref() != Some(&sent)
             {
-                return Err(Refusal::InvalidArgument(format!(
-                    "it asks for {}, and its pod has {}; send the pod's mapping, or none",
+                return Err(Refusal::invalid_argument(format!(
+                    "it asks for {}, and its pod has {}",
                     describe(&sent),
                     describe(&own)
-                )));
+                ))
+                .way_out("send the pod's mapping, or none")
+                .into());
             }
             // The pod was moved off the kubelet's range, of which the kubelet knows nothing.
             let asks = |mount: &Mount| (!mount.uid_mappings.is_empty()).then(|| own.clone());
@@ -95,7 +98,7 @@ async fn plan_mounts(
     layers: &Arc<Layers>,
     mapping: IdMapping,
     mapping_of: impl Fn(&Mount) -> Option<IdMapping>,
-) -> Result<UserNamespace, Refusal> {
+) -> Result<UserNamespace, CallError> {
     let (abilities, security) = (security::abilities(pod), security::of_container(container));
     abilities.require_user_namespaces()?;
     security.check_ids(&mapping, pod.allocator())?;

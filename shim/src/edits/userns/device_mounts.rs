@@ -3,13 +3,14 @@
 
 use std::path::Path;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::host_paths::{Source, is_pod_volume};
 use cri_shim_oci::plan::UserNamespace;
 use cri_shim_proto::cri::Mount;
 
 use crate::edits::Pod;
+use crate::error::CallError;
 use crate::node::mount_probe::{Finding, Verdict};
-use crate::refusal::Refusal;
 
 const DEVTMPFS: &str = "devtmpfs";
 /// Where every node has the filesystems that cannot be id-mapped.
@@ -21,7 +22,7 @@ pub(super) fn plan(
     mounts: &[&Mount],
     findings: &[Finding],
     plan: &mut UserNamespace,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     for (mount, found) in mounts.iter().zip(findings) {
         let path = &mount.container_path;
         let is_mapped = plan.mounts.iter().any(|mapped| mapped.path == *path);
@@ -30,11 +31,13 @@ pub(super) fn plan(
         };
         if !source.permissions.is_open_device() {
             if !pod.has_wrapper {
-                return Err(Refusal::FailedPrecondition(format!(
+                return Err(Refusal::failed_precondition(format!(
                     "in a user namespace its volume {path} ({}) needs device nodes of its own, \
-                     which takes cri-shim-oci; install that and re-create the pod",
+                 which takes cri-shim-oci",
                     mount.host_path
-                )));
+                ))
+                .way_out("install that and re-create the pod")
+                .into());
             }
             plan.host_mounts.device_mounts.push(path.clone());
         }

@@ -6,21 +6,22 @@
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use cri_shim_agent::Refusal;
 use cri_shim_oci::OciRuntime;
 use cri_shim_oci::plan::{Parity, TUN, Tun};
 use cri_shim_proto::cri::ContainerConfig;
 
 use super::parity::needs_wrapper;
 use crate::edits::Pod;
+use crate::error::CallError;
 use crate::node::mount_probe;
-use crate::refusal::Refusal;
 
 /// For the devices of the request.
 pub(super) async fn plan(
     pod: &Pod,
     container: &ContainerConfig,
     parity: &mut Parity,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     if container.devices.is_empty() || pod.oci_runtime() == Some(OciRuntime::Crun) {
         return Ok(());
     }
@@ -32,10 +33,12 @@ pub(super) async fn plan(
     if pod.imagined_binds.is_none()
         && let Some(path) = mount_probe::first_hung(sources.map(Into::into).collect()).await
     {
-        return Err(Refusal::FailedPrecondition(format!(
-            "its device {} has not answered; repair or unmount its filesystem",
+        return Err(Refusal::failed_precondition(format!(
+            "its device {} has not answered",
             path.display()
-        )));
+        ))
+        .way_out("repair or unmount its filesystem")
+        .into());
     }
     for device in &container.devices {
         let (source, path) = (Path::new(&device.host_path), &device.container_path);

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::host_paths::{Access, HostMount, HostPaths, Origin, Source, Tenant};
 use cri_shim_oci::plan::UserNamespace;
 use cri_shim_proto::cri::{ContainerConfig, Mount, MountPropagation};
@@ -11,9 +12,9 @@ use tokio::sync::OnceCell;
 
 use super::device_mounts;
 use crate::edits::Pod;
+use crate::error::CallError;
 use crate::node::mount_probe::{self, Finding};
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 use crate::state::layers::LayerDirectory;
 
 /// Takes the node's own files out of the plan's id-mapped mounts, and refuses those that the pod may
@@ -25,7 +26,7 @@ pub(super) async fn restrict(
     mounts: &[&Mount],
     findings: &[Finding],
     plan: &mut UserNamespace,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     let judge = Judge {
         runtime,
         pod,
@@ -36,7 +37,7 @@ pub(super) async fn restrict(
     for (mount, found) in mounts.iter().zip(findings) {
         let (path, sent) = (&mount.container_path, Path::new(&mount.host_path));
         let source = found.source.as_ref().map_err(|reason| {
-            Refusal::FailedPrecondition(format!(
+            Refusal::failed_precondition(format!(
                 "cannot tell where its volume {path} ({}) leads: {reason}",
                 sent.display()
             ))
@@ -56,9 +57,11 @@ pub(super) async fn restrict(
     // Mappings go by the path in the container.
     let is_own = |path: &&String| own.contains(&Path::new("/").join(path));
     if let Some(path) = plan.unmapped.iter().find(is_own) {
-        return Err(Refusal::InvalidArgument(format!(
-            "it mounts both a volume of its own and a path of the node at {path}; remove one"
-        )));
+        return Err(Refusal::invalid_argument(format!(
+            "it mounts both a volume of its own and a path of the node at {path}"
+        ))
+        .way_out("remove one")
+        .into());
     }
     plan.mounts
         .retain(|mount| !plan.unmapped.contains(&mount.path));
@@ -73,7 +76,7 @@ fn keep_read_only(
     mount: &Mount,
     found: &Finding,
     plan: &mut UserNamespace,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     let path = &mount.container_path;
     if pod.has_wrapper {
         return Ok(());
@@ -81,12 +84,14 @@ fn keep_read_only(
     if pod.runtime.recursive_read_only {
         plan.host_mounts.recursive_read_only.push(path.clone());
     } else if let Some((below, _)) = found.submounts.first() {
-        return Err(Refusal::FailedPrecondition(format!(
-            "its read-only volume {path} would let it write to the node's {}, which {} cannot \
-             prevent; install cri-shim-oci and re-create the pod",
+        return Err(Refusal::failed_precondition(format!(
+            "its read-only volume {path} would let it write to the node's {}, which {} \
+                 cannot prevent",
             below.display(),
             pod.runtime.name
-        )));
+        ))
+        .way_out("install cri-shim-oci and re-create the pod")
+        .into());
     }
     Ok(())
 }
@@ -105,7 +110,7 @@ impl Judge<'_> {
         mount: &Mount,
         found: &Finding,
         source: &Source,
-    ) -> Result<Access, Refusal> {
+    ) -> Result<Access, CallError> {
         let pod = self.pod;
         let tenant = Tenant {
             namespace: pod.config.namespace(),
@@ -144,7 +149,7 @@ impl Judge<'_> {
 
     /// Whether an earlier container of the sandbox had this path. A running pod then keeps its volume
     /// through an upgrade, and while the API server is away.
-    async fn had(&self, source: &Source) -> Result<bool, Refusal> {
+    async fn had(&self, source: &Source) -> Result<bool, CallError> {
         // A dry run asks about the pod's next sandbox. A subPath's bind mount can be made anew from
         // another volume, so its path proves nothing.
         if self.pod.policy.enforces_audited || source.bound_from.is_some() {
@@ -167,16 +172,17 @@ impl Judge<'_> {
 }
 
 /// A provisioner's directory may be a link to another disk, or a bind mount from there.
-async fn follow_links(globs: &HostPaths) -> Result<HostPaths, Refusal> {
+async fn follow_links(globs: &HostPaths) -> Result<HostPaths, CallError> {
     let bases = globs.bases();
     let findings = mount_probe::ask(bases.iter().map(Into::into).collect()).await;
     let mut sources = BTreeMap::new();
     for (base, found) in bases.into_iter().zip(findings) {
         let source = found.source.map_err(|reason| {
-            Refusal::FailedPrecondition(format!(
-                "cannot tell whether its volumes reach into the node's {}: {reason}; repair that path",
+            Refusal::failed_precondition(format!(
+                "cannot tell whether its volumes reach into the node's {}: {reason}",
                 base.display()
             ))
+            .way_out("repair that path")
         })?;
         sources.insert(base, source);
     }

@@ -2,20 +2,21 @@
 
 use std::path::Path;
 
+use cri_shim_agent::Refusal;
 use cri_shim_oci::plan::UserNamespace;
 use cri_shim_proto::cri::ContainerConfig;
 use tracing::warn;
 
 use crate::edits::Pod;
+use crate::error::CallError;
 use crate::node::runtime::Runtime;
-use crate::refusal::Refusal;
 
 pub(super) async fn plan(
     runtime: &Runtime,
     pod: &Pod,
     container: &ContainerConfig,
     planned: &mut UserNamespace,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     if !pod.runtime.misowns_image_volumes {
         return Ok(());
     }
@@ -42,7 +43,7 @@ pub(super) async fn plan(
     );
     // What the runtime would do without the shim is not the shim's to refuse.
     if planned.assigned {
-        return Err(Refusal::FailedPrecondition(fault));
+        return Err(Refusal::failed_precondition(fault).into());
     }
     warn!(
         pod = pod.name(),

@@ -4,14 +4,15 @@ use std::collections::HashSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::layers::admit;
 use cri_shim_oci::plan::UserNamespace;
 use cri_shim_proto::cri::{ContainerConfig, Mount};
 
 use crate::edits::Pod;
+use crate::error::CallError;
 use crate::node::mount_probe::Finding;
-use crate::refusal::Refusal;
 use crate::state::layers::{Layers, Part, Spec, Wanted};
 
 /// A mount that is to come through a layer.
@@ -57,7 +58,7 @@ pub(super) async fn provide(
     container: &ContainerConfig,
     chosen: Vec<Chosen<'_>>,
     plan: &mut UserNamespace,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     // `explain` and `status` reserve in a directory of their own, under such a policy.
     if pod.dry_run || pod.policy.enforces_audited {
         let volumes: HashSet<_> = chosen.iter().map(Chosen::volume).collect();
@@ -78,13 +79,12 @@ impl Chosen<'_> {
         origin.map_or(Path::new(&self.mount.host_path), |origin| &origin.volume)
     }
 
-    fn wanted(&self, pod: &Pod, container: &ContainerConfig) -> Result<Wanted, Refusal> {
+    fn wanted(&self, pod: &Pod, container: &ContainerConfig) -> Result<Wanted, CallError> {
         let path = &self.mount.container_path;
         let name = format!("{path} ({})", self.mount.host_path);
         let unreachable = |reason| {
-            Refusal::FailedPrecondition(format!(
-                "its volume {name} cannot be reached: {reason}; have it mounted again"
-            ))
+            Refusal::failed_precondition(format!("its volume {name} cannot be reached: {reason}"))
+                .way_out("have it mounted again")
         };
         let source = self.found.source.as_ref().map_err(unreachable)?;
         let origin = self.found.origin.as_ref().map_err(unreachable)?;

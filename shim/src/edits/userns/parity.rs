@@ -1,6 +1,7 @@
 //! Plans what a container needs so that it works in its user namespace as it would without one. What
 //! cannot be had is refused.
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::capabilities;
 use cri_shim_agent::userns::high_ids::Allocator;
@@ -10,8 +11,8 @@ use cri_shim_proto::cri::{ContainerConfig, NamespaceMode};
 
 use super::{devices, is_under_policy, range_if_enforced};
 use crate::edits::Pod;
+use crate::error::CallError;
 use crate::node::runtime::Family;
-use crate::refusal::Refusal;
 
 impl Pod {
     /// Whether its user namespace is the shim's doing, and not only its own wish to the kubelet.
@@ -37,14 +38,16 @@ impl Pod {
     }
 }
 
-pub(super) fn needs_wrapper(need: &str) -> Refusal {
-    Refusal::FailedPrecondition(format!(
-        "in a user namespace {need}, which takes cri-shim-oci; install that and re-create the pod"
+pub(super) fn needs_wrapper(need: &str) -> CallError {
+    Refusal::failed_precondition(format!(
+        "in a user namespace {need}, which takes cri-shim-oci"
     ))
+    .way_out("install that and re-create the pod")
+    .into()
 }
 
 /// The sandbox's `ping_group_range`, where it must be another than the one that was sent.
-pub(super) fn of_sandbox(pod: &Pod, mapping: &IdMapping) -> Result<Option<String>, Refusal> {
+pub(super) fn of_sandbox(pod: &Pod, mapping: &IdMapping) -> Result<Option<String>, CallError> {
     let has_wrapper =
         pod.runtime.wrapper_run_dir(&pod.sandbox.handler).is_some() || pod.has_wrapper;
     if pod.config.sysctl(DOMAIN_NAME).is_some()
@@ -68,7 +71,7 @@ pub(super) async fn of_container(
     pod: &Pod,
     container: &ContainerConfig,
     with_submounts: Vec<String>,
-) -> Result<Parity, Refusal> {
+) -> Result<Parity, CallError> {
     let sent = container.capabilities().cloned().unwrap_or_default();
     let effects = capabilities::effects(
         &sent.add_capabilities,
@@ -116,18 +119,22 @@ pub(super) async fn of_container(
     Ok(parity)
 }
 
-fn image_volumes(pod: &Pod, container: &ContainerConfig) -> Result<Vec<String>, Refusal> {
+fn image_volumes(pod: &Pod, container: &ContainerConfig) -> Result<Vec<String>, CallError> {
     let images = container
         .mounts
         .iter()
         .filter(|mount| mount.host_path.is_empty() && mount.image.is_some());
     let paths = Vec::from_iter(images.map(|mount| mount.container_path.clone()));
     match paths.first() {
-        Some(path) if !pod.runtime.maps_image_mounts => Err(Refusal::FailedPrecondition(format!(
-            "in a user namespace, {} gives the files of its image volume {path} to nobody; that takes \
-             containerd 2.3, or else copy the files into a volume with an init container",
+        Some(path) if !pod.runtime.maps_image_mounts => Err(Refusal::failed_precondition(format!(
+            "in a user namespace, {} gives the files of its image volume {path} to nobody",
             pod.runtime.name
-        ))),
+        ))
+        .way_out(
+            "that takes containerd 2.3, or else copy the files into a volume with an init \
+                 container",
+        )
+        .into()),
         _ => Ok(paths),
     }
 }

@@ -3,6 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::high_ids::{IdCheck, Use};
 use cri_shim_agent::userns::host_paths::Source;
 use cri_shim_agent::userns::layers::{MOUNTPOINT_S3, S3_DRIVER};
@@ -13,12 +14,12 @@ use tracing::{debug, info};
 
 use super::layers;
 use crate::edits::{IMAGINED_REMOTE, Pod};
+use crate::error::CallError;
 use crate::node::mount_probe::{self, Finding, TIMEOUT, Verdict};
-use crate::refusal::Refusal;
 use crate::state::layers::Layers;
 
 /// Whether the wrapper is to do the mapping. Refuses `volumes` that nobody would map.
-pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<bool, Refusal> {
+pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<bool, CallError> {
     if pod.runtime.id_mapped_mounts {
         return Ok(false);
     }
@@ -38,10 +39,11 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
         )
     };
     match volumes.first() {
-        Some(volume) => Err(Refusal::FailedPrecondition(format!(
+        Some(volume) => Err(Refusal::failed_precondition(format!(
             "its volume {} must be id-mapped, which {missing}",
             volume.path
-        ))),
+        ))
+        .into()),
         None => Ok(false),
     }
 }
@@ -50,7 +52,7 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
 pub(in crate::edits) async fn examine(
     pod: &Pod,
     mounts: &[&Mount],
-) -> Result<Vec<Finding>, Refusal> {
+) -> Result<Vec<Finding>, CallError> {
     if let Some(binds) = &pod.imagined_binds {
         let imagine = |mount: &&Mount| Finding {
             forbids_programs: false,
@@ -89,7 +91,7 @@ pub(in crate::edits) async fn examine(
 /// to the runtime and verification.
 pub(super) fn check_filesystems<'a>(
     volumes: impl Iterator<Item = (&'a Mount, &'a Finding)>,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     let mut unasked = None;
     let filesystems = volumes.flat_map(|(mount, found)| {
         let below = found
@@ -145,9 +147,9 @@ pub(super) fn check_filesystems<'a>(
                 TIMEOUT.as_secs()
             ),
         };
-        return Err(Refusal::FailedPrecondition(format!(
-            "its volume {path} ({source}) {fault}"
-        )));
+        return Err(
+            Refusal::failed_precondition(format!("its volume {path} ({source}) {fault}")).into(),
+        );
     }
     if let Some((source, reason)) = unasked {
         info!(source, reason, "cannot tell whether it can be id-mapped");
@@ -161,7 +163,7 @@ pub(super) fn check_owners(
     mounts: &[&Mount],
     findings: &[Finding],
     plan: &mut UserNamespace,
-) -> Result<(), Refusal> {
+) -> Result<(), CallError> {
     let mut check = IdCheck::new(&plan.mapping, pod.allocator());
     for (mount, found) in mounts.iter().zip(findings) {
         let path = &mount.container_path;
@@ -190,7 +192,7 @@ pub(in crate::edits) async fn layer_for(
     mount: &Mount,
     found: &Finding,
     namespace: &UserNamespace,
-) -> Result<String, Refusal> {
+) -> Result<String, CallError> {
     let mut alone = namespace.clone();
     alone.real_paths.clear();
     alone.mounts = vec![MappedMount {

@@ -12,6 +12,7 @@ use std::sync::Mutex;
 use std::time::Instant;
 use std::{fs, io};
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::id_range::{
     Claim, Demand, HostIds, IdRange, RangeAllocator, Source, subordinate_ids,
 };
@@ -20,7 +21,7 @@ use tracing::{info, warn};
 
 use super::files::Files;
 use super::listing::Listing;
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::state::pending::{PendingAllocation, PendingAllocations};
 use crate::sync::lock;
 
@@ -63,18 +64,18 @@ impl Allocations {
         self.pending.begin(pod)
     }
 
-    pub(super) fn claims(&self) -> Result<Vec<Claim>, Refusal> {
+    pub(super) fn claims(&self) -> Result<Vec<Claim>, CallError> {
         let mut state = lock(&self.state);
         state.load()?;
         Ok(state.allocator.claims().cloned().collect())
     }
 
-    pub(super) fn is_empty(&self) -> Result<bool, Refusal> {
+    pub(super) fn is_empty(&self) -> Result<bool, CallError> {
         Ok(lock(&self.state).is_empty()?)
     }
 
     /// The pod's range: the one that it has, else a new one. It is on disk when this returns.
-    pub(super) fn assign(&self, demand: Demand<'_>) -> Result<IdRange, Refusal> {
+    pub(super) fn assign(&self, demand: Demand<'_>) -> Result<IdRange, CallError> {
         let mut state = lock(&self.state);
         let locked = state.lock_files();
         let range = self.choose(&state, demand)?;
@@ -94,7 +95,7 @@ impl Allocations {
     }
 
     /// What [`Self::assign`] would answer if it had served the unisolated pods. It writes nothing.
-    pub(super) fn preview(&self, demand: Demand<'_>) -> Result<IdRange, Refusal> {
+    pub(super) fn preview(&self, demand: Demand<'_>) -> Result<IdRange, CallError> {
         let mut state = lock(&self.state);
         state.load()?;
         let pods_ahead = state
@@ -146,17 +147,18 @@ impl Allocations {
 
     /// Refuses ids from the kubelet that the shim has assigned, and with `record` keeps the others
     /// from being assigned. Unusable files are no reason to refuse.
-    pub(super) fn admit(&self, pod: &str, sent: &[HostIds], record: bool) -> Result<(), Refusal> {
+    pub(super) fn admit(&self, pod: &str, sent: &[HostIds], record: bool) -> Result<(), CallError> {
         let mut state = lock(&self.state);
         let locked = record.then(|| state.lock_files());
         for ids in sent {
             let mut rivals = state.allocator.rivals(pod, *ids);
             if let Some(rival) = rivals.find(|claim| claim.source == Source::Shim) {
-                return Err(Refusal::FailedPrecondition(format!(
-                    "its host ids {ids} overlap {}, which cri-shim gave to pod {}; delete this pod \
-                     to draw other ids, or set [userns] pool",
+                return Err(Refusal::failed_precondition(format!(
+                    "its host ids {ids} overlap {}, which cri-shim gave to pod {}",
                     rival.ids, rival.pod
-                )));
+                ))
+                .way_out("delete this pod to draw other ids, or set [userns] pool")
+                .into());
             }
         }
         if let Some(locked) = locked {
@@ -228,7 +230,7 @@ impl Allocations {
     }
 
     /// Reads the subordinate ids each time, since `useradd` may hand some out at any moment.
-    fn choose(&self, state: &State, demand: Demand<'_>) -> Result<IdRange, Refusal> {
+    fn choose(&self, state: &State, demand: Demand<'_>) -> Result<IdRange, CallError> {
         let mut reserved = Vec::new();
         for path in &self.subordinate_files {
             match fs::read(path) {
@@ -236,16 +238,16 @@ impl Allocations {
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}
                 Err(error) => {
                     let path = path.display();
-                    return Err(Refusal::Internal(format!("cannot read {path}: {error}")));
+                    return Err(Refusal::internal(format!("cannot read {path}: {error}")).into());
                 }
             }
         }
         let range = state.allocator.choose(demand, &reserved);
-        range.map_err(|full| Refusal::ResourceExhausted(full.to_string()))
+        range.map_err(|full| Refusal::resource_exhausted(full).into())
     }
 }
 
-fn warn_if_unsaved(saved: Result<(), Refusal>) {
+fn warn_if_unsaved(saved: Result<(), CallError>) {
     if let Err(error) = saved {
         warn!(reason = error.to_string(), "cannot record host ids");
     }
@@ -283,7 +285,7 @@ impl State {
     }
 
     /// Takes in the files, unless this process was the last to write them.
-    fn load(&mut self) -> Result<(), Refusal> {
+    fn load(&mut self) -> Result<(), CallError> {
         let Some(stored) = self.files.read_if_changed()? else {
             return Ok(());
         };
@@ -298,7 +300,7 @@ impl State {
         Ok(())
     }
 
-    fn lock_files(&mut self) -> Result<fs::File, Refusal> {
+    fn lock_files(&mut self) -> Result<fs::File, CallError> {
         let lock = self.files.lock()?;
         self.load()?;
         self.files.sign()?;
@@ -320,7 +322,7 @@ impl State {
         self.unsaved.extend(repaired.iter().map(|claim| claim.ids));
     }
 
-    fn save(&mut self) -> Result<(), Refusal> {
+    fn save(&mut self) -> Result<(), CallError> {
         while let Some(&ids) = self.unsaved.first() {
             let claims = self.allocator.claims().filter(|claim| claim.ids == ids);
             self.files.write(ids, claims)?;

@@ -7,13 +7,14 @@ use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::id_range::{Claim, HostIds, Source};
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use serde::{Deserialize, Serialize};
 use tracing::warn;
 
-use crate::refusal::Refusal;
+use crate::error::CallError;
 
 const SIGNATURE: &str = "last-writer.json";
 
@@ -83,11 +84,11 @@ impl Files {
     }
 
     /// Keeps other processes out until the result is dropped.
-    pub(super) fn lock(&self) -> Result<File, Refusal> {
+    pub(super) fn lock(&self) -> Result<File, CallError> {
         state_file::create_dir(&self.dir)?;
         let locked = File::open(&self.dir).and_then(|dir| dir.lock().map(|()| dir));
         locked.map_err(|error| {
-            Refusal::Internal(format!("cannot lock {}: {error}", self.dir.display()))
+            Refusal::internal(format!("cannot lock {}: {error}", self.dir.display())).into()
         })
     }
 

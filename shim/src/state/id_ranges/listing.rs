@@ -13,10 +13,10 @@ use tracing::warn;
 
 use super::host_ids;
 use crate::config::Config;
+use crate::error::CallError;
 use crate::node::runtime::Runtime;
 use crate::node::sandboxes::{assigned_range, sent_mapping};
 use crate::node::snapshot::is_ready;
-use crate::refusal::Refusal;
 use crate::sync::lock;
 
 /// For one sandbox's status. A broken sandbox must not keep all new pods from starting.
@@ -79,7 +79,7 @@ impl Lister {
         }
     }
 
-    pub(super) async fn take(&self, policy: &Config) -> Result<Listing, Refusal> {
+    pub(super) async fn take(&self, policy: &Config) -> Result<Listing, CallError> {
         let snapshot = self.runtime.snapshot().await?;
         let (sandboxes, mut listing) = (&snapshot.sandboxes, Listing::new(snapshot.asked_at));
         let (mut live, mut inhabited) = (HashSet::new(), HashSet::new());

@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fs, io, slice};
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::layers::admit;
 use cri_shim_agent::userns::layers::below::volume_name;
 use cri_shim_oci::PlanToken;
@@ -17,7 +18,7 @@ use tracing::{info, warn};
 use super::layer::process_holding;
 use super::{Layer, Layers, Listed, Part, Spec, end, launch, parts};
 use crate::activity::waiting_for;
-use crate::refusal::Refusal;
+use crate::error::CallError;
 use crate::sync::lock;
 use crate::threads::DISK;
 
@@ -36,11 +37,12 @@ pub(crate) struct Wanted {
 }
 
 impl Wanted {
-    fn refusal(&self, error: io::Error) -> Refusal {
-        Refusal::FailedPrecondition(format!(
+    fn refusal(&self, error: io::Error) -> CallError {
+        Refusal::failed_precondition(format!(
             "its volume {} cannot be id-mapped, and its FUSE layer did not start: {error}",
             self.name
         ))
+        .into()
     }
 
     /// A faulty layer has a subPath's bind mount for its source, where the new one has the volume.
@@ -69,7 +71,7 @@ impl Layers {
     pub(crate) async fn provide(
         self: &Arc<Self>,
         wanted: Vec<Wanted>,
-    ) -> Result<Vec<PathBuf>, Refusal> {
+    ) -> Result<Vec<PathBuf>, CallError> {
         let Some(sandbox_id) = wanted.first().map(|first| first.spec.sandbox_id.clone()) else {
             return Ok(Vec::new());
         };
@@ -83,7 +85,7 @@ impl Layers {
             let _ = answer.send(paths);
         });
         let answered = waiting_for("a volume's FUSE layer", answered).await;
-        answered.unwrap_or_else(|_| Err(Refusal::Unavailable("it is shutting down".into())))
+        answered.unwrap_or_else(|_| Err(Refusal::unavailable("it is shutting down").into()))
     }
 
     async fn provide_all(
@@ -91,7 +93,7 @@ impl Layers {
         sandbox_id: &str,
         wanted: &[Wanted],
         is_awaited: impl Fn() -> bool,
-    ) -> Result<Vec<PathBuf>, Refusal> {
+    ) -> Result<Vec<PathBuf>, CallError> {
         let all = self.all()?;
         let node_count = all.len();
         let is_own = |listed: &Listed| listed.sandbox_id() == Some(sandbox_id);
@@ -108,7 +110,7 @@ impl Layers {
         let mut paths = vec![PathBuf::new(); wanted.len()];
         for (first, found) in volumes {
             if !is_awaited() {
-                return Err(Refusal::Unavailable("the call was cancelled".into()));
+                return Err(Refusal::unavailable("the call was cancelled").into());
             }
             let layer = match found {
                 Some(layer) => layer,
@@ -130,7 +132,7 @@ impl Layers {
         sandbox_id: &str,
         own: &[Listed],
         wanted: &[Wanted],
-    ) -> Result<(), Refusal> {
+    ) -> Result<(), CallError> {
         let rival = |listed: &Listed| {
             let spec = listed.spec.as_ref().filter(|spec| spec.is_faulty())?;
             let wanted = wanted.iter().find(|wanted| wanted.overlaps(spec))?;
@@ -146,10 +148,12 @@ impl Layers {
         for (layer, name) in faulty.iter().zip(names) {
             let mut mounts = running.iter().flat_map(|status| &status.mounts);
             if mounts.any(|mount| layer.serves(&mount.host_path)) {
-                return Err(Refusal::FailedPrecondition(format!(
-                    "another container of its pod has its volume {name} through a FUSE layer of an \
-                     earlier release, which can lose data; re-create the pod"
-                )));
+                return Err(Refusal::failed_precondition(format!(
+                    "another container of its pod has its volume {name} through a FUSE layer of \
+                 an earlier release, which can lose data"
+                ))
+                .way_out("re-create the pod")
+                .into());
             }
         }
         info!(
@@ -157,10 +161,10 @@ impl Layers {
             "replacing the FUSE layers of an earlier release"
         );
         let killed = end::kill(&faulty).await;
-        killed.map_err(|error| Refusal::Internal(format!("a FUSE layer: {error}")))
+        killed.map_err(|error| Refusal::internal(format!("a FUSE layer: {error}")).into())
     }
 
-    async fn start(&self, wanted: &Wanted) -> Result<Layer, Refusal> {
+    async fn start(&self, wanted: &Wanted) -> Result<Layer, CallError> {
         let token = PlanToken::random().map_err(|error| wanted.refusal(error))?;
         let layer = Layer {
             dir: self.directory.path.join(token.to_string()),
