@@ -45,31 +45,31 @@ struct Entry {
 
 /// Either part is empty until it is known.
 #[derive(Clone, Default, Serialize, Deserialize)]
-pub(crate) struct Subject {
-    pub(crate) pod: String,
-    pub(crate) container: String,
+pub struct Subject {
+    pub pod: String,
+    pub container: String,
     #[serde(skip)]
-    pub(crate) pod_uid: String,
+    pub pod_uid: String,
 }
 
 /// One call as `cri-shim status` shows it.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct InFlight {
-    pub(crate) method: String,
+pub struct InFlight {
+    pub method: String,
     #[serde(flatten)]
-    pub(crate) subject: Subject,
-    pub(crate) seconds: f64,
-    pub(crate) waits_for: String,
+    pub subject: Subject,
+    pub seconds: f64,
+    pub waits_for: String,
 }
 
 /// Listed for as long as it lives.
 #[derive(Clone)]
-pub(crate) struct Call(Arc<Key>);
+pub struct Call(Arc<Key>);
 
 struct Key(usize);
 
 impl Call {
-    pub(crate) fn begin(method: &'static str) -> Self {
+    pub fn begin(method: &'static str) -> Self {
         let (began, mut calls) = (Instant::now(), lock(&CALLS));
         calls.last_began = Some(began);
         Self(Arc::new(Key(calls.in_flight.insert(Entry {
@@ -83,12 +83,12 @@ impl Call {
     }
 
     /// Within `work`, the functions of this module are about this call.
-    pub(crate) fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+    pub fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         CURRENT.scope(self.clone(), work)
     }
 
     /// The time so far, and the runtime's part of it if the request was forwarded.
-    pub(crate) fn times(&self) -> (Duration, Option<Duration>) {
+    pub fn times(&self) -> (Duration, Option<Duration>) {
         let entry = &lock(&CALLS).in_flight[self.0.0];
         (entry.began.elapsed(), entry.forwarded)
     }
@@ -107,7 +107,7 @@ fn with_current<T>(work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
 }
 
 /// Lets `work`, which is to run on another thread, be about the current call.
-pub(crate) fn on_a_thread<F: Future>(work: F) -> impl Future<Output = F::Output> {
+pub fn on_a_thread<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CURRENT.get().scope(async move {
         let mut work = pin!(work);
         poll_fn(|context| {
@@ -120,15 +120,15 @@ pub(crate) fn on_a_thread<F: Future>(work: F) -> impl Future<Output = F::Output>
     })
 }
 
-pub(crate) fn method() -> &'static str {
+pub fn method() -> &'static str {
     with_current(|entry| entry.method).unwrap_or_default()
 }
 
-pub(crate) fn subject() -> Subject {
+pub fn subject() -> Subject {
     with_current(|entry| entry.subject.clone()).unwrap_or_default()
 }
 
-pub(crate) fn is_about(pod: &str, pod_uid: &str, container: &str) {
+pub fn is_about(pod: &str, pod_uid: &str, container: &str) {
     let [pod, pod_uid, container] = [pod, pod_uid, container].map(|name| brief(name).into());
     with_current(|entry| {
         entry.subject = Subject {
@@ -140,7 +140,7 @@ pub(crate) fn is_about(pod: &str, pod_uid: &str, container: &str) {
 }
 
 /// Names whom `work` waits for. Unless told, a call waits for the runtime.
-pub(crate) async fn waiting_for<T>(
+pub async fn waiting_for<T>(
     party: impl Into<Cow<'static, str>>,
     work: impl Future<Output = T>,
 ) -> T {
@@ -151,7 +151,7 @@ pub(crate) async fn waiting_for<T>(
 }
 
 /// Counts the time of `forwarding` as the runtime's. The shim's own questions count as the shim's.
-pub(crate) async fn forwarded<T>(forwarding: impl Future<Output = T>) -> T {
+pub async fn forwarded<T>(forwarding: impl Future<Output = T>) -> T {
     let began = Instant::now();
     let result = forwarding.await;
     with_current(|entry| entry.forwarded = Some(began.elapsed()));
@@ -159,7 +159,7 @@ pub(crate) async fn forwarded<T>(forwarding: impl Future<Output = T>) -> T {
 }
 
 /// The longest-waiting first.
-pub(crate) fn in_flight() -> Vec<InFlight> {
+pub fn in_flight() -> Vec<InFlight> {
     let describe = |(_, entry): (usize, &Entry)| InFlight {
         method: entry.method.to_owned(),
         subject: entry.subject.clone(),
@@ -176,11 +176,11 @@ pub(crate) fn in_flight() -> Vec<InFlight> {
 
 /// Counted for as long as it lives. Health checks and crictl call the shim too, so calls alone do
 /// not show that the kubelet does.
-pub(crate) struct KubeletConnection(());
+pub struct KubeletConnection(());
 
 impl KubeletConnection {
     /// `None` if the process is no kubelet, and holds none.
-    pub(crate) fn of(pid: i32) -> Option<Self> {
+    pub fn of(pid: i32) -> Option<Self> {
         let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
         ["kubelet", "kubelite", "k3s"]
             .iter()
@@ -198,10 +198,10 @@ impl Drop for KubeletConnection {
     }
 }
 
-pub(crate) fn kubelet_connections() -> usize {
+pub fn kubelet_connections() -> usize {
     KUBELET_CONNECTIONS.load(Ordering::Relaxed)
 }
 
-pub(crate) fn last_call() -> Option<Instant> {
+pub fn last_call() -> Option<Instant> {
     lock(&CALLS).last_began
 }

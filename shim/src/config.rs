@@ -16,40 +16,40 @@ use cri_shim_agent::cpu::CpuSet;
 use cri_shim_oci::DEFAULT_RUN_DIR;
 use serde::Deserialize;
 
-pub(crate) use self::endpoint::Endpoint;
-pub(crate) use self::file::{ConfigFile, Loaded, parse};
-pub(crate) use self::lapse::state_every_policy_key;
-pub(crate) use self::last_good::NOT_ENFORCED_MARK;
-pub(crate) use self::live::LiveConfig;
-pub(crate) use self::sockets::SocketFlags;
-pub(crate) use self::userns::{IsolationPolicy, Userns};
+pub use self::endpoint::Endpoint;
+pub use self::file::{ConfigFile, Loaded, parse};
+pub use self::lapse::state_every_policy_key;
+pub use self::last_good::NOT_ENFORCED_MARK;
+pub use self::live::LiveConfig;
+pub use self::sockets::SocketFlags;
+pub use self::userns::{IsolationPolicy, Userns};
 
-pub(crate) const DEFAULT_FILE: &str = "/etc/cri-shim/config.toml";
-pub(crate) const DEFAULT_SOCKET: &str = "/run/cri-shim/cri-shim.sock";
+pub const DEFAULT_FILE: &str = "/etc/cri-shim/config.toml";
+pub const DEFAULT_SOCKET: &str = "/run/cri-shim/cri-shim.sock";
 /// The commented file of the defaults.
-pub(crate) const PACKAGED: &str = include_str!("../../packaging/config.toml");
+pub const PACKAGED: &str = include_str!("../../packaging/config.toml");
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Config {
-    pub(crate) listen: Endpoint,
-    pub(crate) runtime_endpoint: Option<Endpoint>,
-    pub(crate) image_endpoint: Option<Endpoint>,
-    pub(crate) state_dir: PathBuf,
-    pub(crate) run_dir: PathBuf,
-    pub(crate) mode: Mode,
-    pub(crate) drain_seconds: u16,
-    pub(crate) metrics_address: Option<SocketAddr>,
-    pub(crate) runtime: RuntimeOverrides,
-    pub(crate) cdi: Cdi,
-    pub(crate) hosting: hosting::Hosting,
-    pub(crate) userns: Userns,
-    pub(crate) pods: Pods,
-    pub(crate) swap: Swap,
-    pub(crate) cpu: Cpu,
-    pub(crate) pulls: Pulls,
+pub struct Config {
+    pub listen: Endpoint,
+    pub runtime_endpoint: Option<Endpoint>,
+    pub image_endpoint: Option<Endpoint>,
+    pub state_dir: PathBuf,
+    pub run_dir: PathBuf,
+    pub mode: Mode,
+    pub drain_seconds: u16,
+    pub metrics_address: Option<SocketAddr>,
+    pub runtime: RuntimeOverrides,
+    pub cdi: Cdi,
+    pub hosting: hosting::Hosting,
+    pub userns: Userns,
+    pub pods: Pods,
+    pub swap: Swap,
+    pub cpu: Cpu,
+    pub pulls: Pulls,
     #[serde(skip)]
-    pub(crate) enforces_audited: bool,
+    pub enforces_audited: bool,
 }
 
 impl Default for Config {
@@ -78,7 +78,7 @@ impl Default for Config {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum Mode {
+pub enum Mode {
     Enforce,
     /// Log what `Enforce` would do, and change nothing.
     Audit,
@@ -86,7 +86,7 @@ pub(crate) enum Mode {
 }
 
 impl Mode {
-    pub(crate) fn name(self) -> &'static str {
+    pub fn name(self) -> &'static str {
         match self {
             Self::Enforce => "enforce",
             Self::Audit => "audit",
@@ -98,18 +98,18 @@ impl Mode {
 /// What the runtime does by itself, where detection gets it wrong.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct RuntimeOverrides {
-    pub(crate) cdi: Option<bool>,
-    pub(crate) user_namespaces: Option<bool>,
-    pub(crate) id_mapped_mounts: Option<bool>,
-    pub(crate) user_namespaces_host_network: Option<bool>,
+pub struct RuntimeOverrides {
+    pub cdi: Option<bool>,
+    pub user_namespaces: Option<bool>,
+    pub id_mapped_mounts: Option<bool>,
+    pub user_namespaces_host_network: Option<bool>,
 }
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Cdi {
-    pub(crate) mode: Option<Mode>,
-    pub(crate) spec_dirs: Vec<PathBuf>,
+pub struct Cdi {
+    pub mode: Option<Mode>,
+    pub spec_dirs: Vec<PathBuf>,
 }
 
 impl Default for Cdi {
@@ -123,14 +123,14 @@ impl Default for Cdi {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Pods {
-    pub(crate) kubeconfig: Option<PathBuf>,
+pub struct Pods {
+    pub kubeconfig: Option<PathBuf>,
     node_name: Option<String>,
 }
 
 impl Pods {
     /// By default the kubelet's own: the host's name in lower case.
-    pub(crate) fn node_name(&self) -> String {
+    pub fn node_name(&self) -> String {
         let host = || {
             Some(
                 nix::sys::utsname::uname()
@@ -146,14 +146,14 @@ impl Pods {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Swap {
-    pub(crate) mode: Option<Mode>,
-    pub(crate) behavior: SwapBehavior,
-    pub(crate) override_agent: bool,
+pub struct Swap {
+    pub mode: Option<Mode>,
+    pub behavior: SwapBehavior,
+    pub override_agent: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-pub(crate) enum SwapBehavior {
+pub enum SwapBehavior {
     #[default]
     LimitedSwap,
     NoSwap,
@@ -161,16 +161,16 @@ pub(crate) enum SwapBehavior {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Cpu {
-    pub(crate) mode: Option<Mode>,
-    pub(crate) policy: CpuPolicy,
-    pub(crate) reserved: CpuSet,
-    pub(crate) full_pcpus_only: bool,
+pub struct Cpu {
+    pub mode: Option<Mode>,
+    pub policy: CpuPolicy,
+    pub reserved: CpuSet,
+    pub full_pcpus_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub(crate) enum CpuPolicy {
+pub enum CpuPolicy {
     #[default]
     None,
     Static,
@@ -178,9 +178,9 @@ pub(crate) enum CpuPolicy {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Pulls {
-    pub(crate) mode: Option<Mode>,
-    pub(crate) backoff: bool,
+pub struct Pulls {
+    pub mode: Option<Mode>,
+    pub backoff: bool,
 }
 
 /// A value that the types admit but the shim would not carry out.
@@ -191,19 +191,19 @@ struct Fault {
 
 impl Config {
     /// A feature's mode, given what its own section sets.
-    pub(crate) fn mode_of(&self, section: Option<Mode>) -> Mode {
+    pub fn mode_of(&self, section: Option<Mode>) -> Mode {
         match section.unwrap_or(self.mode) {
             Mode::Audit if self.enforces_audited => Mode::Enforce,
             mode => mode,
         }
     }
 
-    pub(crate) fn assigns_cpus(&self) -> bool {
+    pub fn assigns_cpus(&self) -> bool {
         self.cpu.policy == CpuPolicy::Static && self.mode_of(self.cpu.mode) == Mode::Enforce
     }
 
     /// The same configuration with all that is audited enforced.
-    pub(crate) fn as_enforced(&self) -> Self {
+    pub fn as_enforced(&self) -> Self {
         Self {
             enforces_audited: true,
             ..self.clone()
@@ -211,7 +211,7 @@ impl Config {
     }
 
     /// Whether a kubelet that went round the shim would run pods as host root against the policy.
-    pub(crate) fn enforces_isolation(&self) -> bool {
+    pub fn enforces_isolation(&self) -> bool {
         self.mode_of(self.userns.mode) == Mode::Enforce && !self.userns.auto_namespaces.is_empty()
     }
 

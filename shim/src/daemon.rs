@@ -5,7 +5,7 @@ mod log;
 mod metrics_server;
 mod reload;
 mod stack;
-pub(crate) mod state;
+pub mod state;
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -35,7 +35,7 @@ const STARTUP_DISK_TIMEOUT: Duration = Duration::from_secs(1);
   cri-shim serve --listen /run/test/shim.sock --runtime-endpoint unix:///run/crio/crio.sock
 
 SIGHUP reloads the configuration. SIGTERM drains the calls in flight and exits.")]
-pub(crate) struct Args {
+pub struct Args {
     #[command(flatten)]
     config: ConfigFile,
     #[command(flatten)]
@@ -48,7 +48,7 @@ pub(crate) struct Args {
     log_format: log::Format,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let loaded = args.config.load_or_last_good()?;
     privileges::drop_unneeded().context("cannot drop capabilities")?;
     log::start(args.log_level, args.log_format)?;

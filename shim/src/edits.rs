@@ -6,7 +6,7 @@ mod cpu;
 mod edit;
 mod hosting;
 mod pod;
-pub(crate) mod rewrite;
+pub mod rewrite;
 mod swap;
 mod userns;
 
@@ -16,12 +16,12 @@ use cri_shim_agent::annotations;
 use cri_shim_oci::Plan;
 use cri_shim_proto::cri::ContainerConfig;
 
-pub(crate) use self::audit::report_refusal as report_audited_refusal;
-pub(crate) use self::cpu::is_kubelets;
-pub(crate) use self::edit::{Edit, SandboxPlan};
-pub(crate) use self::hosting::Hosting;
-pub(crate) use self::pod::{IMAGINED_REMOTE, Pod, Update};
-pub(crate) use self::userns::isolation_reason;
+pub use self::audit::report_refusal as report_audited_refusal;
+pub use self::cpu::is_kubelets;
+pub use self::edit::{Edit, SandboxPlan};
+pub use self::hosting::Hosting;
+pub use self::pod::{IMAGINED_REMOTE, Pod, Update};
+pub use self::userns::isolation_reason;
 use crate::config::{Config, Mode};
 use crate::error::CallError;
 use crate::machine::Machine;
@@ -33,17 +33,17 @@ use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 use crate::state::pool::Pool;
 
-pub(crate) struct Edits {
+pub struct Edits {
     /// A later one sees the earlier ones' parts of a plan.
     all: Vec<Arc<dyn Edit>>,
-    pub(crate) id_ranges: Arc<IdRanges>,
-    pub(crate) cpus: Arc<ExclusiveCpus>,
-    pub(crate) hosting: Arc<Hosting>,
-    pub(crate) layers: Arc<Layers>,
+    pub id_ranges: Arc<IdRanges>,
+    pub cpus: Arc<ExclusiveCpus>,
+    pub hosting: Arc<Hosting>,
+    pub layers: Arc<Layers>,
 }
 
 impl Edits {
-    pub(crate) fn new(
+    pub fn new(
         config: &Config,
         runtime: &Arc<Runtime>,
         machine: &Arc<Machine>,
@@ -70,25 +70,25 @@ impl Edits {
         }
     }
 
-    pub(crate) fn all(&self) -> &[Arc<dyn Edit>] {
+    pub fn all(&self) -> &[Arc<dyn Edit>] {
         &self.all
     }
 
-    pub(crate) fn in_mode(&self, policy: &Config, mode: Mode) -> impl Iterator<Item = &dyn Edit> {
+    pub fn in_mode(&self, policy: &Config, mode: Mode) -> impl Iterator<Item = &dyn Edit> {
         let all = self.all.iter().map(|edit| &**edit);
         all.filter(move |edit| policy.mode_of(edit.mode(policy)) == mode)
     }
 
-    pub(crate) fn any_in_mode(&self, policy: &Config, mode: Mode) -> bool {
+    pub fn any_in_mode(&self, policy: &Config, mode: Mode) -> bool {
         self.in_mode(policy, mode).next().is_some()
     }
 
-    pub(crate) fn are_off(&self, policy: &Config) -> bool {
+    pub fn are_off(&self, policy: &Config) -> bool {
         self.in_mode(policy, Mode::Off).count() == self.all.len()
     }
 
     /// Under audit, it also plans as if all were enforced, and logs how that differs.
-    pub(crate) async fn plan_sandbox(
+    pub async fn plan_sandbox(
         &self,
         pod: &Pod,
         reservation: &mut Reservation,
@@ -121,7 +121,7 @@ impl Edits {
     }
 
     /// Under audit, it also plans as if all were enforced, and logs how that differs.
-    pub(crate) async fn plan_container(
+    pub async fn plan_container(
         &self,
         pod: &Pod,
         container: &ContainerConfig,
@@ -183,7 +183,7 @@ impl Edits {
     }
 
     /// One edit's failure leaves its own part as it was, and holds up no other.
-    pub(crate) fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), CallError> {
+    pub fn plan_update(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), CallError> {
         let mut result = Ok(());
         for edit in &self.all {
             result = result.and(edit.plan_update(update, plan));
@@ -192,7 +192,7 @@ impl Edits {
     }
 
     /// Those that are configured or in use.
-    pub(crate) async fn pools(&self, policy: &Config) -> Vec<Pool> {
+    pub async fn pools(&self, policy: &Config) -> Vec<Pool> {
         let mut pools = Vec::new();
         for edit in &self.all {
             pools.extend(edit.pools(policy).await.into_iter().filter(Pool::is_shown));

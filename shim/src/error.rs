@@ -8,7 +8,7 @@ use cri_shim_proto::DecodeError;
 use tonic::{Code, Status};
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum CallError {
+pub enum CallError {
     #[error(transparent)]
     Refused(#[from] Refusal),
     /// An error that is already a status, such as the runtime's answer to a look-up.
@@ -18,14 +18,14 @@ pub(crate) enum CallError {
 
 impl CallError {
     /// See [`Refusal::about`]. A status passes unchanged.
-    pub(crate) fn about(self, subject: impl Display) -> Self {
+    pub fn about(self, subject: impl Display) -> Self {
         match self {
             Self::Refused(refusal) => refusal.about(subject).into(),
             status => status,
         }
     }
 
-    pub(crate) fn is(&self, kind: Kind) -> bool {
+    pub fn is(&self, kind: Kind) -> bool {
         matches!(self, Self::Refused(refusal) if refusal.kind == kind)
     }
 }

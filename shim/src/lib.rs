@@ -1,37 +1,29 @@
-//! `cri-shim`: a proxy between the kubelet and containerd or CRI-O.
+//! The daemon: a proxy between the kubelet and containerd or CRI-O.
 //!
-//! Each module imports only those that are declared after it; `tests/structure.rs` sees to that.
+//! Each module imports only those that are declared after it; `cli/tests/structure.rs` sees to that.
 
-mod cli;
+pub mod daemon;
 
-mod fleet;
+pub mod cri;
 
-mod install;
+pub mod enforce;
 
-mod daemon;
+pub mod edits;
 
-mod cri;
+pub mod state;
 
-mod enforce;
+pub mod node;
 
-mod edits;
+pub mod proxy;
 
-mod state;
+pub mod metrics;
 
-mod node;
+pub mod config;
 
-mod proxy;
+pub mod machine;
 
-mod metrics;
-
-mod config;
-
-mod machine;
-
-mod activity;
-mod error;
+pub mod activity;
+pub mod error;
 mod privileges;
-mod sync;
-mod threads;
-
-pub use cli::run;
+pub mod sync;
+pub mod threads;

@@ -13,12 +13,12 @@ use cri_shim_oci::Cgroups;
 use crate::error::CallError;
 use crate::sync::lock;
 
-pub(crate) struct Machine {
-    pub(crate) cgroups: Cgroups,
-    pub(crate) swap_control: SwapControl,
+pub struct Machine {
+    pub cgroups: Cgroups,
+    pub swap_control: SwapControl,
     /// These two stand in for the kernel's figures.
-    pub(crate) memory: Option<u64>,
-    pub(crate) swap: Option<u64>,
+    pub memory: Option<u64>,
+    pub swap: Option<u64>,
     cpu_dir: PathBuf,
     topology: Mutex<Arc<Topology>>,
 }
@@ -34,7 +34,7 @@ fn read_list(path: &Path) -> io::Result<CpuSet> {
 }
 
 impl Machine {
-    pub(crate) fn detect() -> Self {
+    pub fn detect() -> Self {
         let cgroups = Cgroups::detect();
         Self {
             swap_control: cgroups.swap_control(),
@@ -47,7 +47,7 @@ impl Machine {
     }
 
     /// Read each time, so that `swapon` and `swapoff` count without a restart.
-    pub(crate) fn capacity(&self) -> Result<Capacity, CallError> {
+    pub fn capacity(&self) -> Result<Capacity, CallError> {
         let kernel = nix::sys::sysinfo::sysinfo().map_err(|error| {
             Refusal::internal(format!("cannot read the node's memory size: {error}"))
         })?;
@@ -58,7 +58,7 @@ impl Machine {
     }
 
     /// Refuses CPUs that the machine lacks. Offline ones exist, and the kernel accepts them.
-    pub(crate) fn check_cpus(&self, cpus: &CpuSet) -> Result<(), CallError> {
+    pub fn check_cpus(&self, cpus: &CpuSet) -> Result<(), CallError> {
         if cpus.is_empty() {
             return Ok(());
         }
@@ -74,13 +74,13 @@ impl Machine {
     }
 
     /// The CPUs that a container can be given: online, and within the root cgroup's.
-    pub(crate) fn cpus(&self) -> Result<CpuSet, CallError> {
+    pub fn cpus(&self) -> Result<CpuSet, CallError> {
         let online = || read_list(&self.cpu_dir.join("online"));
         (self.cgroups.node_cpus().or_else(|_| online())).map_err(unreadable)
     }
 
     /// Read again when a CPU has gone offline or come back.
-    pub(crate) fn topology(&self) -> Result<Arc<Topology>, CallError> {
+    pub fn topology(&self) -> Result<Arc<Topology>, CallError> {
         let (cpus, mut known) = (self.cpus()?, lock(&self.topology));
         if *known.cpus() != cpus {
             let places: io::Result<Vec<_>> = cpus.iter().map(|cpu| self.place(cpu)).collect();

@@ -11,8 +11,8 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
-pub(crate) use self::calls::{Measured, method_label};
-pub(crate) use self::pulls::{count_pulled_bytes, time_pull};
+pub use self::calls::{Measured, method_label};
+pub use self::pulls::{count_pulled_bytes, time_pull};
 use crate::activity;
 use crate::config::Mode;
 
@@ -63,7 +63,7 @@ const COUNTERS: [(&str, &str); 11] = [
 static COUNTS: LazyLock<[Family<Labels, Counter>; COUNTERS.len()]> =
     LazyLock::new(Default::default);
 
-pub(crate) enum Event {
+pub enum Event {
     Edit(&'static str, Mode),
     Refusal(Mode),
     Repair(&'static str),
@@ -77,12 +77,12 @@ pub(crate) enum Event {
     PullStall,
 }
 
-pub(crate) fn count(event: Event) {
+pub fn count(event: Event) {
     add(event, activity::method(), 1);
 }
 
 /// Gives each counter its series at 0. Prometheus sees no increase in a series that begins at 1.
-pub(crate) fn start_at_zero() {
+pub fn start_at_zero() {
     const PLANNED: [&str; 3] = ["RunPodSandbox", "RestorePod", "CreateContainer"];
     const ONLY_READ: [&str; 5] = [
         "StartContainer",
@@ -148,14 +148,14 @@ fn add(event: Event, method: &'static str, amount: u64) {
     family.get_or_create(&labels).inc_by(amount);
 }
 
-pub(crate) fn count_edits<'a>(parts: impl Iterator<Item = &'a dyn Part>, mode: Mode) {
+pub fn count_edits<'a>(parts: impl Iterator<Item = &'a dyn Part>, mode: Mode) {
     for part in parts.filter(|part| part.is_counted()) {
         count(Event::Edit(part.name(), mode));
     }
 }
 
 /// With all that is counted. A scrape adds the gauges.
-pub(crate) fn registry() -> Registry {
+pub fn registry() -> Registry {
     let mut registry = Registry::with_prefix("cri_shim");
     calls::register(&mut registry);
     pulls::register(&mut registry);

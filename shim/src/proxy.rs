@@ -13,20 +13,20 @@ use http::HeaderName;
 use tonic::Status;
 use tonic::body::Body;
 
-pub(crate) use self::authority::AuthorityFix;
-pub(crate) use self::listeners::Listeners;
-pub(crate) use self::server::serve;
-pub(crate) use self::service::Shared;
-pub(crate) use self::unary::{Reply, UnaryCall};
-pub(crate) use self::upstream::{USUAL_SOCKETS, Upstream};
+pub use self::authority::AuthorityFix;
+pub use self::listeners::Listeners;
+pub use self::server::serve;
+pub use self::service::Shared;
+pub use self::unary::{Reply, UnaryCall};
+pub use self::upstream::{USUAL_SOCKETS, Upstream};
 
-pub(crate) type Request = http::Request<Body>;
-pub(crate) type Response = http::Response<Body>;
+pub type Request = http::Request<Body>;
+pub type Response = http::Response<Body>;
 /// What answers calls.
-pub(crate) type Route = Shared<Request, Response, Status>;
+pub type Route = Shared<Request, Response, Status>;
 
 /// A gRPC message is preceded by a compression flag and its length.
-pub(crate) const PREFIX: usize = 5;
+pub const PREFIX: usize = 5;
 /// The header that says how long the caller waits.
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// The most that a stalled call can make the shim buffer in one direction.

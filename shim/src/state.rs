@@ -2,12 +2,12 @@
 //!
 //! All of it is written and renamed before the call that it is for is forwarded.
 
-pub(crate) mod cpus;
+pub mod cpus;
 mod file_lock;
-pub(crate) mod id_ranges;
-pub(crate) mod layers;
-pub(crate) mod pending;
-pub(crate) mod plans;
-pub(crate) mod pool;
-pub(crate) mod pull_history;
-pub(crate) mod store;
+pub mod id_ranges;
+pub mod layers;
+pub mod pending;
+pub mod plans;
+pub mod pool;
+pub mod pull_history;
+pub mod store;

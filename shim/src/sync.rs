@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use tokio::sync::{Mutex as AsyncMutex, OwnedMutexGuard};
 
 /// A panic in one call must not fail all later ones.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-pub(crate) type Guard = OwnedMutexGuard<()>;
+pub type Guard = OwnedMutexGuard<()>;
 
 /// One lock for each key, so that trouble with one container delays no other.
-pub(crate) struct KeyedLocks<K>(Mutex<HashMap<K, Weak<AsyncMutex<()>>>>);
+pub struct KeyedLocks<K>(Mutex<HashMap<K, Weak<AsyncMutex<()>>>>);
 
 impl<K> Default for KeyedLocks<K> {
     fn default() -> Self {
@@ -23,11 +23,11 @@ impl<K> Default for KeyedLocks<K> {
 }
 
 impl<K: Clone + Eq + Hash> KeyedLocks<K> {
-    pub(crate) async fn lock(&self, key: &K) -> Guard {
+    pub async fn lock(&self, key: &K) -> Guard {
         self.of(key).lock_owned().await
     }
 
-    pub(crate) fn try_lock(&self, key: &K) -> Option<Guard> {
+    pub fn try_lock(&self, key: &K) -> Option<Guard> {
         self.of(key).try_lock_owned().ok()
     }
 

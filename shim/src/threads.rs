@@ -15,18 +15,18 @@ use tokio::sync::{Notify, Semaphore};
 use tokio::task::{JoinHandle, spawn_blocking};
 
 /// A share of the pool's threads.
-pub(crate) struct Threads(Semaphore);
+pub struct Threads(Semaphore);
 
 /// For work that may wait on a filesystem.
-pub(crate) static DISK: Threads = Threads(Semaphore::const_new(64));
+pub static DISK: Threads = Threads(Semaphore::const_new(64));
 /// For the few tasks of which there is one each, such as the pod watch, so that each has a thread.
-pub(crate) static SERVICES: Threads = Threads(Semaphore::const_new(8));
+pub static SERVICES: Threads = Threads(Semaphore::const_new(8));
 /// For work on a registry's texts, which goes on while a disk hangs.
-pub(crate) static TEXT: Threads = Threads(Semaphore::const_new(4));
+pub static TEXT: Threads = Threads(Semaphore::const_new(4));
 
 /// One thread carries the calls: each message is a few system calls, and more threads would only
 /// add wake-ups.
-pub(crate) fn executor() -> io::Result<Runtime> {
+pub fn executor() -> io::Result<Runtime> {
     Builder::new_current_thread()
         .max_blocking_threads(80)
         .thread_stack_size(1 << 20)
@@ -36,7 +36,7 @@ pub(crate) fn executor() -> io::Result<Runtime> {
 
 impl Threads {
     /// Dropping the result cancels `work`, once its present stretch has ended.
-    pub(crate) async fn run<F>(&'static self, work: F) -> F::Output
+    pub async fn run<F>(&'static self, work: F) -> F::Output
     where
         F: Future<Output: Send> + Send + 'static,
     {
@@ -63,7 +63,7 @@ impl Threads {
     }
 
     /// Runs `work` in the background, unless the process is exiting.
-    pub(crate) fn spawn<F>(&'static self, work: F) -> Option<JoinHandle<F::Output>>
+    pub fn spawn<F>(&'static self, work: F) -> Option<JoinHandle<F::Output>>
     where
         F: Future<Output: Send> + Send + 'static,
     {

@@ -8,18 +8,18 @@ use serde::Deserialize;
 
 #[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
 #[serde(try_from = "String")]
-pub(crate) struct Endpoint(PathBuf);
+pub struct Endpoint(PathBuf);
 
 #[derive(Debug, thiserror::Error)]
 #[error("{0:?} is not a Unix socket; write its path, or unix:// and its absolute path")]
-pub(crate) struct EndpointError(String);
+pub struct EndpointError(String);
 
 impl Endpoint {
-    pub(crate) fn at(path: impl Into<PathBuf>) -> Self {
+    pub fn at(path: impl Into<PathBuf>) -> Self {
         Self(path.into())
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         &self.0
     }
 }

@@ -16,7 +16,7 @@ const WAY_OUT: &str =
     "restore the file or, to have no policy, write `auto_namespaces = []` under [userns]";
 
 #[derive(Clone, Default, clap::Args)]
-pub(crate) struct ConfigFile {
+pub struct ConfigFile {
     /// The configuration file [default: /etc/cri-shim/config.toml, if it exists]
     #[arg(long, env = "CRI_SHIM_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
@@ -24,33 +24,33 @@ pub(crate) struct ConfigFile {
 
 /// A configuration that can be put in force.
 #[derive(Clone)]
-pub(crate) struct Loaded {
-    pub(crate) config: Config,
+pub struct Loaded {
+    pub config: Config,
     /// Why this is the last good configuration, and not the file's.
-    pub(crate) error: Option<String>,
+    pub error: Option<String>,
     text: String,
 }
 
 impl ConfigFile {
-    pub(crate) fn at(path: PathBuf) -> Self {
+    pub fn at(path: PathBuf) -> Self {
         Self { config: Some(path) }
     }
 
-    pub(crate) fn path(&self) -> &Path {
+    pub fn path(&self) -> &Path {
         self.config.as_deref().unwrap_or(Path::new(DEFAULT_FILE))
     }
 
-    pub(crate) fn load(&self) -> anyhow::Result<Config> {
+    pub fn load(&self) -> anyhow::Result<Config> {
         self.blame(self.text().and_then(|text| parse(&text)))
     }
 
     /// Also checks what depends on this machine.
-    pub(crate) fn load_for_this_node(&self) -> anyhow::Result<Loaded> {
+    pub fn load_for_this_node(&self) -> anyhow::Result<Loaded> {
         self.load_in_place_of(|text| self.last_good(text))
     }
 
     /// The same, for a file that is meant to take the place of `current`.
-    pub(crate) fn load_as_successor_of(&self, current: &Self) -> anyhow::Result<Loaded> {
+    pub fn load_as_successor_of(&self, current: &Self) -> anyhow::Result<Loaded> {
         self.load_in_place_of(|text| match self.last_good(text)? {
             None => current.last_good(text),
             own => Ok(own),
@@ -58,7 +58,7 @@ impl ConfigFile {
     }
 
     /// The same, for a daemon that knows what is in force.
-    pub(crate) fn reload(&self, in_force: &Loaded) -> anyhow::Result<Loaded> {
+    pub fn reload(&self, in_force: &Loaded) -> anyhow::Result<Loaded> {
         self.load_in_place_of(|_| Ok(Some(in_force.clone())))
     }
 
@@ -95,7 +95,7 @@ impl ConfigFile {
     }
 
     /// A typo must not cost the node its runtime.
-    pub(crate) fn load_or_last_good(&self) -> anyhow::Result<Loaded> {
+    pub fn load_or_last_good(&self) -> anyhow::Result<Loaded> {
         self.load_for_this_node().or_else(|error| {
             match self.last_good(&self.text().unwrap_or_default()) {
                 Ok(Some(last)) => Ok(Loaded {
@@ -142,7 +142,7 @@ impl ConfigFile {
     }
 
     /// Keeps a copy for [`Self::load_or_last_good`].
-    pub(crate) fn remember(&self, loaded: &Loaded) -> Result<(), StateError> {
+    pub fn remember(&self, loaded: &Loaded) -> Result<(), StateError> {
         last_good::keep(self.path(), &loaded.text, &loaded.config)
     }
 
@@ -178,7 +178,7 @@ fn read_text(file: impl Read) -> anyhow::Result<String> {
     String::from_utf8(bytes).context("it is not UTF-8; save it as UTF-8")
 }
 
-pub(crate) fn parse(text: &str) -> anyhow::Result<Config> {
+pub fn parse(text: &str) -> anyhow::Result<Config> {
     let config: Config = toml::from_str(text).map_err(|error| {
         let hint = nearest_name(error.message()).map(|name| format!("; did you mean `{name}`?"));
         anyhow!(

@@ -16,9 +16,9 @@ const KUBELET_FILES: [&str; 3] = [
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Hosting {
-    pub(crate) device_plugin_dir: Option<PathBuf>,
-    pub(crate) dra_registry_dir: Option<PathBuf>,
+pub struct Hosting {
+    pub device_plugin_dir: Option<PathBuf>,
+    pub dra_registry_dir: Option<PathBuf>,
 }
 
 impl Hosting {

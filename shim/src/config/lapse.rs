@@ -118,7 +118,7 @@ pub(super) fn lapsed_keys(in_force: &str, new: &str) -> Result<Vec<String>> {
 }
 
 /// Writes out each policy key that `file` leaves to its default, so that it can replace any file.
-pub(crate) fn state_every_policy_key(file: &mut Table) -> Result<()> {
+pub fn state_every_policy_key(file: &mut Table) -> Result<()> {
     for section in SECTIONS {
         let mut all = defaults(file, section)?;
         if file.get(section).is_none_or(Value::is_table) {

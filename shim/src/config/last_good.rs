@@ -18,7 +18,7 @@ use super::{Config, DEFAULT_FILE};
 const NAME: &str = "last-good-config.json";
 /// An empty file in `state_dir`, which is there while no isolation policy is enforced. The
 /// kubelet's drop-in looks for it if the program is gone. Even a full disk lets it be removed.
-pub(crate) const NOT_ENFORCED_MARK: &str = "isolation-not-enforced";
+pub const NOT_ENFORCED_MARK: &str = "isolation-not-enforced";
 
 #[derive(PartialEq, Serialize, Deserialize)]
 struct Copy {

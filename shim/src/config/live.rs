@@ -6,7 +6,7 @@ use super::Config;
 use crate::sync::lock;
 
 #[derive(Clone)]
-pub(crate) struct LiveConfig(Arc<Mutex<State>>);
+pub struct LiveConfig(Arc<Mutex<State>>);
 
 struct State {
     config: Arc<Config>,
@@ -16,7 +16,7 @@ struct State {
 }
 
 impl LiveConfig {
-    pub(crate) fn new(config: Config) -> Self {
+    pub fn new(config: Config) -> Self {
         Self(Arc::new(Mutex::new(State {
             config: Arc::new(config),
             error: None,
@@ -25,31 +25,31 @@ impl LiveConfig {
         })))
     }
 
-    pub(crate) fn get(&self) -> Arc<Config> {
+    pub fn get(&self) -> Arc<Config> {
         Arc::clone(&lock(&self.0).config)
     }
 
     /// How it differs from the file: the file's error, and the keys that wait for a restart.
-    pub(crate) fn caveats(&self) -> (Option<String>, Vec<String>) {
+    pub fn caveats(&self) -> (Option<String>, Vec<String>) {
         let state = lock(&self.0);
         (state.error.clone(), state.awaiting_restart.clone())
     }
 
     /// Why `state_dir` has no copy of it.
-    pub(crate) fn copy_error(&self) -> Option<String> {
+    pub fn copy_error(&self) -> Option<String> {
         lock(&self.0).copy_error.clone()
     }
 
-    pub(crate) fn set_copy_error(&self, error: Option<String>) {
+    pub fn set_copy_error(&self, error: Option<String>) {
         lock(&self.0).copy_error = error;
     }
 
-    pub(crate) fn file_is_bad(&self, error: String) {
+    pub fn file_is_bad(&self, error: String) {
         lock(&self.0).error = Some(error);
     }
 
     /// Returns the keys that have changed and keep their old values until a restart.
-    pub(crate) fn replace(&self, mut new: Config) -> Vec<String> {
+    pub fn replace(&self, mut new: Config) -> Vec<String> {
         let mut state = lock(&self.0);
         let mut awaiting = Vec::new();
         macro_rules! keep {

@@ -3,7 +3,7 @@
 use super::{Config, Endpoint};
 
 #[derive(Clone, clap::Args)]
-pub(crate) struct SocketFlags {
+pub struct SocketFlags {
     /// The shim's own socket, unless systemd passes one
     #[arg(long, value_name = "SOCKET")]
     listen: Option<Endpoint>,
@@ -13,7 +13,7 @@ pub(crate) struct SocketFlags {
 }
 
 impl SocketFlags {
-    pub(crate) fn over(&self, config: &Config) -> Config {
+    pub fn over(&self, config: &Config) -> Config {
         let mut config = config.clone();
         config.listen = self.listen.clone().unwrap_or(config.listen);
         config.runtime_endpoint = self.runtime_endpoint.clone().or(config.runtime_endpoint);

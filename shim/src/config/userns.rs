@@ -12,14 +12,14 @@ use super::{Config, Fault, Mode};
 
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub(crate) struct Userns {
-    pub(crate) mode: Option<Mode>,
+pub struct Userns {
+    pub mode: Option<Mode>,
     #[serde(deserialize_with = "pool_unless_empty")]
-    pub(crate) pool: Option<IdRange>,
-    pub(crate) ids_per_pod: u32,
-    pub(crate) auto_namespaces: Vec<String>,
-    pub(crate) exempt_namespaces: Vec<String>,
-    pub(crate) host_paths: HostPaths,
+    pub pool: Option<IdRange>,
+    pub ids_per_pod: u32,
+    pub auto_namespaces: Vec<String>,
+    pub exempt_namespaces: Vec<String>,
+    pub host_paths: HostPaths,
 }
 
 impl Default for Userns {
@@ -38,11 +38,11 @@ impl Default for Userns {
 /// The section as it is in force, for `status`, the log and the metrics.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct IsolationPolicy {
-    pub(crate) mode: String,
-    pub(crate) auto_namespaces: Vec<String>,
-    pub(crate) exempt_namespaces: Vec<String>,
-    pub(crate) host_paths: Vec<String>,
+pub struct IsolationPolicy {
+    pub mode: String,
+    pub auto_namespaces: Vec<String>,
+    pub exempt_namespaces: Vec<String>,
+    pub host_paths: Vec<String>,
 }
 
 fn pool_unless_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<IdRange>, D::Error> {
@@ -53,17 +53,17 @@ fn pool_unless_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<IdRan
 
 impl Userns {
     /// Whether the pods of this Kubernetes namespace are under the policy.
-    pub(crate) fn covers(&self, namespace: &str) -> bool {
+    pub fn covers(&self, namespace: &str) -> bool {
         matches_any(&self.auto_namespaces, namespace)
             && !matches_any(&self.exempt_namespaces, namespace)
     }
 
-    pub(crate) fn is_set(&self) -> bool {
+    pub fn is_set(&self) -> bool {
         self.pool.is_some() || !self.auto_namespaces.is_empty()
     }
 
     /// How many pods the pool has room for.
-    pub(crate) fn capacity(&self) -> Option<u32> {
+    pub fn capacity(&self) -> Option<u32> {
         Some(self.pool?.capacity(self.ids_per_pod))
     }
 
@@ -96,7 +96,7 @@ impl Userns {
 }
 
 impl IsolationPolicy {
-    pub(crate) fn of(config: &Config) -> Self {
+    pub fn of(config: &Config) -> Self {
         let userns = &config.userns;
         Self {
             mode: config.mode_of(userns.mode).name().into(),

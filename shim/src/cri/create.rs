@@ -21,16 +21,16 @@ use crate::node::runtime::Family;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::Plans;
 
-pub(crate) struct CreateContainer {
-    pub(crate) facts: Arc<Facts>,
-    pub(crate) edits: Arc<Edits>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) lost_namespaces: Arc<LostNamespaces>,
-    pub(crate) background: Background,
+pub struct CreateContainer {
+    pub facts: Arc<Facts>,
+    pub edits: Arc<Edits>,
+    pub plans: Arc<Plans>,
+    pub lost_namespaces: Arc<LostNamespaces>,
+    pub background: Background,
 }
 
 impl CreateContainer {
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request = without_variables(&call)?;
         let mut container = request.config.unwrap_or_default();
         let sandbox_config = request.sandbox_config.unwrap_or_default();

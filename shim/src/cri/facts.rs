@@ -17,13 +17,13 @@ use crate::node::runtime::{Profile, Runtime};
 use crate::node::sandboxes::{Sandbox, Sandboxes};
 use crate::state::plans::{Planned, Plans};
 
-pub(crate) struct Facts {
-    pub(crate) config: LiveConfig,
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) sandboxes: Arc<Sandboxes>,
-    pub(crate) pods: Arc<PodWatch>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) edits: Arc<Edits>,
+pub struct Facts {
+    pub config: LiveConfig,
+    pub runtime: Arc<Runtime>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub pods: Arc<PodWatch>,
+    pub plans: Arc<Plans>,
+    pub edits: Arc<Edits>,
 }
 
 impl Facts {

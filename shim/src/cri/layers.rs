@@ -18,11 +18,11 @@ use crate::proxy::{Reply, Request, Response, Route, Shared, UnaryCall, Upstream}
 use crate::threads::Threads;
 
 /// Answers a call that has been read whole.
-pub(crate) type Method = Shared<UnaryCall, Reply, CallError>;
+pub type Method = Shared<UnaryCall, Reply, CallError>;
 type Refusing = Shared<Request, Response, CallError>;
 
 /// A service that answers with `answer`, given its own `state`.
-pub(crate) fn service<S, Req, Res, E, F>(
+pub fn service<S, Req, Res, E, F>(
     state: S,
     answer: impl Fn(S, Req) -> F + Clone + Send + Sync + 'static,
 ) -> Shared<Req, Res, E>
@@ -34,7 +34,7 @@ where
 }
 
 /// A layer that answers with `answer`, given the service within.
-pub(crate) fn layer<S, Req, Res, E, F>(
+pub fn layer<S, Req, Res, E, F>(
     answer: impl Fn(S, Req) -> F + Clone + Send + Sync + 'static,
 ) -> impl Layer<S, Service = Shared<Req, Res, E>>
 where
@@ -45,14 +45,14 @@ where
 }
 
 /// Streams a call to the runtime, undecoded.
-pub(crate) fn pass_through(upstream: Upstream) -> Route {
+pub fn pass_through(upstream: Upstream) -> Route {
     service(upstream, |upstream, request| async move {
         activity::forwarded(upstream.send(request)).await
     })
 }
 
 /// Lists the call as in flight, and with `is_measuring` counts and times it.
-pub(crate) fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> {
+pub fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| async move {
         let label = metrics::method_label(router::method(&request));
         let (call, measured) = (
@@ -68,7 +68,7 @@ pub(crate) fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> 
 }
 
 /// Takes the call off the proxy's thread, since its work may block.
-pub(crate) fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
+pub fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| async move {
         threads
             .run(activity::on_a_thread(inner.answer(request)))
@@ -77,7 +77,7 @@ pub(crate) fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route
 }
 
 /// Logs and counts a refusal, and gives it its gRPC code.
-pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
+pub fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
     let report = |refusal: CallError| {
         if !matches!(refusal, CallError::Status(_)) {
             metrics::count(Event::Refusal(Mode::Enforce));
@@ -112,7 +112,7 @@ pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
 }
 
 /// Reads the request's one message, which the method may then edit and forward to `upstream`.
-pub(crate) fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusing> {
+pub fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusing> {
     layer(move |inner: Method, request| {
         let call = activity::waiting_for("the caller", UnaryCall::read(request, upstream.clone()));
         async move { Ok(inner.answer(call.await?).await?.into_response()) }
@@ -120,7 +120,7 @@ pub(crate) fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service =
 }
 
 /// For every call that may pull an image, as a sandbox does its pause image.
-pub(crate) fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<> {
+pub fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<> {
     let pulls = Arc::clone(pulls);
     layer(move |inner: Method, call| {
         let pulls = Arc::clone(&pulls);
@@ -133,7 +133,7 @@ pub(crate) fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method>
 }
 
 /// For the calls that end something. They are not read, and wait for no state.
-pub(crate) fn afterwards(
+pub fn afterwards(
     work: impl Fn() + Clone + Send + Sync + 'static,
 ) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| {

@@ -22,16 +22,16 @@ use crate::sync::lock;
 
 const SIZE_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub(crate) struct Pulls {
+pub struct Pulls {
     config: LiveConfig,
     attempts: Mutex<Attempts>,
     history: PullHistory,
     runtime: Arc<Runtime>,
-    pub(crate) in_progress: Arc<PullsInProgress>,
+    pub in_progress: Arc<PullsInProgress>,
 }
 
 impl Pulls {
-    pub(crate) fn new(config: &LiveConfig, runtime: &Arc<Runtime>) -> Self {
+    pub fn new(config: &LiveConfig, runtime: &Arc<Runtime>) -> Self {
         let pulling = config
             .get()
             .image_endpoint
@@ -55,16 +55,16 @@ impl Pulls {
         self.amend(reply, None, &Redactor::default())
     }
 
-    pub(crate) fn are_read(&self) -> bool {
+    pub fn are_read(&self) -> bool {
         self.mode() != Mode::Off
     }
 
     /// A compressed request would be refused, and no wording is worth failing a status call.
-    pub(crate) fn reads_status(&self, request: &Request) -> bool {
+    pub fn reads_status(&self, request: &Request) -> bool {
         self.are_read() && !request.headers().contains_key("grpc-encoding")
     }
 
-    pub(crate) async fn pull(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
+    pub async fn pull(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: PullImageRequest = call.decode().unwrap_or_default();
         let spec = request.image.unwrap_or_default();
@@ -120,7 +120,7 @@ impl Pulls {
     }
 
     /// The kubelet asks this first, so a name that CRI-O cannot resolve never gets to a pull.
-    pub(crate) async fn image_status(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
+    pub async fn image_status(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         let request: ImageStatusRequest = call.decode().unwrap_or_default();
         let mut reply = call.forward().await?;
         if reply.code() != Code::Ok {

@@ -13,16 +13,16 @@ use crate::proxy::{Reply, UnaryCall};
 use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 
-pub(crate) struct RestorePod {
-    pub(crate) facts: Arc<Facts>,
-    pub(crate) edits: Arc<Edits>,
-    pub(crate) plans: Arc<Plans>,
+pub struct RestorePod {
+    pub facts: Arc<Facts>,
+    pub edits: Arc<Edits>,
+    pub plans: Arc<Plans>,
 }
 
 impl RestorePod {
     /// Passes a pod that the shim would not have edited, and refuses any other. Its containers
     /// come back as created ones, and are verified at their starts.
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request: RestorePodRequest = call.decode()?;
         let mut pod = self
             .facts

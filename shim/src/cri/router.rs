@@ -4,7 +4,7 @@ use crate::proxy::{Request, Route};
 
 type Condition = Box<dyn Fn(&Request) -> bool + Send + Sync>;
 
-pub(crate) struct Router {
+pub struct Router {
     routes: Vec<(&'static str, Condition, Route)>,
     runtime: Route,
     images: Route,
@@ -21,7 +21,7 @@ pub(super) fn method(request: &Request) -> &str {
 
 impl Router {
     /// Calls that have no route of their own take one of these two, by their service.
-    pub(crate) fn new(runtime: Route, images: Route) -> Self {
+    pub fn new(runtime: Route, images: Route) -> Self {
         Self {
             routes: Vec::new(),
             runtime,
@@ -29,11 +29,11 @@ impl Router {
         }
     }
 
-    pub(crate) fn route(self, method: &'static str, route: Route) -> Self {
+    pub fn route(self, method: &'static str, route: Route) -> Self {
         self.route_if(method, |_| true, route)
     }
 
-    pub(crate) fn route_if(
+    pub fn route_if(
         mut self,
         method: &'static str,
         condition: impl Fn(&Request) -> bool + Send + Sync + 'static,
@@ -43,7 +43,7 @@ impl Router {
         self
     }
 
-    pub(crate) fn finish(self) -> Route {
+    pub fn finish(self) -> Route {
         Route::new(move |request| self.find(&request).answer(request))
     }
 

@@ -16,15 +16,15 @@ use crate::proxy::{Reply, UnaryCall};
 use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 
-pub(crate) struct RunPodSandbox {
-    pub(crate) facts: Arc<Facts>,
-    pub(crate) edits: Arc<Edits>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) sandboxes: Arc<Sandboxes>,
+pub struct RunPodSandbox {
+    pub facts: Arc<Facts>,
+    pub edits: Arc<Edits>,
+    pub plans: Arc<Plans>,
+    pub sandboxes: Arc<Sandboxes>,
 }
 
 impl RunPodSandbox {
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         if self.facts.edits_are_off() {
             call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
                 rewrite::sandbox(config, &SandboxPlan::default())

@@ -13,12 +13,12 @@ use crate::error::CallError;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::{Planned, Plans};
 
-pub(crate) struct StartContainer {
-    pub(crate) facts: Arc<Facts>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) lost_namespaces: Arc<LostNamespaces>,
-    pub(crate) neighbours: Arc<Neighbours>,
-    pub(crate) verifier: Arc<Verifier>,
+pub struct StartContainer {
+    pub facts: Arc<Facts>,
+    pub plans: Arc<Plans>,
+    pub lost_namespaces: Arc<LostNamespaces>,
+    pub neighbours: Arc<Neighbours>,
+    pub verifier: Arc<Verifier>,
 }
 
 /// A forwarded start. If the call ends before it is settled, the container may run all the same.
@@ -37,7 +37,7 @@ impl Drop for Forwarded<'_> {
 }
 
 impl StartContainer {
-    pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
+    pub async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         let request: StartContainerRequest = call.decode()?;
         let Some(planned) = self.facts.planned(&request.container_id).await? else {
             let reply = call.forward().await?;

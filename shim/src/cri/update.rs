@@ -19,12 +19,12 @@ use crate::node::pod_watch::PodWatch;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::{Planned, Plans};
 
-pub(crate) struct UpdateContainerResources {
-    pub(crate) facts: Arc<Facts>,
-    pub(crate) pods: Arc<PodWatch>,
-    pub(crate) edits: Arc<Edits>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) limits: Arc<Limits>,
+pub struct UpdateContainerResources {
+    pub facts: Arc<Facts>,
+    pub pods: Arc<PodWatch>,
+    pub edits: Arc<Edits>,
+    pub plans: Arc<Plans>,
+    pub limits: Arc<Limits>,
 }
 
 struct Amendment {
@@ -34,7 +34,7 @@ struct Amendment {
 }
 
 impl UpdateContainerResources {
-    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: UpdateContainerResourcesRequest = call.decode().unwrap_or_default();
         let Some(resources) = &request.linux else {

@@ -25,28 +25,28 @@ use crate::threads::DISK;
 const POOLS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// No gRPC method has such a path, so no caller loses one to it.
-pub(crate) const PATH: &str = "/cri-shim/daemon/state";
+pub const PATH: &str = "/cri-shim/daemon/state";
 
 #[derive(Default, Serialize, Deserialize)]
 #[serde(default)]
-pub(crate) struct DaemonState {
-    pub(crate) version: String,
+pub struct DaemonState {
+    pub version: String,
     /// Why the configuration in force is an earlier one than the file's.
-    pub(crate) config_error: Option<String>,
+    pub config_error: Option<String>,
     /// Why `state_dir` has no copy of the configuration in force.
-    pub(crate) config_copy_error: Option<String>,
-    pub(crate) isolation_policy: IsolationPolicy,
+    pub config_copy_error: Option<String>,
+    pub isolation_policy: IsolationPolicy,
     /// The running pods that lack the user namespace which that policy would give them.
-    pub(crate) unisolated_pods: usize,
+    pub unisolated_pods: usize,
     /// Keys that have changed in the file and count from the next start.
-    pub(crate) awaiting_restart: Vec<String>,
-    pub(crate) pod_watch_is_failing: bool,
-    pub(crate) kubelet_connections: usize,
-    pub(crate) calls_in_flight: Vec<InFlight>,
+    pub awaiting_restart: Vec<String>,
+    pub pod_watch_is_failing: bool,
+    pub kubelet_connections: usize,
+    pub calls_in_flight: Vec<InFlight>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) pulls_in_progress: Vec<PullInProgress>,
+    pub pulls_in_progress: Vec<PullInProgress>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    pub(crate) pools: Vec<Pool>,
+    pub pools: Vec<Pool>,
 }
 
 pub(super) struct StateReader {

@@ -21,7 +21,7 @@ pub(super) fn as_enforced(pod: &Pod) -> Pod {
     }
 }
 
-pub(crate) fn report_refusal(pod: &Pod, container: &str, refusal: &CallError) {
+pub fn report_refusal(pod: &Pod, container: &str, refusal: &CallError) {
     pod.report(
         container,
         Reason::WouldBeRefused,

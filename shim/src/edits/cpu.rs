@@ -30,7 +30,7 @@ pub(super) struct Cpu {
 }
 
 /// By a container's labels. A kubelet sends a cpuset exactly when its own static policy is on.
-pub(crate) fn is_kubelets(labels: &Labels) -> bool {
+pub fn is_kubelets(labels: &Labels) -> bool {
     labels.contains_key("io.kubernetes.pod.uid")
 }
 

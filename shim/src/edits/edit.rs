@@ -15,16 +15,16 @@ use crate::state::pool::Pool;
 pub(crate) type Edited = Result<(), DecodeError>;
 
 #[derive(Default)]
-pub(crate) struct SandboxPlan {
-    pub(crate) range: Option<IdRange>,
-    pub(crate) drops_privileged: bool,
-    pub(crate) ping_group_range: Option<String>,
+pub struct SandboxPlan {
+    pub range: Option<IdRange>,
+    pub drops_privileged: bool,
+    pub ping_group_range: Option<String>,
 }
 
 /// An edit gathers facts, has the `agent` crate decide, and writes its part of the plan into the
 /// request. Audit mode, `explain`, the metrics and repair need nothing more of it.
 #[async_trait]
-pub(crate) trait Edit: Send + Sync {
+pub trait Edit: Send + Sync {
     /// That of its part of a plan.
     fn name(&self) -> &'static str;
 

@@ -32,7 +32,7 @@ use crate::node::runtime::Runtime;
 use crate::state::pending::Reservation;
 use crate::state::pool::Pool;
 
-pub(crate) struct Hosting {
+pub struct Hosting {
     devices: Option<Devices>,
     claims: Option<Arc<Claims>>,
 }
@@ -51,18 +51,18 @@ impl Hosting {
     }
 
     /// Lets plugins and drivers register, in the background.
-    pub(crate) fn start(&self) {
+    pub fn start(&self) {
         self.devices.iter().for_each(Devices::start);
         self.claims.iter().for_each(Claims::start);
     }
 
     /// Whether [`Self::grant`] would have work to do.
-    pub(crate) fn is_asked_by(policy: &Config, container: &ContainerConfig) -> bool {
+    pub fn is_asked_by(policy: &Config, container: &ContainerConfig) -> bool {
         policy.mode_of(policy.cdi.mode) == Mode::Enforce && requests(container) != ["", ""]
     }
 
     /// Allocates and prepares what the container asks for.
-    pub(crate) async fn grant(
+    pub async fn grant(
         &self,
         pod: &Pod,
         container: &ContainerConfig,
@@ -144,7 +144,7 @@ impl Hosting {
     }
 
     /// Adds what hosted plugins and drivers gave. As in CDI, it wins over the container's own.
-    pub(crate) fn add_grant(config: &mut Editor<ContainerConfig>, grant: Grant) -> Edited {
+    pub fn add_grant(config: &mut Editor<ContainerConfig>, grant: Grant) -> Edited {
         for (key, value) in &grant.annotations {
             config.insert(ContainerConfig::ANNOTATIONS, key, value)?;
         }

@@ -16,42 +16,42 @@ use crate::node::runtime::{HandlerKind, Labels, Profile};
 use crate::node::sandboxes::Sandbox;
 
 /// In the host path of an imagined volume that is on a file server.
-pub(crate) const IMAGINED_REMOTE: &str = "/volumes/remote~";
+pub const IMAGINED_REMOTE: &str = "/volumes/remote~";
 
 /// A pod, and what will run its containers.
 #[derive(Clone)]
-pub(crate) struct Pod {
+pub struct Pod {
     /// The configuration as it was when the call began.
-    pub(crate) policy: Arc<Config>,
-    pub(crate) runtime: Arc<Profile>,
-    pub(crate) sandbox: Sandbox,
+    pub policy: Arc<Config>,
+    pub runtime: Arc<Profile>,
+    pub sandbox: Sandbox,
     /// As the caller sent it. Its labels and annotations are the pod author's: they may tighten
     /// policy, never grant.
-    pub(crate) config: PodSandboxConfig,
+    pub config: PodSandboxConfig,
     /// From its manifest, where that is known.
-    pub(crate) facts: Option<Arc<PodFacts>>,
+    pub facts: Option<Arc<PodFacts>>,
     /// Whether the wrapper is proven to run this pod's containers.
-    pub(crate) has_wrapper: bool,
+    pub has_wrapper: bool,
     /// The plan will not be carried out, so nothing may be reserved for it.
-    pub(crate) dry_run: bool,
+    pub dry_run: bool,
     /// For a pod that is on no node: the sources of its subPaths' bind mounts. Its host paths are
     /// then taken as they are written.
-    pub(crate) imagined_binds: Option<Labels>,
+    pub imagined_binds: Option<Labels>,
 }
 
 /// A reason to look at a container's plan again: a resize, or only the passing of time.
 #[derive(Clone, Copy)]
-pub(crate) struct Update<'a> {
+pub struct Update<'a> {
     /// What the kubelet sends. Fields that it leaves empty stay as they are.
-    pub(crate) resources: &'a LinuxContainerResources,
-    pub(crate) annotations: &'a Labels,
+    pub resources: &'a LinuxContainerResources,
+    pub annotations: &'a Labels,
     /// The container's.
-    pub(crate) labels: &'a Labels,
-    pub(crate) facts: Option<&'a PodFacts>,
+    pub labels: &'a Labels,
+    pub facts: Option<&'a PodFacts>,
 }
 
 impl Pod {
-    pub(crate) fn new(
+    pub fn new(
         policy: Arc<Config>,
         runtime: Arc<Profile>,
         sandbox: Sandbox,
@@ -70,13 +70,13 @@ impl Pod {
     }
 
     /// `namespace/name`.
-    pub(crate) fn name(&self) -> String {
+    pub fn name(&self) -> String {
         let metadata = self.config.metadata.clone().unwrap_or_default();
         format!("{}/{}", metadata.namespace, metadata.name)
     }
 
     /// Gives it an Event.
-    pub(crate) fn report(&self, container: &str, reason: Reason, message: &str) {
+    pub fn report(&self, container: &str, reason: Reason, message: &str) {
         if let Some(metadata) = &self.config.metadata {
             events::report(metadata, container, reason, message);
         }

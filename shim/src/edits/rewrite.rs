@@ -22,7 +22,7 @@ pub(super) fn is_ours(key: &[u8]) -> bool {
         .any(|ours| ours.as_bytes() == key)
 }
 
-pub(crate) fn sandbox(config: &mut Editor<PodSandboxConfig>, plan: &SandboxPlan) -> Edited {
+pub fn sandbox(config: &mut Editor<PodSandboxConfig>, plan: &SandboxPlan) -> Edited {
     sandbox_labels(config, plan.range)?;
     config.remove_keys(PodSandboxConfig::ANNOTATIONS, |key| {
         key == CRI_O_HANDLER.as_bytes()
@@ -46,7 +46,7 @@ fn sandbox_labels(config: &mut Editor<PodSandboxConfig>, range: Option<IdRange>)
 }
 
 /// Takes out the keys that only the shim may set, and names the container's plan.
-pub(crate) fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToken>) -> Edited {
+pub fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToken>) -> Edited {
     config.remove_keys(ContainerConfig::LABELS, is_ours)?;
     config.remove_keys(ContainerConfig::ANNOTATIONS, is_ours)?;
     token.map_or(Ok(()), |token| {
@@ -56,7 +56,7 @@ pub(crate) fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToke
 
 impl Edits {
     /// `sent` is the request's container, decoded.
-    pub(crate) fn rewrite_create(
+    pub fn rewrite_create(
         &self,
         request: &mut Editor<CreateContainerRequest>,
         pod: &Pod,
@@ -97,7 +97,7 @@ impl Edits {
         })
     }
 
-    pub(crate) fn rewrite_update(
+    pub fn rewrite_update(
         &self,
         resources: &mut Editor<LinuxContainerResources>,
         sent: &LinuxContainerResources,

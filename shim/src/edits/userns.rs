@@ -45,7 +45,7 @@ pub(super) struct Userns {
 }
 
 /// Why the shim is to isolate a pod of this namespace and these annotations, if it is.
-pub(crate) fn isolation_reason(
+pub fn isolation_reason(
     config: &Config,
     namespace: &str,
     annotations: &Labels,

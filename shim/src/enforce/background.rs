@@ -18,13 +18,13 @@ const JOB_TIMEOUT: Duration = Duration::from_secs(60);
 const JOB_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default)]
-pub(crate) struct Background {
+pub struct Background {
     jobs: Arc<KeyedLocks<String>>,
     next_pass: Arc<Notify>,
 }
 
 impl Background {
-    pub(crate) fn reconcile_soon(&self) {
+    pub fn reconcile_soon(&self) {
         self.next_pass.notify_one();
     }
 
@@ -33,7 +33,7 @@ impl Background {
     }
 
     /// One that is soon freed if its call fails.
-    pub(crate) fn reservation(&self) -> Reservation {
+    pub fn reservation(&self) -> Reservation {
         Reservation::new(Some(Arc::clone(&self.next_pass)))
     }
 

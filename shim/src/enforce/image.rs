@@ -20,7 +20,7 @@ use crate::edits::{Pod, report_audited_refusal};
 use crate::error::CallError;
 use crate::node::runtime::{Family, Rootfs, Runtime};
 
-pub(crate) struct ImageCheck<'a> {
+pub struct ImageCheck<'a> {
     runtime: &'a Runtime,
     pod: &'a Pod,
     container: &'a ContainerConfig,
@@ -38,7 +38,7 @@ struct Process {
 
 impl<'a> ImageCheck<'a> {
     /// `None` for a pod that gets what the runtime gives it.
-    pub(crate) fn new(
+    pub fn new(
         runtime: &'a Runtime,
         pod: &'a Pod,
         container: &'a ContainerConfig,
@@ -54,7 +54,7 @@ impl<'a> ImageCheck<'a> {
     }
 
     /// In audit mode, reports a created container that isolation would refuse for its image's ids.
-    pub(crate) async fn audit(runtime: &Runtime, pod: &Pod, container: &ContainerConfig, id: &str) {
+    pub async fn audit(runtime: &Runtime, pod: &Pod, container: &ContainerConfig, id: &str) {
         let Some(pod) = pod.if_isolation_were_enforced() else {
             return;
         };
@@ -80,7 +80,7 @@ impl<'a> ImageCheck<'a> {
     }
 
     /// Returns what the container loses. One that is refused is removed.
-    pub(crate) async fn of_created(&self, id: &str) -> Result<Vec<String>, CallError> {
+    pub async fn of_created(&self, id: &str) -> Result<Vec<String>, CallError> {
         let checked = self.inspect(id).await;
         if checked.is_err()
             && let Err(status) = self.runtime.remove(id).await
@@ -92,7 +92,7 @@ impl<'a> ImageCheck<'a> {
 
     /// CRI-O runs the OCI runtime within the create, and keeps nothing of a container that fails
     /// there. So the image is read instead, to see whether an id is to blame.
-    pub(crate) async fn of_failed(&self, error: &str) -> Result<(), CallError> {
+    pub async fn of_failed(&self, error: &str) -> Result<(), CallError> {
         if self.pod.runtime.family != Family::CriO || !start_failure::may_lack_an_id(error) {
             return Ok(());
         }

@@ -21,10 +21,10 @@ use crate::node::mount_probe::MountTable;
 use crate::node::runtime::Runtime;
 use crate::state::layers::{self, Layer, Layers, Listed, Part};
 
-pub(crate) struct LayerKeeper {
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) layers: Arc<Layers>,
-    pub(crate) background: Background,
+pub struct LayerKeeper {
+    pub runtime: Arc<Runtime>,
+    pub layers: Arc<Layers>,
+    pub background: Background,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -195,7 +195,7 @@ impl LayerKeeper {
     }
 
     /// For a sandbox that has been stopped.
-    pub(crate) async fn end_those_of(&self, id: &str) -> Result<(), CallError> {
+    pub async fn end_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };
@@ -207,7 +207,7 @@ impl LayerKeeper {
 
     /// For a sandbox whose stop hangs or was given up. The runtime may never get to its containers,
     /// which must not go on without their locks.
-    pub(crate) async fn abort_those_of(&self, id: &str) -> Result<(), CallError> {
+    pub async fn abort_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };

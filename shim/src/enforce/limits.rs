@@ -27,13 +27,13 @@ use crate::sync::lock;
 /// Enough for a repair that crosses one other update.
 const UPDATES: usize = 2;
 
-pub(crate) struct Limits {
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) machine: Arc<Machine>,
-    pub(crate) pods: Arc<PodWatch>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) edits: Arc<Edits>,
-    pub(crate) in_flight: InFlight,
+pub struct Limits {
+    pub runtime: Arc<Runtime>,
+    pub machine: Arc<Machine>,
+    pub pods: Arc<PodWatch>,
+    pub plans: Arc<Plans>,
+    pub edits: Arc<Edits>,
+    pub in_flight: InFlight,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -44,7 +44,7 @@ pub(super) enum Parts {
 
 /// The containers whose limits are being looked at.
 #[derive(Default)]
-pub(crate) struct InFlight(Mutex<HashMap<RuntimeId, Weak<()>>>);
+pub struct InFlight(Mutex<HashMap<RuntimeId, Weak<()>>>);
 
 /// How a container's limits stand against its plan.
 #[derive(Default)]
@@ -74,7 +74,7 @@ impl InFlight {
 
 impl Limits {
     /// Fails with a failed precondition if the kernel will not hold a value that the shim set.
-    pub(crate) async fn hold(&self, planned: &Planned) -> Result<(), CallError> {
+    pub async fn hold(&self, planned: &Planned) -> Result<(), CallError> {
         self.hold_parts(planned, Parts::All).await
     }
 

@@ -26,19 +26,14 @@ const USUAL_GRACE_SECONDS: i64 = 30;
 const STOP_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub(crate) struct LostNamespaces {
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) background: Background,
+pub struct LostNamespaces {
+    pub runtime: Arc<Runtime>,
+    pub background: Background,
 }
 
 impl LostNamespaces {
     /// For a created container. One that is not known to have its user namespace is removed.
-    pub(crate) async fn check(
-        &self,
-        id: &str,
-        plan: &Plan,
-        runtime: &Profile,
-    ) -> Result<(), CallError> {
+    pub async fn check(&self, id: &str, plan: &Plan, runtime: &Profile) -> Result<(), CallError> {
         let Some(planned) = plan
             .user_namespace
             .as_ref()
@@ -67,7 +62,7 @@ impl LostNamespaces {
         )
     }
 
-    pub(crate) async fn replace_sandbox(&self, id: &str, plan: &Plan) -> CallError {
+    pub async fn replace_sandbox(&self, id: &str, plan: &Plan) -> CallError {
         let (this, name, pod, id) = (
             self.clone(),
             format!("stop of {id}"),

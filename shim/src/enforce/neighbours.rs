@@ -30,23 +30,23 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// Each update is a runc process.
 const UPDATES_AT_ONCE: usize = 8;
 
-pub(crate) struct Neighbours {
-    pub(crate) config: LiveConfig,
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) machine: Arc<Machine>,
-    pub(crate) sandboxes: Arc<Sandboxes>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) cpus: Arc<ExclusiveCpus>,
-    pub(crate) limits: Arc<Limits>,
-    pub(crate) background: Background,
-    pub(crate) shared_starts: SharedStarts,
+pub struct Neighbours {
+    pub config: LiveConfig,
+    pub runtime: Arc<Runtime>,
+    pub machine: Arc<Machine>,
+    pub sandboxes: Arc<Sandboxes>,
+    pub plans: Arc<Plans>,
+    pub cpus: Arc<ExclusiveCpus>,
+    pub limits: Arc<Limits>,
+    pub background: Background,
+    pub shared_starts: SharedStarts,
 }
 
 /// The CPUs of each shared container that is being started; `None` until they are chosen.
 #[derive(Default)]
-pub(crate) struct SharedStarts(watch::Sender<Slab<Option<CpuSet>>>);
+pub struct SharedStarts(watch::Sender<Slab<Option<CpuSet>>>);
 
-pub(crate) struct SharedStart<'a>(&'a SharedStarts, usize);
+pub struct SharedStart<'a>(&'a SharedStarts, usize);
 
 impl Drop for SharedStart<'_> {
     fn drop(&mut self) {
@@ -56,7 +56,7 @@ impl Drop for SharedStart<'_> {
 
 impl Neighbours {
     /// For a container that is about to start. The result is to be kept until it has.
-    pub(crate) async fn make_room(
+    pub async fn make_room(
         &self,
         planned: &Planned,
         plan: &mut Plan,
@@ -73,7 +73,7 @@ impl Neighbours {
     }
 
     /// A container that predates the policy may have landed on another's CPUs.
-    pub(crate) fn started_without_plan(&self) {
+    pub fn started_without_plan(&self) {
         if self.config.get().assigns_cpus() {
             self.background.reconcile_soon();
         }

@@ -29,26 +29,26 @@ const INTERVAL: Duration = Duration::from_secs(60);
 const PAUSE: Duration = Duration::from_secs(1);
 const CONTAINERS_AT_ONCE: usize = 4;
 
-pub(crate) struct Reconciler {
-    pub(crate) config: LiveConfig,
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) pods: Arc<PodWatch>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) edits: Arc<Edits>,
-    pub(crate) limits: Arc<Limits>,
-    pub(crate) verifier: Arc<Verifier>,
-    pub(crate) neighbours: Arc<Neighbours>,
-    pub(crate) layer_keeper: Arc<LayerKeeper>,
-    pub(crate) background: Background,
+pub struct Reconciler {
+    pub config: LiveConfig,
+    pub runtime: Arc<Runtime>,
+    pub pods: Arc<PodWatch>,
+    pub plans: Arc<Plans>,
+    pub edits: Arc<Edits>,
+    pub limits: Arc<Limits>,
+    pub verifier: Arc<Verifier>,
+    pub neighbours: Arc<Neighbours>,
+    pub layer_keeper: Arc<LayerKeeper>,
+    pub background: Background,
     /// Whether a pass has seen the runtime's containers yet.
-    pub(crate) has_listed: AtomicBool,
+    pub has_listed: AtomicBool,
     /// Whether the last pass found no running container that names a plan.
-    pub(crate) saw_no_plans: AtomicBool,
-    pub(crate) unreadable_plans: UnreadablePlans,
+    pub saw_no_plans: AtomicBool,
+    pub unreadable_plans: UnreadablePlans,
 }
 
 impl Reconciler {
-    pub(crate) async fn run(self: Arc<Self>) {
+    pub async fn run(self: Arc<Self>) {
         DISK.spawn(remove_unfinished_files(self.config.get()));
         SERVICES.spawn(Arc::clone(&self.layer_keeper).watch());
         let passes = async {

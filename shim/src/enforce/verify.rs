@@ -23,21 +23,17 @@ use crate::state::plans::{Planned, Plans};
 
 const POLL: Duration = Duration::from_millis(200);
 
-pub(crate) struct Verifier {
-    pub(crate) runtime: Arc<Runtime>,
-    pub(crate) machine: Arc<Machine>,
-    pub(crate) plans: Arc<Plans>,
-    pub(crate) limits: Arc<Limits>,
-    pub(crate) background: Background,
+pub struct Verifier {
+    pub runtime: Arc<Runtime>,
+    pub machine: Arc<Machine>,
+    pub plans: Arc<Plans>,
+    pub limits: Arc<Limits>,
+    pub background: Background,
 }
 
 impl Verifier {
     /// A container that lacks any part of its plan is stopped, and so has not started.
-    pub(crate) async fn verify_start(
-        &self,
-        planned: &Planned,
-        plan: &Plan,
-    ) -> Result<(), CallError> {
+    pub async fn verify_start(&self, planned: &Planned, plan: &Plan) -> Result<(), CallError> {
         self.verify(planned, plan, |_| Occasion::Start).await
     }
 
@@ -50,7 +46,7 @@ impl Verifier {
     }
 
     /// For a start whose outcome nobody waits for any more.
-    pub(crate) fn verify_once_started(self: &Arc<Self>, planned: Planned) {
+    pub fn verify_once_started(self: &Arc<Self>, planned: Planned) {
         let (this, name) = (Arc::clone(self), format!("start of {}", planned.id));
         drop(self.background.once(name, Duration::ZERO, async move {
             if let Ok(Err(refusal)) = timeout(START_TIMEOUT, this.follow_start(&planned)).await {

@@ -92,7 +92,7 @@ const CODE_NAMES: [&str; 17] = [
 ];
 
 /// `method` is as in a path: `RuntimeService/Version`.
-pub(crate) fn method_label(method: &str) -> &'static str {
+pub fn method_label(method: &str) -> &'static str {
     let name = method.split_once('/').map_or("", |(_, name)| name);
     METHODS
         .iter()
@@ -120,19 +120,19 @@ pub(super) fn register(registry: &mut Registry) {
 }
 
 /// Counts one call when it is dropped: as cancelled, unless it has seen a status by then.
-pub(crate) struct Measured {
+pub struct Measured {
     method: &'static str,
     code: Code,
 }
 
 impl Measured {
-    pub(crate) fn new(method: &'static str) -> Self {
+    pub fn new(method: &'static str) -> Self {
         let code = Code::Cancelled;
         Self { method, code }
     }
 
     /// Records the times, and follows the answer to its status.
-    pub(crate) fn follow(
+    pub fn follow(
         mut self,
         call: &Call,
         result: Result<Response, Status>,

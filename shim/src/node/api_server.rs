@@ -6,10 +6,10 @@ use std::path::Path;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Client, Config};
 
-pub(crate) type Failure = Box<dyn Error + Send + Sync>;
+pub type Failure = Box<dyn Error + Send + Sync>;
 
 /// Reads the kubeconfig each time, since the kubelet rotates the certificate that it names.
-pub(crate) async fn client(kubeconfig: &Path) -> Result<Client, Failure> {
+pub async fn client(kubeconfig: &Path) -> Result<Client, Failure> {
     let file = Kubeconfig::read_from(kubeconfig)?;
     let config = Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await?;
     Ok(Client::try_from(config)?)

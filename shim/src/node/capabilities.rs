@@ -24,7 +24,7 @@ const MAX_AGE: Duration = Duration::from_secs(60);
 /// By handler: the part that keeps it from giving a pod a whole user namespace, if any does.
 type Findings = BTreeMap<String, Result<(), String>>;
 
-pub(crate) struct HandlerCapabilities {
+pub struct HandlerCapabilities {
     config: LiveConfig,
     runtime: Arc<Runtime>,
     state: Mutex<State>,
@@ -39,7 +39,7 @@ struct State {
 }
 
 impl HandlerCapabilities {
-    pub(crate) fn new(config: LiveConfig, runtime: Arc<Runtime>) -> Self {
+    pub fn new(config: LiveConfig, runtime: Arc<Runtime>) -> Self {
         Self {
             config,
             runtime,
@@ -48,7 +48,7 @@ impl HandlerCapabilities {
     }
 
     /// Empty unless some handler has the feature.
-    pub(crate) fn handlers(&self) -> Vec<RuntimeHandler> {
+    pub fn handlers(&self) -> Vec<RuntimeHandler> {
         let findings = &lock(&self.state).findings;
         if !findings.values().any(Result::is_ok) {
             return Vec::new();
@@ -63,7 +63,7 @@ impl HandlerCapabilities {
     }
 
     /// Brings them up to date, in the background.
-    pub(crate) fn refresh(self: &Arc<Self>) {
+    pub fn refresh(self: &Arc<Self>) {
         let (policy, mut state) = (self.config.get(), lock(&self.state));
         if policy.mode_of(policy.userns.mode) != Mode::Enforce {
             (state.findings, state.last) = Default::default();

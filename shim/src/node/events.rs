@@ -30,7 +30,7 @@ const MOST_REMEMBERED: usize = 4096;
 static EVENTS: OnceLock<Events> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, Hash)]
-pub(crate) enum Reason {
+pub enum Reason {
     LostToIsolation,
     PullProgress,
     PullStalled,
@@ -65,7 +65,7 @@ impl Reason {
 }
 
 /// Without a kubeconfig, nothing is ever sent.
-pub(crate) fn start(config: &config::Pods) {
+pub fn start(config: &config::Pods) {
     if let Some(kubeconfig) = config.kubeconfig.clone() {
         let (queue, queued) = mpsc::channel(QUEUE);
         EVENTS.get_or_init(|| Events {
@@ -78,7 +78,7 @@ pub(crate) fn start(config: &config::Pods) {
 }
 
 /// `about` is a container or an image. Each is limited by itself.
-pub(crate) fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, message: &str) {
+pub fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, message: &str) {
     let Some(events) = EVENTS
         .get()
         .filter(|_| !pod.name.is_empty() && !pod.namespace.is_empty())

@@ -24,17 +24,17 @@ use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::timeout;
 
-pub(crate) use self::child::{Args, run};
-pub(crate) use self::mount_table::{MOUNTINFO, MountTable};
+pub use self::child::{Args, run};
+pub use self::mount_table::{MOUNTINFO, MountTable};
 use self::origin::Origin;
 use crate::activity::waiting_for;
 use crate::sync::lock;
 use crate::threads::DISK;
 
 /// The hidden subcommand that the child runs.
-pub(crate) const COMMAND: &str = "probe-mounts";
+pub const COMMAND: &str = "probe-mounts";
 /// For one path's look-up, which a healthy filesystem answers in milliseconds.
-pub(crate) const TIMEOUT: Duration = Duration::from_secs(5);
+pub const TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Bounds the children, stuck ones included. A question waits for one as long as for a path.
 static CHILDREN: Semaphore = Semaphore::const_new(64);
@@ -44,7 +44,7 @@ static STUCK: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 static IDLE: Mutex<Option<Prober>> = Mutex::new(None);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) enum Verdict {
+pub enum Verdict {
     Mappable,
     /// With the type of the filesystem.
     Unsupported(String),
@@ -58,36 +58,36 @@ pub(crate) enum Verdict {
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Finding {
+pub struct Finding {
     /// It is a directory or a program, on a mount that is `noexec`.
-    pub(crate) forbids_programs: bool,
-    pub(crate) verdict: Verdict,
+    pub forbids_programs: bool,
+    pub verdict: Verdict,
     /// What a FUSE layer would serve, if it takes one.
-    pub(crate) origin: Result<Origin, String>,
-    pub(crate) ownership: Option<Ownership>,
+    pub origin: Result<Origin, String>,
+    pub ownership: Option<Ownership>,
     /// The filesystems that are mounted below it.
-    pub(crate) submounts: Vec<(PathBuf, Verdict)>,
+    pub submounts: Vec<(PathBuf, Verdict)>,
     /// Or why that is not known.
-    pub(crate) source: Result<Source, String>,
+    pub source: Result<Source, String>,
 }
 
 impl Verdict {
     /// Whether the kernel says no, and a FUSE layer can serve the filesystem.
-    pub(crate) fn takes_a_layer(&self) -> bool {
+    pub fn takes_a_layer(&self) -> bool {
         match self {
             Self::Unsupported(filesystem) => layers::can_serve(filesystem),
             verdict => *verdict == Self::AlreadyMapped,
         }
     }
 
-    pub(crate) fn can_be_shifted(&self) -> bool {
+    pub fn can_be_shifted(&self) -> bool {
         *self == Self::Mappable || self.takes_a_layer()
     }
 }
 
 impl Finding {
     /// Whether one of its filesystems needs a FUSE layer, and all of them can be served by it.
-    pub(crate) fn takes_a_layer(&self) -> bool {
+    pub fn takes_a_layer(&self) -> bool {
         let below = self.submounts.iter().map(|(_, verdict)| verdict);
         let mut all = below.chain([&self.verdict]);
         self.source.is_ok()
@@ -123,7 +123,7 @@ impl Finding {
 }
 
 /// One finding for each path.
-pub(crate) async fn ask(paths: Vec<PathBuf>) -> Vec<Finding> {
+pub async fn ask(paths: Vec<PathBuf>) -> Vec<Finding> {
     if paths.is_empty() {
         return Vec::new();
     }
@@ -140,7 +140,7 @@ pub(crate) async fn ask(paths: Vec<PathBuf>) -> Vec<Finding> {
 }
 
 /// The first of `paths` whose filesystem does not answer.
-pub(crate) async fn first_hung(mut paths: Vec<PathBuf>) -> Option<PathBuf> {
+pub async fn first_hung(mut paths: Vec<PathBuf>) -> Option<PathBuf> {
     let hung = ask(paths.clone()).await.iter().position(Finding::is_hung)?;
     Some(paths.swap_remove(hung))
 }

@@ -6,14 +6,14 @@ mod channel;
 mod device_plugins;
 mod drivers;
 
-pub(crate) use device_plugins::DevicePlugins;
-pub(crate) use drivers::{Drivers, PreparedDevice};
+pub use device_plugins::DevicePlugins;
+pub use drivers::{Drivers, PreparedDevice};
 
 use cri_shim_agent::text::{excerpt, joined};
 
 /// Why a plugin or driver did not do what it was asked.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum PluginError {
+pub enum PluginError {
     #[error("no {kind} has registered as {name} (registered: {known})")]
     Unknown {
         kind: &'static str,

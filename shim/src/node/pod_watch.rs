@@ -40,14 +40,14 @@ struct State {
 }
 
 /// Without a kubeconfig it knows no pod, and waits for none.
-pub(crate) struct PodWatch {
+pub struct PodWatch {
     state: watch::Receiver<State>,
     /// Some container's plan was made without its pod's manifest.
     has_missed: AtomicBool,
 }
 
 impl PodWatch {
-    pub(crate) fn start(config: &config::Pods) -> Self {
+    pub fn start(config: &config::Pods) -> Self {
         let (sender, state) = watch::channel(State::default());
         if let Some(kubeconfig) = config.kubeconfig.clone() {
             let node = config.node_name();
@@ -60,12 +60,12 @@ impl PodWatch {
     }
 
     /// What is known of the pod now.
-    pub(crate) fn get(&self, uid: &str) -> Option<Arc<PodFacts>> {
+    pub fn get(&self, uid: &str) -> Option<Arc<PodFacts>> {
         self.state.borrow().pods.get(uid).cloned()
     }
 
     /// The same, after a short wait for the pod to appear and be `current`.
-    pub(crate) async fn wait_for(
+    pub async fn wait_for(
         &self,
         uid: &str,
         current: impl Fn(&PodFacts) -> bool,
@@ -82,12 +82,12 @@ impl PodWatch {
         facts
     }
 
-    pub(crate) fn missed(&self) {
+    pub fn missed(&self) {
         self.has_missed.store(true, Ordering::Relaxed);
     }
 
     /// Calls `arrived` at the first change after each miss.
-    pub(crate) async fn after_each_miss(&self, arrived: impl Fn()) {
+    pub async fn after_each_miss(&self, arrived: impl Fn()) {
         let mut changes = self.state.clone();
         while changes.changed().await.is_ok() {
             if self.has_missed.swap(false, Ordering::Relaxed) {
@@ -96,7 +96,7 @@ impl PodWatch {
         }
     }
 
-    pub(crate) fn is_failing(&self) -> bool {
+    pub fn is_failing(&self) -> bool {
         self.state.borrow().is_failing
     }
 }

@@ -26,16 +26,16 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(300);
 
 /// One pull, as `cri-shim status` shows it. What the runtime does not show is null.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct PullInProgress {
-    pub(crate) image: String,
+pub struct PullInProgress {
+    pub image: String,
     /// `namespace/name`, or empty.
-    pub(crate) pod: String,
-    pub(crate) seconds: u64,
-    pub(crate) phase: Option<Phase>,
-    pub(crate) bytes_done: Option<u64>,
-    pub(crate) bytes_total: Option<u64>,
-    pub(crate) bytes_per_second: Option<u64>,
-    pub(crate) stalled: bool,
+    pub pod: String,
+    pub seconds: u64,
+    pub phase: Option<Phase>,
+    pub bytes_done: Option<u64>,
+    pub bytes_total: Option<u64>,
+    pub bytes_per_second: Option<u64>,
+    pub stalled: bool,
 }
 
 struct Pull {
@@ -55,22 +55,22 @@ struct Table {
     is_watched: bool,
 }
 
-pub(crate) struct PullsInProgress {
+pub struct PullsInProgress {
     /// `None` where another service does the pulling.
     runtime: Option<Arc<Runtime>>,
     table: Mutex<Table>,
 }
 
 /// Listed for as long as it lives. Unless it is told otherwise, it ends as cancelled.
-pub(crate) struct Listed<'a> {
+pub struct Listed<'a> {
     all: &'a PullsInProgress,
     key: u64,
-    pub(crate) result: &'static str,
+    pub result: &'static str,
 }
 
 impl PullInProgress {
     /// Its phase, or that it is stalled.
-    pub(crate) fn state(&self) -> &'static str {
+    pub fn state(&self) -> &'static str {
         if self.stalled {
             "stalled"
         } else {
@@ -147,14 +147,14 @@ impl Pull {
 }
 
 impl PullsInProgress {
-    pub(crate) fn new(runtime: Option<Arc<Runtime>>) -> Self {
+    pub fn new(runtime: Option<Arc<Runtime>>) -> Self {
         Self {
             runtime,
             table: Mutex::default(),
         }
     }
 
-    pub(crate) fn begin(self: &Arc<Self>, image: String, pod: PodSandboxMetadata) -> Listed<'_> {
+    pub fn begin(self: &Arc<Self>, image: String, pod: PodSandboxMetadata) -> Listed<'_> {
         let (began, mut table) = ((Instant::now(), SystemTime::now()), lock(&self.table));
         table.last_key += 1;
         let key = table.last_key;
@@ -180,7 +180,7 @@ impl PullsInProgress {
     }
 
     /// The oldest first.
-    pub(crate) fn list(&self) -> Vec<PullInProgress> {
+    pub fn list(&self) -> Vec<PullInProgress> {
         lock(&self.table)
             .pulls
             .values()

@@ -21,19 +21,19 @@ use serde_json::Value;
 use tonic::{Code, Status};
 use tracing::info;
 
-pub(crate) use self::downloads::Downloads;
-pub(crate) use self::handler::{HandlerKind, kind_of};
-pub(crate) use self::profile::{Family, Profile, release};
-pub(crate) use self::rootfs::Rootfs;
-pub(crate) use self::sandbox::CRI_O_HANDLER;
+pub use self::downloads::Downloads;
+pub use self::handler::{HandlerKind, kind_of};
+pub use self::profile::{Family, Profile, release};
+pub use self::rootfs::Rootfs;
+pub use self::sandbox::CRI_O_HANDLER;
 use super::snapshot::{RuntimeSnapshot, Snapshots};
 use crate::config::RuntimeOverrides;
 use crate::proxy::Upstream;
 use crate::sync::lock;
 
-pub(crate) type Labels = BTreeMap<String, String>;
+pub type Labels = BTreeMap<String, String>;
 
-pub(crate) struct Runtime {
+pub struct Runtime {
     peer: Peer,
     overrides: RuntimeOverrides,
     /// With the generation of the connection that it was read from.
@@ -48,10 +48,10 @@ enum Peer {
 }
 
 /// Where the runtime says that a running container is.
-pub(crate) struct Running {
-    pub(crate) pid: Option<u32>,
-    pub(crate) cgroups_path: String,
-    pub(crate) age: Duration,
+pub struct Running {
+    pub pid: Option<u32>,
+    pub cgroups_path: String,
+    pub age: Duration,
 }
 
 /// `None` where the runtime has no such thing, or no such call. The caller's own request is then
@@ -72,7 +72,7 @@ fn info_document(info: &BTreeMap<String, String>, key: &str) -> Value {
 }
 
 impl Runtime {
-    pub(crate) fn new(upstream: Upstream, overrides: RuntimeOverrides) -> Self {
+    pub fn new(upstream: Upstream, overrides: RuntimeOverrides) -> Self {
         Self {
             peer: Peer::Real(upstream),
             overrides,
@@ -82,7 +82,7 @@ impl Runtime {
     }
 
     /// A runtime that runs nothing but `sandbox`.
-    pub(crate) fn imagined(sandbox: cri::PodSandbox, overrides: RuntimeOverrides) -> Self {
+    pub fn imagined(sandbox: cri::PodSandbox, overrides: RuntimeOverrides) -> Self {
         Self {
             peer: Peer::Imagined(sandbox),
             overrides,
@@ -105,7 +105,7 @@ impl Runtime {
     }
 
     /// What the runtime can do, asked again after each reconnect: it may have been upgraded.
-    pub(crate) async fn profile(&self) -> Result<Arc<Profile>, Status> {
+    pub async fn profile(&self) -> Result<Arc<Profile>, Status> {
         let generation = self.upstream()?.generation().await?;
         if let Some((read_from, profile)) = &*lock(&self.profile)
             && *read_from == generation
@@ -137,7 +137,7 @@ impl Runtime {
     }
 
     /// What the runtime's version alone tells.
-    pub(crate) async fn profile_by_version(&self) -> Arc<Profile> {
+    pub async fn profile_by_version(&self) -> Arc<Profile> {
         let version = async { self.client()?.version(cri::VersionRequest {}).await };
         let version = version
             .await
@@ -147,7 +147,7 @@ impl Runtime {
     }
 
     /// `id` may be a prefix; the answer holds the whole one.
-    pub(crate) async fn sandbox(&self, id: &str) -> Result<Option<cri::PodSandboxStatus>, Status> {
+    pub async fn sandbox(&self, id: &str) -> Result<Option<cri::PodSandboxStatus>, Status> {
         let request = cri::PodSandboxStatusRequest {
             pod_sandbox_id: id.into(),
             verbose: false,
@@ -157,7 +157,7 @@ impl Runtime {
     }
 
     /// `id` may be a prefix; the answer holds the whole one.
-    pub(crate) async fn container(&self, id: &str) -> Result<Option<cri::ContainerStatus>, Status> {
+    pub async fn container(&self, id: &str) -> Result<Option<cri::ContainerStatus>, Status> {
         let request = cri::ContainerStatusRequest {
             container_id: id.into(),
             verbose: false,
@@ -169,10 +169,7 @@ impl Runtime {
     }
 
     /// A container's status, and the verbose document that holds its OCI spec.
-    pub(crate) async fn inspect(
-        &self,
-        id: &str,
-    ) -> Result<Option<(cri::ContainerStatus, Value)>, Status> {
+    pub async fn inspect(&self, id: &str) -> Result<Option<(cri::ContainerStatus, Value)>, Status> {
         let request = cri::ContainerStatusRequest {
             container_id: id.into(),
             verbose: true,
@@ -181,7 +178,7 @@ impl Runtime {
         Ok((reply.status).map(|status| (status, info_document(&reply.info, "info"))))
     }
 
-    pub(crate) async fn running(&self, id: &RuntimeId) -> Result<Option<Running>, Status> {
+    pub async fn running(&self, id: &RuntimeId) -> Result<Option<Running>, Status> {
         let found = self.inspect(id.as_str()).await?;
         let found = found.filter(|(status, _)| status.state() == ContainerState::ContainerRunning);
         Ok(found.map(|(status, info)| {
@@ -210,7 +207,7 @@ impl Runtime {
         .unwrap_or_default())
     }
 
-    pub(crate) async fn image_size(&self, image: cri::ImageSpec) -> Result<Option<u64>, Status> {
+    pub async fn image_size(&self, image: cri::ImageSpec) -> Result<Option<u64>, Status> {
         Ok(self
             .image_status(Some(image), false)
             .await?
@@ -219,7 +216,7 @@ impl Runtime {
     }
 
     /// The paths that an image declares with `VOLUME`.
-    pub(crate) async fn image_volumes(
+    pub async fn image_volumes(
         &self,
         image: Option<cri::ImageSpec>,
     ) -> Result<Vec<String>, Status> {
@@ -233,11 +230,11 @@ impl Runtime {
     }
 
     /// What the runtime has, by lists that it is asked for after this call.
-    pub(crate) async fn snapshot(self: &Arc<Self>) -> Result<Arc<RuntimeSnapshot>, Status> {
+    pub async fn snapshot(self: &Arc<Self>) -> Result<Arc<RuntimeSnapshot>, Status> {
         self.snapshots.next(self).await
     }
 
-    pub(crate) async fn sandboxes(&self) -> Result<Vec<cri::PodSandbox>, Status> {
+    pub async fn sandboxes(&self) -> Result<Vec<cri::PodSandbox>, Status> {
         if let Peer::Imagined(sandbox) = &self.peer {
             return Ok(vec![sandbox.clone()]);
         }
@@ -246,7 +243,7 @@ impl Runtime {
         Ok(list.items)
     }
 
-    pub(crate) async fn containers(&self) -> Result<Vec<cri::Container>, Status> {
+    pub async fn containers(&self) -> Result<Vec<cri::Container>, Status> {
         if let Peer::Imagined(_) = self.peer {
             return Ok(Vec::new());
         }
@@ -255,7 +252,7 @@ impl Runtime {
         Ok(list.containers)
     }
 
-    pub(crate) async fn update(
+    pub async fn update(
         &self,
         id: &RuntimeId,
         resources: cri::LinuxContainerResources,
@@ -272,7 +269,7 @@ impl Runtime {
     }
 
     /// Kills a container once it has had `grace_seconds` to end by itself.
-    pub(crate) async fn stop(&self, id: &str, grace_seconds: i64) -> Result<(), Status> {
+    pub async fn stop(&self, id: &str, grace_seconds: i64) -> Result<(), Status> {
         let request = cri::StopContainerRequest {
             container_id: id.into(),
             timeout: grace_seconds,
@@ -280,13 +277,13 @@ impl Runtime {
         if_known(self.client()?.stop_container(request).await).map(drop)
     }
 
-    pub(crate) async fn remove(&self, id: &str) -> Result<(), Status> {
+    pub async fn remove(&self, id: &str) -> Result<(), Status> {
         let container_id = id.into();
         let request = cri::RemoveContainerRequest { container_id };
         if_known(self.client()?.remove_container(request).await).map(drop)
     }
 
-    pub(crate) async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
+    pub async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
         let pod_sandbox_id = id.into();
         let request = cri::StopPodSandboxRequest { pod_sandbox_id };
         if_known(self.client()?.stop_pod_sandbox(request).await).map(drop)

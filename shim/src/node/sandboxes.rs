@@ -15,37 +15,37 @@ use crate::sync::lock;
 
 /// The sandbox label that records an assigned range. Its value has a colon, which Kubernetes
 /// forbids in labels, so not even a pod that was made without the shim can carry a forged one.
-pub(crate) const RANGE_LABEL: &str = "cri-shim/userns-range";
+pub const RANGE_LABEL: &str = "cri-shim/userns-range";
 
 #[derive(Clone, Default)]
-pub(crate) struct Sandbox {
+pub struct Sandbox {
     /// The whole one; empty until the runtime has made the sandbox.
-    pub(crate) id: String,
-    pub(crate) metadata: Option<PodSandboxMetadata>,
-    pub(crate) handler: String,
+    pub id: String,
+    pub metadata: Option<PodSandboxMetadata>,
+    pub handler: String,
     /// The range that the shim gave it.
-    pub(crate) range: Option<IdRange>,
+    pub range: Option<IdRange>,
     /// Else the mapping that the kubelet gave it.
-    pub(crate) kubelets_mapping: Option<IdMapping>,
+    pub kubelets_mapping: Option<IdMapping>,
 }
 
-pub(crate) struct Sandboxes {
+pub struct Sandboxes {
     runtime: Arc<Runtime>,
     /// By whole id. What it holds of a sandbox never changes.
     known: Mutex<HashMap<String, Sandbox>>,
 }
 
-pub(crate) fn assigned_range(sandbox_labels: &Labels) -> Option<IdRange> {
+pub fn assigned_range(sandbox_labels: &Labels) -> Option<IdRange> {
     sandbox_labels.get(RANGE_LABEL)?.parse().ok()
 }
 
 /// The mapping of the user namespace that `options` ask for.
-pub(crate) fn sent_mapping(options: Option<&NamespaceOption>) -> Option<IdMapping> {
+pub fn sent_mapping(options: Option<&NamespaceOption>) -> Option<IdMapping> {
     let sent = options?.user_namespace()?;
     Some(mapping(&sent.uids, &sent.gids))
 }
 
-pub(crate) fn mapping(uids: &[cri::IdMapping], gids: &[cri::IdMapping]) -> IdMapping {
+pub fn mapping(uids: &[cri::IdMapping], gids: &[cri::IdMapping]) -> IdMapping {
     let span = |line: &cri::IdMapping| IdSpan {
         container: line.container_id,
         host: line.host_id,
@@ -59,7 +59,7 @@ pub(crate) fn mapping(uids: &[cri::IdMapping], gids: &[cri::IdMapping]) -> IdMap
 
 impl Sandbox {
     /// One that is about to be made.
-    pub(crate) fn requested(handler: String, config: &PodSandboxConfig) -> Self {
+    pub fn requested(handler: String, config: &PodSandboxConfig) -> Self {
         Self {
             metadata: config.metadata.clone(),
             handler,
@@ -68,7 +68,7 @@ impl Sandbox {
         }
     }
 
-    pub(crate) fn of(status: &PodSandboxStatus, handler: String) -> Self {
+    pub fn of(status: &PodSandboxStatus, handler: String) -> Self {
         let mut sandbox = Self {
             id: status.id.clone(),
             metadata: status.metadata.clone(),
@@ -80,24 +80,24 @@ impl Sandbox {
         sandbox
     }
 
-    pub(crate) fn assign(&mut self, range: Option<IdRange>) {
+    pub fn assign(&mut self, range: Option<IdRange>) {
         self.range = range;
         self.kubelets_mapping.take_if(|_| range.is_some());
     }
 
     /// The ids of its user namespace, whoever chose them.
-    pub(crate) fn mapping(&self) -> Option<IdMapping> {
+    pub fn mapping(&self) -> Option<IdMapping> {
         let assigned = self.range.map(IdRange::mapping);
         assigned.or_else(|| self.kubelets_mapping.clone())
     }
 
-    pub(crate) fn has_user_namespace(&self) -> bool {
+    pub fn has_user_namespace(&self) -> bool {
         self.range.is_some() || self.kubelets_mapping.is_some()
     }
 }
 
 impl Sandboxes {
-    pub(crate) fn new(runtime: Arc<Runtime>) -> Self {
+    pub fn new(runtime: Arc<Runtime>) -> Self {
         Self {
             runtime,
             known: Mutex::default(),
@@ -105,7 +105,7 @@ impl Sandboxes {
     }
 
     /// `id` may be a prefix. It returns `None` if the runtime gives no status for it.
-    pub(crate) async fn get(&self, id: &str, profile: &Profile) -> Result<Option<Sandbox>, Status> {
+    pub async fn get(&self, id: &str, profile: &Profile) -> Result<Option<Sandbox>, Status> {
         if let Some(sandbox) = lock(&self.known).get(id) {
             return Ok(Some(sandbox.clone()));
         }
@@ -118,7 +118,7 @@ impl Sandboxes {
     }
 
     /// It needs no more of the runtime than the sandbox's status, and is `None` without that.
-    pub(crate) async fn has_user_namespace(&self, id: &str) -> Result<Option<bool>, Status> {
+    pub async fn has_user_namespace(&self, id: &str) -> Result<Option<bool>, Status> {
         if let Some(sandbox) = lock(&self.known).get(id) {
             return Ok(Some(sandbox.has_user_namespace()));
         }
@@ -126,12 +126,12 @@ impl Sandboxes {
         Ok(status.map(|status| Sandbox::of(&status, String::new()).has_user_namespace()))
     }
 
-    pub(crate) fn remember(&self, sandbox: Sandbox) {
+    pub fn remember(&self, sandbox: Sandbox) {
         lock(&self.known).insert(sandbox.id.clone(), sandbox);
     }
 
     /// After a removal, whose request is not read.
-    pub(crate) fn forget_all(&self) {
+    pub fn forget_all(&self) {
         lock(&self.known).clear();
     }
 }

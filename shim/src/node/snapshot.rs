@@ -23,9 +23,9 @@ type Shared = Arc<OnceCell<Result<Arc<RuntimeSnapshot>, Status>>>;
 #[derive(Default)]
 pub(super) struct Snapshots(Mutex<Shared>);
 
-pub(crate) struct RuntimeSnapshot {
-    pub(crate) asked_at: Instant,
-    pub(crate) sandboxes: Vec<PodSandbox>,
+pub struct RuntimeSnapshot {
+    pub asked_at: Instant,
+    pub sandboxes: Vec<PodSandbox>,
     /// Listed after the sandboxes, since no container starts in a sandbox that has stopped.
     containers: OnceCell<Vec<Container>>,
     runtime: Arc<Runtime>,
@@ -61,7 +61,7 @@ impl Snapshots {
 }
 
 impl RuntimeSnapshot {
-    pub(crate) async fn containers(&self) -> Result<&[Container], Status> {
+    pub async fn containers(&self) -> Result<&[Container], Status> {
         Ok(self
             .containers
             .get_or_try_init(|| self.runtime.containers())
@@ -70,7 +70,7 @@ impl RuntimeSnapshot {
 
     /// The sandboxes that are ready, or in which something may run: a container outlives the
     /// crash of its pod's pause process.
-    pub(crate) async fn live_sandboxes(&self) -> Result<HashSet<&str>, Status> {
+    pub async fn live_sandboxes(&self) -> Result<HashSet<&str>, Status> {
         let ready = self.sandboxes.iter().filter(|sandbox| is_ready(sandbox));
         let may_run = |container: &&Container| {
             matches!(
@@ -86,15 +86,15 @@ impl RuntimeSnapshot {
     }
 }
 
-pub(crate) fn is_ready(sandbox: &PodSandbox) -> bool {
+pub fn is_ready(sandbox: &PodSandbox) -> bool {
     sandbox.state() == PodSandboxState::SandboxReady
 }
 
-pub(crate) fn is_running(container: &Container) -> bool {
+pub fn is_running(container: &Container) -> bool {
     container.state() == ContainerState::ContainerRunning
 }
 
-pub(crate) fn owner_of(container: &Container) -> Owner {
+pub fn owner_of(container: &Container) -> Owner {
     let name = container.metadata.as_ref().map_or("", |m| &m.name);
     Owner::new(&container.pod_sandbox_id, name)
 }

@@ -14,7 +14,7 @@ use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
 use self::transcoder::Transcoder;
 
-pub(crate) struct AuthorityFix<T> {
+pub struct AuthorityFix<T> {
     io: T,
     /// `None` once the client has shown that it needs no help.
     transcoder: Option<Box<Transcoder>>,
@@ -22,7 +22,7 @@ pub(crate) struct AuthorityFix<T> {
 }
 
 impl<T> AuthorityFix<T> {
-    pub(crate) fn new(io: T) -> Self {
+    pub fn new(io: T) -> Self {
         Self {
             io,
             transcoder: Some(Box::default()),

@@ -7,15 +7,15 @@ use futures_util::future::BoxFuture;
 
 type Answer<Res, E> = BoxFuture<'static, Result<Res, E>>;
 
-pub(crate) struct Shared<Req, Res, E>(Arc<dyn Fn(Req) -> Answer<Res, E> + Send + Sync>);
+pub struct Shared<Req, Res, E>(Arc<dyn Fn(Req) -> Answer<Res, E> + Send + Sync>);
 
 impl<Req, Res, E> Shared<Req, Res, E> {
-    pub(crate) fn new(answer: impl Fn(Req) -> Answer<Res, E> + Send + Sync + 'static) -> Self {
+    pub fn new(answer: impl Fn(Req) -> Answer<Res, E> + Send + Sync + 'static) -> Self {
         Self(Arc::new(answer))
     }
 
     /// It is always ready, so this needs no `poll_ready`.
-    pub(crate) fn answer(&self, request: Req) -> Answer<Res, E> {
+    pub fn answer(&self, request: Req) -> Answer<Res, E> {
         self.0(request)
     }
 }

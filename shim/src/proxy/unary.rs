@@ -26,7 +26,7 @@ use crate::error::CallError;
 /// Twice what containerd accepts. Calls that the shim does not read have no limit.
 const MESSAGE_LIMIT: usize = 32 << 20;
 
-pub(crate) struct UnaryCall {
+pub struct UnaryCall {
     head: request::Parts,
     message: Bytes,
     upstream: Upstream,
@@ -34,14 +34,14 @@ pub(crate) struct UnaryCall {
 }
 
 /// The runtime's whole answer.
-pub(crate) struct Reply {
+pub struct Reply {
     head: response::Parts,
     body: Bytes,
     trailers: Option<HeaderMap>,
 }
 
 impl UnaryCall {
-    pub(crate) async fn read(request: Request, upstream: Upstream) -> Result<Self, CallError> {
+    pub async fn read(request: Request, upstream: Upstream) -> Result<Self, CallError> {
         let arrived = Instant::now();
         let (head, body) = request.into_parts();
         let body = Limited::new(body, PREFIX + MESSAGE_LIMIT).collect().await;
@@ -65,17 +65,17 @@ impl UnaryCall {
     }
 
     /// When the caller stops waiting. The runtime's timer starts later, so it never fires sooner.
-    pub(crate) fn deadline(&self) -> Option<Instant> {
+    pub fn deadline(&self) -> Option<Instant> {
         let timeout = self.head.headers.get(TIMEOUT)?.to_str().ok()?;
         self.arrived.checked_add(parse_timeout(timeout)?)
     }
 
-    pub(crate) fn decode<M: Message + Default>(&self) -> Result<M, DecodeError> {
+    pub fn decode<M: Message + Default>(&self) -> Result<M, DecodeError> {
         M::decode(self.message.clone())
     }
 
     /// Decodes what `trim` leaves of a copy.
-    pub(crate) fn decode_part<M: Message + Default>(
+    pub fn decode_part<M: Message + Default>(
         &self,
         trim: impl FnOnce(&mut Editor<M>) -> Result<(), DecodeError>,
     ) -> Result<M, DecodeError> {
@@ -84,7 +84,7 @@ impl UnaryCall {
         M::decode(editor.finish())
     }
 
-    pub(crate) fn edit<M>(
+    pub fn edit<M>(
         &mut self,
         edit: impl FnOnce(&mut Editor<M>) -> Result<(), DecodeError>,
     ) -> Result<(), DecodeError> {
@@ -99,7 +99,7 @@ impl UnaryCall {
     }
 
     /// The same for one of the request's messages.
-    pub(crate) fn edit_field<M, N>(
+    pub fn edit_field<M, N>(
         &mut self,
         field: Field<M, One<N>>,
         edit: impl FnOnce(&mut Editor<N>) -> Result<(), DecodeError>,
@@ -107,7 +107,7 @@ impl UnaryCall {
         self.edit(|request| request.nested(field, edit))
     }
 
-    pub(crate) async fn forward(self) -> Result<Reply, Status> {
+    pub async fn forward(self) -> Result<Reply, Status> {
         let request = Request::from_parts(self.head, body_of(frame(&self.message), None));
         activity::forwarded(async { Reply::read(self.upstream.send(request).await?).await }).await
     }
@@ -169,7 +169,7 @@ fn body_of(data: Bytes, trailers: Option<HeaderMap>) -> Body {
 }
 
 impl Reply {
-    pub(crate) async fn read(response: Response) -> Result<Self, Status> {
+    pub async fn read(response: Response) -> Result<Self, Status> {
         let (head, body) = response.into_parts();
         let body = body.collect().await?;
         let trailers = body.trailers().cloned();
@@ -181,7 +181,7 @@ impl Reply {
     }
 
     /// Adds the fields of `more` after the message's own bytes. A reply without one stays as it is.
-    pub(crate) fn append(&mut self, more: &impl Message) {
+    pub fn append(&mut self, more: &impl Message) {
         if let Ok(message) = unframe(self.body.clone()) {
             self.body = frame(&[&message[..], &more.encode_to_vec()].concat());
             self.head.headers.remove(CONTENT_LENGTH);
@@ -193,25 +193,25 @@ impl Reply {
         self.trailers.as_ref().unwrap_or(&self.head.headers)
     }
 
-    pub(crate) fn code(&self) -> Code {
+    pub fn code(&self) -> Code {
         let code = self.status_headers().get(Status::GRPC_STATUS);
         code.map_or(Code::Unknown, |code| Code::from_bytes(code.as_bytes()))
     }
 
     /// The text of a failure.
-    pub(crate) fn error_text(&self) -> Option<Cow<'_, str>> {
+    pub fn error_text(&self) -> Option<Cow<'_, str>> {
         let text = self.status_headers().get(Status::GRPC_MESSAGE)?;
         (self.code() != Code::Ok).then(|| percent_decode(text.as_bytes()).decode_utf8_lossy())
     }
 
     /// The same as it was sent, which need not be UTF-8; empty if there is none.
-    pub(crate) fn error_bytes(&self) -> Cow<'_, [u8]> {
+    pub fn error_bytes(&self) -> Cow<'_, [u8]> {
         let text = self.status_headers().get(Status::GRPC_MESSAGE);
         percent_decode(text.map_or(&[], HeaderValue::as_bytes)).into()
     }
 
     /// Removes the status details, and any other metadata, whose value is `unwanted`.
-    pub(crate) fn remove_metadata(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
+    pub fn remove_metadata(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
         let framing = [Status::GRPC_STATUS, Status::GRPC_MESSAGE, CONTENT_TYPE];
         for headers in self.trailers.iter_mut().chain([&mut self.head.headers]) {
             let names: Vec<_> = (headers.iter())
@@ -226,7 +226,7 @@ impl Reply {
     }
 
     /// The message of a success.
-    pub(crate) fn message<M: Message + Default>(&self) -> Option<M> {
+    pub fn message<M: Message + Default>(&self) -> Option<M> {
         let message = unframe(self.body.clone())
             .ok()
             .filter(|_| self.code() == Code::Ok)?;
@@ -234,7 +234,7 @@ impl Reply {
     }
 
     /// Whether this reply settles what the runtime did.
-    pub(crate) fn outcome(&self) -> Outcome {
+    pub fn outcome(&self) -> Outcome {
         match self.code() {
             Code::Cancelled | Code::DeadlineExceeded | Code::Unavailable => Outcome::Unknown,
             _ => Outcome::Known,
@@ -242,13 +242,13 @@ impl Reply {
     }
 
     /// Replaces the status and keeps all other metadata. Details go, since they repeat the old text.
-    pub(crate) fn set_error(&mut self, code: Code, text: String) -> Result<(), Status> {
+    pub fn set_error(&mut self, code: Code, text: String) -> Result<(), Status> {
         let headers = self.trailers.as_mut().unwrap_or(&mut self.head.headers);
         headers.remove(Status::GRPC_STATUS_DETAILS);
         Status::new(code, text).add_header(headers)
     }
 
-    pub(crate) fn into_response(self) -> Response {
+    pub fn into_response(self) -> Response {
         Response::from_parts(self.head, body_of(self.body, self.trailers))
     }
 }

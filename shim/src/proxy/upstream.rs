@@ -23,7 +23,7 @@ use crate::config::Endpoint;
 use crate::error::CallError;
 use crate::sync::lock;
 
-pub(crate) const USUAL_SOCKETS: [&str; 3] = [
+pub const USUAL_SOCKETS: [&str; 3] = [
     "/run/containerd/containerd.sock",
     "/run/crio/crio.sock",
     "/run/k3s/containerd/containerd.sock",
@@ -33,7 +33,7 @@ pub(crate) const USUAL_SOCKETS: [&str; 3] = [
 const FIRST_CALLS: usize = 100;
 
 #[derive(Clone)]
-pub(crate) struct Upstream(Arc<Shared>);
+pub struct Upstream(Arc<Shared>);
 
 struct Shared {
     /// Once found it is kept, so that a second runtime can never take the calls over.
@@ -60,10 +60,7 @@ pub(super) fn own_socket(endpoint: &Endpoint) -> String {
 
 impl Upstream {
     /// Fails on an endpoint that can never work. A runtime that is not up yet is no error.
-    pub(crate) fn new(
-        endpoint: Option<Endpoint>,
-        own_sockets: Vec<PathBuf>,
-    ) -> Result<Self, CallError> {
+    pub fn new(endpoint: Option<Endpoint>, own_sockets: Vec<PathBuf>) -> Result<Self, CallError> {
         let endpoint = endpoint.map(OnceLock::from).unwrap_or_default();
         let shared = Shared {
             endpoint,
@@ -76,12 +73,12 @@ impl Upstream {
     }
 
     /// A number that changes with each new connection, after which the runtime may be another.
-    pub(crate) async fn generation(&self) -> Result<u64, Status> {
+    pub async fn generation(&self) -> Result<u64, Status> {
         Ok(self.sender().await?.1)
     }
 
     /// Forwards a call, once.
-    pub(crate) async fn send(&self, request: Request) -> Result<Response, Status> {
+    pub async fn send(&self, request: Request) -> Result<Response, Status> {
         let (mut head, body) = request.into_parts();
         // Each call has another timeout. Unless it is marked so, h2 fills its header table with
         // them, and searches them all for every call.

@@ -25,7 +25,7 @@ use crate::sync::lock;
 
 const KEY: &str = "cpus";
 
-pub(crate) struct ExclusiveCpus {
+pub struct ExclusiveCpus {
     store: Arc<Store<File>>,
     plans: Arc<Plans>,
     runtime: Arc<Runtime>,
@@ -53,7 +53,7 @@ impl Record for File {
 }
 
 impl ExclusiveCpus {
-    pub(crate) fn new(runtime: &Arc<Runtime>, plans: &Arc<Plans>) -> Self {
+    pub fn new(runtime: &Arc<Runtime>, plans: &Arc<Plans>) -> Self {
         Self {
             store: Store::new(
                 "CPUs",
@@ -77,11 +77,11 @@ impl ExclusiveCpus {
     }
 
     /// The CPUs that containers have for themselves.
-    pub(crate) fn taken(&self) -> Result<CpuSet, CallError> {
+    pub fn taken(&self) -> Result<CpuSet, CallError> {
         Ok(self.read()?.0.cpus())
     }
 
-    pub(crate) fn pool(&self) -> Result<Pool, CallError> {
+    pub fn pool(&self) -> Result<Pool, CallError> {
         let File(all) = self.store.read(KEY)?.unwrap_or_default();
         Ok(Pool {
             used: all.cpus().len(),
@@ -94,7 +94,7 @@ impl ExclusiveCpus {
     }
 
     /// The container's CPUs. Without a `reservation` it is a dry run, which writes nothing.
-    pub(crate) async fn assign(
+    pub async fn assign(
         &self,
         request: CpuRequest<'_>,
         rules: &Rules,
@@ -138,7 +138,7 @@ impl ExclusiveCpus {
         Ok(cpus)
     }
 
-    pub(crate) async fn collect(&self) -> Result<(), CallError> {
+    pub async fn collect(&self) -> Result<(), CallError> {
         match self.store.read(KEY) {
             Err(StateError::Damaged { .. }) => self.ensure_known().await,
             Err(error) => Err(error.into()),
@@ -147,7 +147,7 @@ impl ExclusiveCpus {
     }
 
     /// Makes the file, from the plans, unless it is there and sound.
-    pub(crate) async fn ensure_known(&self) -> Result<(), CallError> {
+    pub async fn ensure_known(&self) -> Result<(), CallError> {
         let is_known = || match self.store.read(KEY) {
             Err(StateError::Damaged { .. }) => Ok(false),
             other => other.map(|file| file.is_some()),

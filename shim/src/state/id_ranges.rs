@@ -17,7 +17,7 @@ use tokio::sync::Mutex;
 
 use self::allocations::Allocations;
 use self::listing::Lister;
-pub(crate) use self::listing::pod_key;
+pub use self::listing::pod_key;
 use super::pending::Reservation;
 use super::pool::{Holder, Pool};
 use crate::activity::waiting_for;
@@ -28,7 +28,7 @@ use crate::sync::lock;
 
 const SUBORDINATE_FILES: [&str; 2] = ["/etc/subuid", "/etc/subgid"];
 
-pub(crate) struct IdRanges {
+pub struct IdRanges {
     allocations: Allocations,
     /// Waited for without a thread, so that a hung `state_dir` takes only one.
     turn: Mutex<()>,
@@ -49,11 +49,11 @@ struct Seen {
 
 /// A pod that asks for host ids.
 #[derive(Clone, Copy)]
-pub(crate) struct Applicant<'a> {
+pub struct Applicant<'a> {
     /// See [`pod_key`].
-    pub(crate) pod: &'a str,
-    pub(crate) policy: &'a Config,
-    pub(crate) dry_run: bool,
+    pub pod: &'a str,
+    pub policy: &'a Config,
+    pub dry_run: bool,
 }
 
 /// Users and groups alike, since an assigned range serves as both.
@@ -89,7 +89,7 @@ impl Applicant<'_> {
 }
 
 impl IdRanges {
-    pub(crate) fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
+    pub fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
         let dir = config.state_dir.join("id-ranges");
         Self {
             allocations: Allocations::new(dir, SUBORDINATE_FILES.map(Into::into).into()),
@@ -101,7 +101,7 @@ impl IdRanges {
     }
 
     /// The pod's range of `pool`: the one that it has, else a new one.
-    pub(crate) async fn assign(
+    pub async fn assign(
         &self,
         applicant: Applicant<'_>,
         pool: IdRange,
@@ -116,7 +116,7 @@ impl IdRanges {
 
     /// The kubelet's own range stands. If the shim has given some of it to another pod, this one
     /// gets a range of the pool in its place.
-    pub(crate) async fn admit(
+    pub async fn admit(
         &self,
         applicant: Applicant<'_>,
         sent: &IdMapping,
@@ -142,10 +142,7 @@ impl IdRanges {
     }
 
     /// The range that the pod has from an earlier sandbox.
-    pub(crate) async fn range_of(
-        &self,
-        applicant: Applicant<'_>,
-    ) -> Result<Option<IdRange>, CallError> {
+    pub async fn range_of(&self, applicant: Applicant<'_>) -> Result<Option<IdRange>, CallError> {
         self.decide(applicant.policy, |all| Ok(all.range_of(applicant.pod)))
             .await
     }
@@ -196,7 +193,7 @@ impl IdRanges {
     }
 
     /// Frees the ranges of pods that are gone.
-    pub(crate) async fn collect(&self, policy: &Config) -> Result<(), CallError> {
+    pub async fn collect(&self, policy: &Config) -> Result<(), CallError> {
         let is_on = policy.mode_of(policy.userns.mode) != Mode::Off && policy.userns.is_set();
         if is_on || !self.with(Allocations::is_empty).await? {
             self.catch_up(policy).await?;
@@ -207,21 +204,21 @@ impl IdRanges {
         Ok(())
     }
 
-    pub(crate) fn reloaded(&self) {
+    pub fn reloaded(&self) {
         lock(&self.seen).under = None;
     }
 
-    pub(crate) async fn are_none(&self) -> bool {
+    pub async fn are_none(&self) -> bool {
         self.with(Allocations::is_empty).await.unwrap_or(false)
     }
 
-    pub(crate) fn unisolated_pods(&self) -> usize {
+    pub fn unisolated_pods(&self) -> usize {
         lock(&self.seen).unisolated_pods
     }
 
     /// The kubelet's ranges are listed too, and count as used where they fall within the pool.
     /// Those of pods that have ended do not, since the next pod can have them.
-    pub(crate) async fn pool(&self, policy: &Config) -> Result<Pool, CallError> {
+    pub async fn pool(&self, policy: &Config) -> Result<Pool, CallError> {
         let pool = policy.userns.pool;
         let claims = self.with(Allocations::claims).await?;
         let ended = &lock(&self.seen).ended_pods;

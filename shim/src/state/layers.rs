@@ -20,17 +20,17 @@ use cri_shim_proto::cri::{ContainerState, ContainerStatus};
 use tokio::sync::Notify;
 use tonic::Status;
 
-pub(crate) use self::directory::{FAULTY, LayerDirectory, Listed};
-pub(crate) use self::end::{end, kill};
-pub(crate) use self::launch::{Args, COMMAND, run};
-pub(crate) use self::layer::{Layer, Spec};
-pub(crate) use self::parts::Part;
-pub(crate) use self::provide::Wanted;
+pub use self::directory::{FAULTY, LayerDirectory, Listed};
+pub use self::end::{end, kill};
+pub use self::launch::{Args, COMMAND, run};
+pub use self::layer::{Layer, Spec};
+pub use self::parts::Part;
+pub use self::provide::Wanted;
 use crate::config::Config;
 use crate::node::runtime::Runtime;
 use crate::sync::{Guard, KeyedLocks, lock};
 
-pub(crate) struct Layers {
+pub struct Layers {
     directory: LayerDirectory,
     runtime: Arc<Runtime>,
     by_sandbox: KeyedLocks<String>,
@@ -44,7 +44,7 @@ pub(crate) struct Layers {
 }
 
 impl Layers {
-    pub(crate) fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
+    pub fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
         Self {
             directory: LayerDirectory::new(config),
             runtime: Arc::clone(runtime),
@@ -56,11 +56,11 @@ impl Layers {
         }
     }
 
-    pub(crate) fn may_exist(&self) -> bool {
+    pub fn may_exist(&self) -> bool {
         self.may_exist.load(Ordering::Relaxed)
     }
 
-    pub(crate) fn all(&self) -> Result<Vec<Listed>, StateError> {
+    pub fn all(&self) -> Result<Vec<Listed>, StateError> {
         let _admission = lock(&self.admission);
         let all = self.directory.list()?;
         self.may_exist.fetch_or(!all.is_empty(), Ordering::Relaxed);
@@ -68,30 +68,30 @@ impl Layers {
     }
 
     /// With `None`, those whose spec cannot be read.
-    pub(crate) fn of(&self, sandbox_id: Option<&str>) -> Result<Vec<Listed>, StateError> {
+    pub fn of(&self, sandbox_id: Option<&str>) -> Result<Vec<Listed>, StateError> {
         let mut all = self.all()?;
         all.retain(|listed| listed.sandbox_id() == sandbox_id);
         Ok(all)
     }
 
     /// It is held while layers of this sandbox start, when they look like layers that have died.
-    pub(crate) async fn lock(&self, sandbox_id: &str) -> Guard {
+    pub async fn lock(&self, sandbox_id: &str) -> Guard {
         self.by_sandbox.lock(&sandbox_id.to_owned()).await
     }
 
     /// It is no error if the layer is watched already.
-    pub(crate) fn have_watched(&self, layer: &Layer) {
+    pub fn have_watched(&self, layer: &Layer) {
         lock(&self.to_watch).insert(layer.clone());
         self.has_more_to_watch.notify_one();
     }
 
-    pub(crate) async fn next_to_watch(&self) -> HashSet<Layer> {
+    pub async fn next_to_watch(&self) -> HashSet<Layer> {
         self.has_more_to_watch.notified().await;
         std::mem::take(&mut lock(&self.to_watch))
     }
 
     /// The containers that have not exited, of one sandbox or of all.
-    pub(crate) async fn containers(
+    pub async fn containers(
         &self,
         sandbox_id: Option<&str>,
     ) -> Result<Vec<ContainerStatus>, Status> {

@@ -13,27 +13,27 @@ use crate::sync::lock;
 
 /// The reservations of one kind, by key.
 #[derive(Clone, Default)]
-pub(crate) struct PendingAllocations(Arc<Mutex<Retention<String>>>);
+pub struct PendingAllocations(Arc<Mutex<Retention<String>>>);
 
 /// Dropped without a release, as when the caller hangs up, it leaves the outcome unknown.
-pub(crate) struct PendingAllocation {
+pub struct PendingAllocation {
     all: PendingAllocations,
     key: String,
     outcome: Outcome,
 }
 
 /// What one RunPodSandbox or CreateContainer has reserved, until its outcome is known.
-pub(crate) struct Reservation {
+pub struct Reservation {
     pending: Vec<PendingAllocation>,
     confirmations: Vec<BoxFuture<'static, Result<(), CallError>>>,
     /// Told if the call ends without its container, so that what was reserved is soon freed.
     collector: Option<Arc<Notify>>,
     /// What it means if the call ends now: unknown while the runtime or a driver is at work.
-    pub(crate) outcome: Outcome,
+    pub outcome: Outcome,
 }
 
 impl Reservation {
-    pub(crate) fn new(collector: Option<Arc<Notify>>) -> Self {
+    pub fn new(collector: Option<Arc<Notify>>) -> Self {
         Self {
             pending: Vec::new(),
             confirmations: Vec::new(),
@@ -42,7 +42,7 @@ impl Reservation {
         }
     }
 
-    pub(crate) fn add(&mut self, pending: PendingAllocation) {
+    pub fn add(&mut self, pending: PendingAllocation) {
         self.pending.push(pending);
     }
 
@@ -51,7 +51,7 @@ impl Reservation {
     }
 
     /// Records that the container exists, so that it keeps what it has through its restarts.
-    pub(crate) async fn confirm(mut self) {
+    pub async fn confirm(mut self) {
         self.collector = None;
         for confirmation in std::mem::take(&mut self.confirmations) {
             // The next collection makes up for a failure.
@@ -75,7 +75,7 @@ impl Drop for Reservation {
 }
 
 impl PendingAllocations {
-    pub(crate) fn begin(&self, key: String) -> PendingAllocation {
+    pub fn begin(&self, key: String) -> PendingAllocation {
         lock(&self.0).call_began(key.clone(), Instant::now());
         PendingAllocation {
             all: self.clone(),
@@ -85,12 +85,12 @@ impl PendingAllocations {
     }
 
     /// See [`Retention::is_settled`].
-    pub(crate) fn is_settled(&self, key: &String, listed_at: Instant) -> bool {
+    pub fn is_settled(&self, key: &String, listed_at: Instant) -> bool {
         lock(&self.0).is_settled(key, listed_at)
     }
 
     /// See [`Retention::expired`].
-    pub(crate) fn expired(
+    pub fn expired(
         &self,
         reserved: impl IntoIterator<Item = String>,
         is_listed: impl Fn(&String) -> bool,
@@ -101,7 +101,7 @@ impl PendingAllocations {
 }
 
 impl PendingAllocation {
-    pub(crate) fn release(mut self, outcome: Outcome) {
+    pub fn release(mut self, outcome: Outcome) {
         self.outcome = outcome;
     }
 }

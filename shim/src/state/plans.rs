@@ -31,20 +31,20 @@ use crate::threads::DISK;
 const COPY_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A plan in `run_dir`, whose container is yet to be made.
-pub(crate) struct Stored {
-    pub(crate) token: PlanToken,
-    pub(crate) pending: PendingAllocation,
+pub struct Stored {
+    pub token: PlanToken,
+    pub pending: PendingAllocation,
 }
 
 /// A container that has a plan.
 #[derive(Clone)]
-pub(crate) struct Planned {
-    pub(crate) id: RuntimeId,
-    pub(crate) token: PlanToken,
-    pub(crate) labels: Labels,
+pub struct Planned {
+    pub id: RuntimeId,
+    pub token: PlanToken,
+    pub labels: Labels,
 }
 
-pub(crate) struct Plans {
+pub struct Plans {
     run_dir: RunDir,
     copies: RunDir,
     in_memory: Mutex<HashMap<RuntimeId, (PlanToken, Plan)>>,
@@ -63,7 +63,7 @@ fn is_lost(error: &PlanError) -> bool {
 }
 
 impl Plans {
-    pub(crate) fn new(config: &Config) -> Self {
+    pub fn new(config: &Config) -> Self {
         Self {
             run_dir: RunDir::new(&config.run_dir),
             copies: RunDir::new(&config.state_dir),
@@ -74,17 +74,17 @@ impl Plans {
         }
     }
 
-    pub(crate) fn run_dir(&self) -> &RunDir {
+    pub fn run_dir(&self) -> &RunDir {
         &self.run_dir
     }
 
     /// Keeps the files of this sandbox or container from the collector while a call lasts.
-    pub(crate) fn begin(&self, id: &str) -> PendingAllocation {
+    pub fn begin(&self, id: &str) -> PendingAllocation {
         self.pending.begin(id.into())
     }
 
     /// By its label or, for one that has none, by its binding.
-    pub(crate) fn find(&self, id: &str, labels: &Labels) -> Result<Option<Planned>, BadName> {
+    pub fn find(&self, id: &str, labels: &Labels) -> Result<Option<Planned>, BadName> {
         let unlabelled = |id: RuntimeId| {
             let in_memory = lock(&self.in_memory).get(&id).map(|(token, _)| *token);
             in_memory.or_else(|| self.run_dir.binding(&id).ok()?)
@@ -101,11 +101,11 @@ impl Plans {
     }
 
     /// To be held from reading a container's plan until the changed one is written.
-    pub(crate) async fn lock(&self, id: &RuntimeId) -> Guard {
+    pub async fn lock(&self, id: &RuntimeId) -> Guard {
         self.locks.lock(id).await
     }
 
-    pub(crate) fn read(&self, planned: &Planned) -> Result<Plan, PlanError> {
+    pub fn read(&self, planned: &Planned) -> Result<Plan, PlanError> {
         if let Some((_, plan)) = lock(&self.in_memory).get(&planned.id) {
             return Ok(plan.clone());
         }
@@ -115,7 +115,7 @@ impl Plans {
         }
     }
 
-    pub(crate) fn write(&self, planned: &Planned, plan: &Plan) -> Result<(), StateError> {
+    pub fn write(&self, planned: &Planned, plan: &Plan) -> Result<(), StateError> {
         if let Some((_, kept)) = lock(&self.in_memory).get_mut(&planned.id) {
             kept.clone_from(plan);
             return Ok(());
@@ -128,7 +128,7 @@ impl Plans {
         write().or_else(|_| self.run_dir.prepare().and_then(|()| write()))
     }
 
-    pub(crate) fn store(&self, plan: &Plan) -> Result<Stored, CallError> {
+    pub fn store(&self, plan: &Plan) -> Result<Stored, CallError> {
         let token = new_token()?;
         let pending = self.pending.begin(token.to_string());
         self.write_file(token, plan)?;
@@ -136,7 +136,7 @@ impl Plans {
     }
 
     /// `None` for an empty plan, and for one that only verifies and cannot be stored.
-    pub(crate) fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, CallError> {
+    pub fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, CallError> {
         if plan.is_empty() {
             return Ok(None);
         }
@@ -154,7 +154,7 @@ impl Plans {
     }
 
     /// For a created container whose plan could not be stored.
-    pub(crate) fn keep_in_memory(&self, id: &str, plan: &Plan) {
+    pub fn keep_in_memory(&self, id: &str, plan: &Plan) {
         if let (false, Ok(id), Ok(token)) = (plan.is_empty(), id.parse::<RuntimeId>(), new_token())
         {
             self.begin(id.as_str()).release(Outcome::Known);
@@ -163,7 +163,7 @@ impl Plans {
     }
 
     /// Lets the wrapper find the plan by the container's id.
-    pub(crate) fn bind(&self, planned: &Planned) -> Result<(), StateError> {
+    pub fn bind(&self, planned: &Planned) -> Result<(), StateError> {
         if lock(&self.in_memory).contains_key(&planned.id) {
             return Ok(());
         }
@@ -171,7 +171,7 @@ impl Plans {
     }
 
     /// Brings the copy of a started container's plan up to date. No call waits for `state_dir` over it.
-    pub(crate) fn copy_soon(self: &Arc<Self>, token: PlanToken) {
+    pub fn copy_soon(self: &Arc<Self>, token: PlanToken) {
         let plans = Arc::clone(self);
         DISK.spawn(async move {
             if let Ok(Err(error)) = timeout(COPY_TIMEOUT, plans.copy(token)).await {
@@ -192,7 +192,7 @@ impl Plans {
     }
 
     /// Puts back what `run_dir` has lost of a running container.
-    pub(crate) async fn restore(&self, planned: &Planned) -> Result<(), CallError> {
+    pub async fn restore(&self, planned: &Planned) -> Result<(), CallError> {
         let _lock = self.lock(&planned.id).await;
         let stored = self.run_dir.plan(planned.token);
         if stored.is_err_and(|error| is_lost(&error)) {
@@ -210,13 +210,13 @@ impl Plans {
         Ok(self.bind(planned)?)
     }
 
-    pub(crate) fn are_none(&self) -> bool {
+    pub fn are_none(&self) -> bool {
         let stored = state_file::list(&self.run_dir.plans_dir()).unwrap_or_default();
         stored.is_empty() && lock(&self.in_memory).is_empty()
     }
 
     /// Removes the files of containers that are gone. Returns the snapshot, if there was need of one.
-    pub(crate) async fn collect(
+    pub async fn collect(
         &self,
         runtime: &Arc<Runtime>,
     ) -> Result<Option<Arc<RuntimeSnapshot>>, CallError> {
@@ -247,7 +247,7 @@ impl Plans {
 
     /// The same for the copies, apart from it since `state_dir` may hang. It also restores a
     /// `run_dir` that was wiped.
-    pub(crate) async fn collect_copies(&self, runtime: &Arc<Runtime>) -> Result<(), CallError> {
+    pub async fn collect_copies(&self, runtime: &Arc<Runtime>) -> Result<(), CallError> {
         // A plan is copied only once its container exists, so the later list has it or it is gone.
         let copies = state_file::list(&self.copies.plans_dir())?;
         if copies.is_empty() {

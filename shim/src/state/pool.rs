@@ -7,26 +7,26 @@ use serde::{Deserialize, Serialize};
 use crate::error::CallError;
 
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Pool {
+pub struct Pool {
     /// `id_ranges`, `exclusive_cpus`, or the name of a device plugin's resource.
-    pub(crate) name: String,
+    pub name: String,
     /// Only a running daemon knows how many devices there are.
-    pub(crate) size: Option<usize>,
-    pub(crate) used: usize,
-    pub(crate) holders: Vec<Holder>,
+    pub size: Option<usize>,
+    pub used: usize,
+    pub holders: Vec<Holder>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    pub(crate) error: Option<String>,
+    pub error: Option<String>,
 }
 
 #[derive(Serialize, Deserialize)]
-pub(crate) struct Holder {
+pub struct Holder {
     /// `namespace/name/uid` of a pod, or `<sandbox id>/<container name>`.
-    pub(crate) name: String,
-    pub(crate) has: String,
+    pub name: String,
+    pub has: String,
 }
 
 impl Pool {
-    pub(crate) fn named(name: &str, pool: Result<Self, CallError>) -> Self {
+    pub fn named(name: &str, pool: Result<Self, CallError>) -> Self {
         let failed = |refusal: CallError| Self {
             error: Some(refusal.to_string()),
             ..Self::default()
@@ -38,13 +38,13 @@ impl Pool {
     }
 
     /// Whether it is configured or in use.
-    pub(crate) fn is_shown(&self) -> bool {
+    pub fn is_shown(&self) -> bool {
         self.size.is_some() || !self.holders.is_empty() || self.error.is_some()
     }
 }
 
 impl Holder {
-    pub(crate) fn new(name: impl Display, has: impl Display) -> Self {
+    pub fn new(name: impl Display, has: impl Display) -> Self {
         Self {
             name: name.to_string(),
             has: has.to_string(),

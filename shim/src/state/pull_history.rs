@@ -23,16 +23,16 @@ impl StateFile for File {
     const LIFETIME: Lifetime = Lifetime::UntilReboot;
 }
 
-pub(crate) fn read(run_dir: &Path) -> Result<History, StateError> {
+pub fn read(run_dir: &Path) -> Result<History, StateError> {
     Ok(state_file::read(&run_dir.join(FILE))?
         .map(|File(history)| history)
         .unwrap_or_default())
 }
 
-pub(crate) struct PullHistory(watch::Sender<History>);
+pub struct PullHistory(watch::Sender<History>);
 
 impl PullHistory {
-    pub(crate) fn open(run_dir: &Path) -> Self {
+    pub fn open(run_dir: &Path) -> Self {
         let sender = watch::Sender::default();
         SERVICES.spawn(record(
             run_dir.to_owned(),
@@ -42,12 +42,12 @@ impl PullHistory {
         Self(sender)
     }
 
-    pub(crate) fn failed(&self, failure: &Failure) {
+    pub fn failed(&self, failure: &Failure) {
         let now = SystemTime::now();
         self.0.send_modify(|history| history.failed(failure, now));
     }
 
-    pub(crate) fn pulled(&self, image: &str) {
+    pub fn pulled(&self, image: &str) {
         (self.0).send_if_modified(|history| history.forget(image).is_some());
     }
 }

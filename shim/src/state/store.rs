@@ -22,7 +22,7 @@ use crate::node::snapshot::owner_of;
 use crate::sync::{Guard, KeyedLocks};
 
 /// A record is the file `<key>.json`.
-pub(crate) enum Layout {
+pub enum Layout {
     /// One record under this key, in a directory that has other files too.
     Single(&'static str),
     /// A record for each sandbox, all under one lock. Each has a copy in a directory that outlasts
@@ -32,7 +32,7 @@ pub(crate) enum Layout {
     ByKey { locks: PathBuf },
 }
 
-pub(crate) struct Store<R> {
+pub struct Store<R> {
     /// What is given, for the log.
     what: &'static str,
     dir: PathBuf,
@@ -46,7 +46,7 @@ pub(crate) struct Store<R> {
 }
 
 /// The sole right to write a record, among tasks and processes.
-pub(crate) struct Lock {
+pub struct Lock {
     _file: FileLock,
     _turn: Guard,
 }
@@ -68,7 +68,7 @@ fn file(dir: &Path, key: &str) -> PathBuf {
 }
 
 impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
-    pub(crate) fn new(
+    pub fn new(
         what: &'static str,
         dir: PathBuf,
         layout: Layout,
@@ -86,7 +86,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         })
     }
 
-    pub(crate) fn path(&self, key: &str) -> PathBuf {
+    pub fn path(&self, key: &str) -> PathBuf {
         file(&self.dir, key)
     }
 
@@ -97,12 +97,12 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         }
     }
 
-    pub(crate) fn read(&self, key: &str) -> Result<Option<R>, StateError> {
+    pub fn read(&self, key: &str) -> Result<Option<R>, StateError> {
         state_file::read(&self.path(key))
     }
 
     /// One that cannot be read fails this, since it may name anything.
-    pub(crate) fn read_all(&self) -> Result<Vec<R>, StateError> {
+    pub fn read_all(&self) -> Result<Vec<R>, StateError> {
         self.keys()?
             .iter()
             .filter_map(|key| self.read(key).transpose())
@@ -117,7 +117,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         }
     }
 
-    pub(crate) async fn lock(&self, key: &str) -> Result<Lock, CallError> {
+    pub async fn lock(&self, key: &str) -> Result<Lock, CallError> {
         let path = self.lock_path(key);
         let _turn = self.locks.lock(&path).await;
         Ok(Lock {
@@ -134,7 +134,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         Ok(FileLock::try_take(&path)?.map(|_file| Lock { _file, _turn }))
     }
 
-    pub(crate) fn write(&self, _: &Lock, key: &str, record: &R) -> Result<(), StateError> {
+    pub fn write(&self, _: &Lock, key: &str, record: &R) -> Result<(), StateError> {
         let write = |dir: &Path| match self.layout {
             Layout::BySandbox { .. } if record.owners().is_empty() => {
                 state_file::remove(&file(dir, key))
@@ -150,16 +150,12 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         write(&self.dir)
     }
 
-    pub(crate) fn remove(&self, _: &Lock, key: &str) -> Result<(), StateError> {
+    pub fn remove(&self, _: &Lock, key: &str) -> Result<(), StateError> {
         state_file::remove(&self.path(key))
     }
 
     /// Changes a record, if there is one.
-    pub(crate) async fn amend(
-        &self,
-        key: &str,
-        edit: impl FnOnce(&mut R),
-    ) -> Result<(), CallError> {
+    pub async fn amend(&self, key: &str, edit: impl FnOnce(&mut R)) -> Result<(), CallError> {
         let lock = self.lock(key).await?;
         let Some(before) = self.read(key)? else {
             return Ok(());
@@ -173,7 +169,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
     }
 
     /// Keeps the collector from what `owner` is about to get in this record, while the call lasts.
-    pub(crate) fn reserve(
+    pub fn reserve(
         self: &Arc<Self>,
         _: &Lock,
         key: &str,
@@ -192,7 +188,7 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
     }
 
     /// Frees what stopped pods and failed creates had. Returns the keys whose records have no owners.
-    pub(crate) async fn collect(&self) -> Result<Vec<String>, CallError> {
+    pub async fn collect(&self) -> Result<Vec<String>, CallError> {
         // Only these are judged: a sandbox that is newer than the snapshot is not in it.
         let scanning = self.scanning.lock().await;
         let (mut ended_sandboxes, has_unowned) = self.scan()?;

@@ -16,19 +16,19 @@ use crate::node::runtime::Family;
 
 impl Pod {
     /// Whether its user namespace is the shim's doing, and not only its own wish to the kubelet.
-    pub(crate) fn is_isolated_by_shim(&self) -> bool {
+    pub fn is_isolated_by_shim(&self) -> bool {
         self.sandbox.range.is_some() || is_under_policy(self)
     }
 
     /// The same pod with the range that it lacks only because isolation is audited.
-    pub(crate) fn if_isolation_were_enforced(&self) -> Option<Self> {
+    pub fn if_isolation_were_enforced(&self) -> Option<Self> {
         let range = range_if_enforced(self).filter(|_| self.sandbox.range.is_none())?;
         let mut pod = self.clone();
         pod.sandbox.range = Some(range);
         Some(pod)
     }
 
-    pub(crate) fn allocator(&self) -> Allocator {
+    pub fn allocator(&self) -> Allocator {
         match self.sandbox.range {
             Some(_) => Allocator::Shim {
                 pool: self.policy.userns.pool,

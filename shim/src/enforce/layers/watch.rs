@@ -22,7 +22,7 @@ use crate::state::layers::Layer;
 const SETTLING: Duration = Duration::from_secs(1);
 
 impl LayerKeeper {
-    pub(crate) async fn watch(self: Arc<Self>) {
+    pub async fn watch(self: Arc<Self>) {
         self.check_all().await;
         // A node without layers never gets past this.
         let first = self.layers.next_to_watch().await;

@@ -27,13 +27,13 @@ const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
 const MOST_REMEMBERED: usize = 4096;
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     /// Enter a new user namespace, and stay until standard input closes
     #[arg(long)]
     hold_namespace: bool,
 }
 
-pub(crate) fn run(args: &Args) -> Result<ExitCode> {
+pub fn run(args: &Args) -> Result<ExitCode> {
     let mut out = io::stdout();
     if args.hold_namespace {
         // The prober reports the failure, once, when it finds no namespace.

@@ -7,9 +7,9 @@ use std::{fs, io};
 use cri_shim_agent::userns::layers::below::MountBelow;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, open, statx};
 
-pub(crate) const MOUNTINFO: &str = "/proc/self/mountinfo";
+pub const MOUNTINFO: &str = "/proc/self/mountinfo";
 
-pub(crate) struct MountTable(pub(super) Vec<Mount>);
+pub struct MountTable(pub(super) Vec<Mount>);
 
 pub(super) struct Mount {
     pub(super) id: String,
@@ -28,7 +28,7 @@ pub(super) struct Mount {
 }
 
 impl MountTable {
-    pub(crate) fn read() -> io::Result<Self> {
+    pub fn read() -> io::Result<Self> {
         Ok(Self::parse(&String::from_utf8_lossy(&fs::read(MOUNTINFO)?)))
     }
 
@@ -95,7 +95,7 @@ impl MountTable {
     }
 
     /// [`Self::visible_at`], as a layer records it.
-    pub(crate) fn below(&self, path: &Path) -> Vec<MountBelow> {
+    pub fn below(&self, path: &Path) -> Vec<MountBelow> {
         let record = |mount: &Mount| MountBelow {
             point: mount.point.clone(),
             device: mount.device.clone(),

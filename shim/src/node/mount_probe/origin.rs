@@ -13,13 +13,13 @@ use super::mount_table::{Mount, MountTable};
 const RESTRICTIONS: [&str; 3] = ["ro", "nosuid", "noexec"];
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Origin {
-    pub(crate) volume: PathBuf,
+pub struct Origin {
+    pub volume: PathBuf,
     /// The volume's device and inode.
-    pub(crate) file: (u64, u64),
-    pub(crate) mounts: Vec<MountBelow>,
+    pub file: (u64, u64),
+    pub mounts: Vec<MountBelow>,
     /// Where the path lay within the volume when it was probed. A pod can change that at any time.
-    pub(crate) within: PathBuf,
+    pub within: PathBuf,
 }
 
 impl Origin {

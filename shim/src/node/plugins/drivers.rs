@@ -27,7 +27,7 @@ const V1: &str = "v1.DRAPlugin";
 const V1BETA1: &str = "v1beta1.DRAPlugin";
 
 /// The drivers that have a socket in one directory.
-pub(crate) struct Drivers {
+pub struct Drivers {
     dir: PathBuf,
     /// `None` for a plugin that answered and was turned down.
     sockets: Mutex<BTreeMap<Socket, Option<Registered>>>,
@@ -48,7 +48,7 @@ struct Registered {
 }
 
 /// A connection to a driver.
-pub(crate) struct Driver {
+pub struct Driver {
     who: String,
     channel: Channel,
     is_beta: bool,
@@ -56,14 +56,14 @@ pub(crate) struct Driver {
 
 /// A device of a prepared claim. Its JSON form is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub(crate) struct PreparedDevice {
+pub struct PreparedDevice {
     /// The requests that it serves; none means all.
-    pub(crate) requests: Vec<String>,
-    pub(crate) cdi_devices: Vec<String>,
+    pub requests: Vec<String>,
+    pub cdi_devices: Vec<String>,
 }
 
 impl Drivers {
-    pub(crate) fn new(dir: PathBuf) -> Self {
+    pub fn new(dir: PathBuf) -> Self {
         Self {
             dir,
             sockets: Mutex::default(),
@@ -71,7 +71,7 @@ impl Drivers {
     }
 
     /// Greets each new socket. One that does not answer is tried again at the next scan.
-    pub(crate) async fn scan(&self) {
+    pub async fn scan(&self) {
         let present = sockets_in(&self.dir);
         let mut known = self.sockets.lock().await;
         known.retain(|socket, _| present.contains(socket));
@@ -86,7 +86,7 @@ impl Drivers {
     }
 
     /// During a rolling update a driver has two sockets; the newest that answers is used.
-    pub(crate) async fn connect(&self, name: &str) -> Result<Driver, PluginError> {
+    pub async fn connect(&self, name: &str) -> Result<Driver, PluginError> {
         self.scan().await;
         let known = self.sockets.lock().await;
         let all: Vec<Registered> = known.values().flatten().cloned().collect();
@@ -184,7 +184,7 @@ fn judge(info: &PluginInfo, socket: &Path) -> Result<Registered, String> {
 }
 
 impl Driver {
-    pub(crate) async fn prepare(&self, claim: &Claim) -> Result<Vec<PreparedDevice>, PluginError> {
+    pub async fn prepare(&self, claim: &Claim) -> Result<Vec<PreparedDevice>, PluginError> {
         let request = with_deadline(dra::NodePrepareResourcesRequest {
             claims: vec![on_the_wire(claim)],
         });
@@ -204,7 +204,7 @@ impl Driver {
         Ok(devices.into_iter().map(device).collect())
     }
 
-    pub(crate) async fn unprepare(&self, claim: &Claim) -> Result<(), PluginError> {
+    pub async fn unprepare(&self, claim: &Claim) -> Result<(), PluginError> {
         let request = with_deadline(dra::NodeUnprepareResourcesRequest {
             claims: vec![on_the_wire(claim)],
         });

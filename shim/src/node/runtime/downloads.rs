@@ -55,7 +55,7 @@ struct Known {
 
 /// Remembers between two looks what cannot change.
 #[derive(Default)]
-pub(crate) struct Downloads(HashMap<String, Known>);
+pub struct Downloads(HashMap<String, Known>);
 
 struct Client {
     content: ContentClient<Upstream>,
@@ -79,7 +79,7 @@ fn time(stamp: Option<Timestamp>) -> SystemTime {
 
 impl Downloads {
     /// For each pull, given as its image and its start.
-    pub(crate) async fn look(
+    pub async fn look(
         &mut self,
         runtime: &Runtime,
         pulls: &[(&str, SystemTime)],

@@ -6,7 +6,7 @@ use cri_shim_oci::OciRuntime;
 use cri_shim_oci::wrapper::{self, Settings};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum HandlerKind {
+pub enum HandlerKind {
     /// runc or crun.
     Plain,
     /// NVIDIA's runtime: runc behind a program that injects devices itself.
@@ -77,7 +77,7 @@ fn file_name(path: &Path) -> &str {
         .unwrap_or_default()
 }
 
-pub(crate) fn kind_of(binary: &Path) -> HandlerKind {
+pub fn kind_of(binary: &Path) -> HandlerKind {
     let is_nvidias = |path: &Path| file_name(path).starts_with("nvidia");
     if is_nvidias(binary) {
         HandlerKind::Nvidia

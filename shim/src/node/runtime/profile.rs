@@ -18,42 +18,42 @@ use crate::config::RuntimeOverrides;
 type Release = [u32; 3];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Family {
+pub enum Family {
     Containerd,
     CriO,
     Other,
 }
 
 #[derive(Debug)]
-pub(crate) struct Profile {
-    pub(crate) family: Family,
+pub struct Profile {
+    pub family: Family,
     /// For messages: "containerd 1.7.24".
-    pub(crate) name: String,
+    pub name: String,
     /// The newest CDI spec that it surely reads; `None` if it ignores CDI requests.
-    pub(crate) newest_cdi_spec: Option<SpecVersion>,
-    pub(crate) user_namespaces: bool,
+    pub newest_cdi_spec: Option<SpecVersion>,
+    pub user_namespaces: bool,
     /// Whether a pod in a user namespace can be in the node's network.
-    pub(crate) user_namespaces_host_network: bool,
-    pub(crate) id_mapped_mounts: bool,
+    pub user_namespaces_host_network: bool,
+    pub id_mapped_mounts: bool,
     /// Whether it knows a mount's `recursive_read_only`. It then honours that or fails the create.
-    pub(crate) recursive_read_only: bool,
+    pub recursive_read_only: bool,
     /// Whether, in a user namespace, the files of an image's `VOLUME` come to belong to nobody.
-    pub(crate) misowns_image_volumes: bool,
+    pub misowns_image_volumes: bool,
     /// Whether it may id-map a volume that is an image. Verification tells if it has.
-    pub(crate) maps_image_mounts: bool,
+    pub maps_image_mounts: bool,
     /// Whether it lets all users ping, but for those of a pod in a user namespace.
-    pub(crate) allows_ping: bool,
+    pub allows_ping: bool,
     /// Whether its containers have `CAP_MKNOD` unless they drop it.
-    pub(crate) gives_mknod: bool,
+    pub gives_mknod: bool,
     /// Whether, in a user namespace, it has every CDI mount id-mapped. Otherwise it has none mapped.
-    pub(crate) maps_cdi_mounts: bool,
+    pub maps_cdi_mounts: bool,
     /// Where containerd keeps the files that it binds into every container.
-    pub(crate) root_dir: PathBuf,
+    pub root_dir: PathBuf,
     /// Where it reads CDI specs, if it says.
-    pub(crate) cdi_spec_dirs: Option<Vec<PathBuf>>,
+    pub cdi_spec_dirs: Option<Vec<PathBuf>>,
     /// Where it reads its CNI configuration, if it says.
-    pub(crate) cni_conf_dir: Option<PathBuf>,
-    pub(crate) default_handler: String,
+    pub cni_conf_dir: Option<PathBuf>,
+    pub default_handler: String,
     /// By name; `""` is the default one.
     handlers: BTreeMap<String, Handler>,
     oci_features: OciFeatures,
@@ -140,32 +140,32 @@ impl Profile {
     }
 
     /// What its version alone tells.
-    pub(crate) fn of_version(version: &VersionResponse, overrides: RuntimeOverrides) -> Self {
+    pub fn of_version(version: &VersionResponse, overrides: RuntimeOverrides) -> Self {
         Self::new(version, &Value::Null, RuntimeFeatures::default(), overrides)
     }
 
-    pub(crate) fn handler_kind(&self, handler: &str) -> HandlerKind {
+    pub fn handler_kind(&self, handler: &str) -> HandlerKind {
         self.handlers
             .get(handler)
             .map_or(HandlerKind::Unknown, |handler| handler.kind)
     }
 
     /// `None` unless it is known to be runc or crun.
-    pub(crate) fn oci_runtime(&self, handler: &str) -> Option<OciRuntime> {
+    pub fn oci_runtime(&self, handler: &str) -> Option<OciRuntime> {
         self.handlers.get(handler)?.oci_runtime
     }
 
     /// Where the handler's wrapper looks for plans, if it is configured with one.
-    pub(crate) fn wrapper_run_dir(&self, handler: &str) -> Option<&Path> {
+    pub fn wrapper_run_dir(&self, handler: &str) -> Option<&Path> {
         Some(&self.handlers.get(handler)?.wrapper.as_ref()?.run_dir)
     }
 
-    pub(crate) fn handler_names(&self) -> impl Iterator<Item = &str> {
+    pub fn handler_names(&self) -> impl Iterator<Item = &str> {
         self.handlers.keys().map(String::as_str)
     }
 
     /// The named handlers that call runc or crun, each with its binary as it is configured.
-    pub(crate) fn plain_handlers(&self) -> impl Iterator<Item = (&str, &Path)> {
+    pub fn plain_handlers(&self) -> impl Iterator<Item = (&str, &Path)> {
         let is_plain = |(name, handler): &(&String, &Handler)| {
             !name.is_empty() && handler.kind == HandlerKind::Plain
         };
@@ -175,20 +175,20 @@ impl Profile {
 
     /// Whether an OCI runtime, or the one behind a link, can id-map mounts. `None` if it does not
     /// answer.
-    pub(crate) async fn maps_mounts(&self, binary: &Path) -> Option<bool> {
+    pub async fn maps_mounts(&self, binary: &Path) -> Option<bool> {
         self.oci_features.maps_mounts(binary).await
     }
 
     /// The OCI runtime behind the handler's wrapper, and whether it can id-map mounts. `None` if
     /// there is no wrapper, or no answer.
-    pub(crate) async fn wrapped_runtime_maps(&self, handler: &str) -> Option<(&Path, bool)> {
+    pub async fn wrapped_runtime_maps(&self, handler: &str) -> Option<(&Path, bool)> {
         let wrapper = self.handlers.get(handler)?.wrapper.as_ref()?;
         Some((&wrapper.oci_runtime, self.maps_mounts(&wrapper.link).await?))
     }
 }
 
 /// The leading numbers of a version such as `v1.7.24`, `1.6.20~ds1` or `v2.0.5-k3s1`.
-pub(crate) fn release(version: &str) -> Release {
+pub fn release(version: &str) -> Release {
     let mut numbers = version
         .trim_start_matches('v')
         .split(|c: char| !c.is_ascii_digit());
@@ -326,7 +326,7 @@ mod tests {
 
     #[test]
     fn a_recorded_cri_o_shows_its_wrapper() {
-        let info = include_str!("../../../tests/fixtures/cri-o/crictl-info.json");
+        let info = include_str!("../../../../cli/tests/fixtures/cri-o/crictl-info.json");
         let info: Value = serde_json::from_str(info).unwrap();
         let profile = profile("cri-o", "1.34.3", &info["config"]);
         assert_eq!(profile.handler_kind(""), HandlerKind::Plain);

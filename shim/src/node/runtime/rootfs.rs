@@ -18,7 +18,7 @@ use super::downloads::in_cri_namespace;
 use super::{Family, Runtime, if_known, info_document};
 
 /// How a container gets its image.
-pub(crate) enum Rootfs {
+pub enum Rootfs {
     /// As they are, or id-mapped.
     Layers(Layers),
     /// containerd has put a chowned `copy` on top of the image's layers.
@@ -31,7 +31,7 @@ pub(crate) enum Rootfs {
 
 impl Rootfs {
     /// With the owners that the image gives its files.
-    pub(crate) fn layers(&self) -> Option<&Layers> {
+    pub fn layers(&self) -> Option<&Layers> {
         match self {
             Self::Layers(layers) | Self::Copy { layers, .. } => Some(layers),
             Self::OpaqueCopy { .. } | Self::Other => None,
@@ -49,7 +49,7 @@ struct StoredImage {
 
 impl Runtime {
     /// `info` is the document of a container's verbose status, and `mapping` its user namespace's.
-    pub(crate) async fn rootfs(
+    pub async fn rootfs(
         &self,
         family: Family,
         info: &Value,
@@ -97,7 +97,7 @@ impl Runtime {
     }
 
     /// An image's settings, such as `User`, and its files. `None` if either is not to be had.
-    pub(crate) async fn cri_o_image(&self, image: Option<ImageSpec>) -> Option<(Value, Layers)> {
+    pub async fn cri_o_image(&self, image: Option<ImageSpec>) -> Option<(Value, Layers)> {
         let status = self.image_status(image, true).await.ok()?;
         let settings = info_document(&status.info, "info")["imageSpec"]["config"].clone();
         let id = status.image?.id;

@@ -11,11 +11,11 @@ use super::{Family, HandlerKind, Labels, Profile, Runtime, if_known, info_docume
 /// With this annotation a pod picks containerd's handler `untrusted` without naming it.
 const UNTRUSTED: &str = "io.kubernetes.cri.untrusted-workload";
 /// In the OCI spec of CRI-O's sandbox. A pod's annotation would overwrite it, so the shim removes that.
-pub(crate) const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
+pub const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
 
 impl Profile {
     /// The handler of a pod that has these annotations and is run with the one `named`.
-    pub(crate) fn handler_for(&self, named: &str, annotations: &Labels) -> String {
+    pub fn handler_for(&self, named: &str, annotations: &Labels) -> String {
         let is_untrusted = annotations
             .get(UNTRUSTED)
             .is_some_and(|value| value == "true");
@@ -37,7 +37,7 @@ impl Runtime {
     }
 
     /// CRI-O leaves it out of the status.
-    pub(crate) async fn handler_of(
+    pub async fn handler_of(
         &self,
         sandbox: &PodSandboxStatus,
         profile: &Profile,
@@ -62,7 +62,7 @@ impl Runtime {
     }
 
     /// Whether the wrapper is proven to run this sandbox's containers, and to look in `run_dir`.
-    pub(crate) async fn has_wrapper(
+    pub async fn has_wrapper(
         &self,
         sandbox_id: &str,
         handler: &str,

@@ -49,7 +49,7 @@ struct Details {
 }
 
 /// A range outlives sandbox re-creation. The name counts too, as hand-written pods reuse UIDs.
-pub(crate) fn pod_key(metadata: Option<&PodSandboxMetadata>) -> String {
+pub fn pod_key(metadata: Option<&PodSandboxMetadata>) -> String {
     let PodSandboxMetadata {
         name,
         uid,

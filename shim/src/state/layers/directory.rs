@@ -12,29 +12,29 @@ use crate::config::Config;
 use crate::sync::lock;
 
 /// Why a pod with a layer of [`Spec::is_faulty`] must be made again.
-pub(crate) const FAULTY: &str = "its FUSE layer is of an earlier release, which can lose data";
+pub const FAULTY: &str = "its FUSE layer is of an earlier release, which can lose data";
 
-pub(crate) struct LayerDirectory {
+pub struct LayerDirectory {
     pub(super) path: PathBuf,
     /// A spec never changes, so each is read once.
     specs: Mutex<HashMap<Layer, Arc<Spec>>>,
 }
 
 #[derive(Clone)]
-pub(crate) struct Listed {
-    pub(crate) layer: Layer,
+pub struct Listed {
+    pub layer: Layer,
     /// `None` if it cannot be read.
-    pub(crate) spec: Option<Arc<Spec>>,
+    pub spec: Option<Arc<Spec>>,
 }
 
 impl Listed {
-    pub(crate) fn sandbox_id(&self) -> Option<&str> {
+    pub fn sandbox_id(&self) -> Option<&str> {
         Some(&self.spec.as_ref()?.sandbox_id)
     }
 }
 
 impl LayerDirectory {
-    pub(crate) fn new(config: &Config) -> Self {
+    pub fn new(config: &Config) -> Self {
         // Beside `run_dir`, so that wiping that leaves the mounts alone.
         let mut path = config.run_dir.components().as_path().as_os_str().to_owned();
         path.push("-volumes");
@@ -44,7 +44,7 @@ impl LayerDirectory {
         }
     }
 
-    pub(crate) fn list(&self) -> Result<Vec<Listed>, StateError> {
+    pub fn list(&self) -> Result<Vec<Listed>, StateError> {
         let mut specs = lock(&self.specs);
         let mut dirs = state_file::list(&self.path)?;
         dirs.retain(|dir| !dir.ends_with(SHARED_DIR));
@@ -61,7 +61,7 @@ impl LayerDirectory {
     }
 
     /// The sandboxes in which a faulty layer runs.
-    pub(crate) fn faulty_sandboxes(&self) -> Result<BTreeSet<String>, StateError> {
+    pub fn faulty_sandboxes(&self) -> Result<BTreeSet<String>, StateError> {
         let faulty = |Listed { layer, spec }| {
             let spec = spec.filter(|spec| spec.is_faulty() && layer.is_alive().unwrap_or(true))?;
             Some(spec.sandbox_id.clone())
@@ -71,7 +71,7 @@ impl LayerDirectory {
 
     /// The path that the kubelet had named for a container's mount. `None` if the mount came through
     /// a layer that has ended.
-    pub(crate) fn as_sent(&self, host_path: &Path) -> Option<PathBuf> {
+    pub fn as_sent(&self, host_path: &Path) -> Option<PathBuf> {
         let Some(dir) = (host_path.parent()).filter(|dir| dir.parent() == Some(&self.path)) else {
             return Some(host_path.into());
         };

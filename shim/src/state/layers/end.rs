@@ -15,12 +15,12 @@ const DEATH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Every call that waits for one of them then fails, and no container can start on them. Their
 /// directories stay.
-pub(crate) async fn kill(layers: &[Layer]) -> io::Result<()> {
+pub async fn kill(layers: &[Layer]) -> io::Result<()> {
     kill_within(layers, |_| DEATH_TIMEOUT).await
 }
 
 /// The directory of a process that cannot die yet stays, so that it counts and is not doubled.
-pub(crate) async fn end(layers: &[Layer]) -> io::Result<()> {
+pub async fn end(layers: &[Layer]) -> io::Result<()> {
     let patience = |layer: &Layer| DEATH_TIMEOUT.saturating_sub(layer.mark_ending());
     let mut result = kill_within(layers, patience).await;
     for layer in layers {

@@ -15,7 +15,7 @@ use tokio::time::timeout;
 use super::{Layer, parts};
 
 /// The hidden subcommand that they run.
-pub(crate) const COMMAND: &str = "serve-volume";
+pub const COMMAND: &str = "serve-volume";
 
 /// An unmount waits for no filesystem, so only for systemd.
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -48,7 +48,7 @@ const SERVER_PROPERTIES: [&str; 7] = [
 ];
 
 #[derive(clap::Args)]
-pub(crate) struct Args {
+pub struct Args {
     /// The layer's directory
     dir: PathBuf,
     /// With --unmount, those of further layers
@@ -62,7 +62,7 @@ pub(crate) struct Args {
     bind: Vec<String>,
 }
 
-pub(crate) fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let layer = Layer { dir: args.dir };
     if args.unmount {
         let others = args.others.into_iter().map(|dir| Layer { dir });

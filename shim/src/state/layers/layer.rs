@@ -32,14 +32,14 @@ const SPEC: &str = "layer.json";
 const ENDING: &str = "ending";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-pub(crate) struct Spec {
-    pub(crate) sandbox_id: String,
-    pub(crate) source: PathBuf,
+pub struct Spec {
+    pub sandbox_id: String,
+    pub source: PathBuf,
     /// The source's device and inode. Once it has been made anew, it needs a new layer.
-    pub(crate) file: (u64, u64),
-    pub(crate) mapping: IdMapping,
+    pub file: (u64, u64),
+    pub mapping: IdMapping,
     /// The mounts that make up the source. Format 1 lacks them.
-    pub(crate) mounts: Option<Vec<MountBelow>>,
+    pub mounts: Option<Vec<MountBelow>>,
 }
 
 impl StateFile for Spec {
@@ -49,23 +49,23 @@ impl StateFile for Spec {
 
 impl Spec {
     /// Whether the release that wrote format 1 has started it. Those layers can lose data.
-    pub(crate) fn is_faulty(&self) -> bool {
+    pub fn is_faulty(&self) -> bool {
         self.mounts.is_none()
     }
 }
 
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Layer {
-    pub(crate) dir: PathBuf,
+pub struct Layer {
+    pub dir: PathBuf,
 }
 
 impl Layer {
-    pub(crate) fn mount_point(&self) -> PathBuf {
+    pub fn mount_point(&self) -> PathBuf {
         self.dir.join("mount")
     }
 
     /// Whether a container's mount of this path comes through the layer.
-    pub(crate) fn serves(&self, host_path: &str) -> bool {
+    pub fn serves(&self, host_path: &str) -> bool {
         Path::new(host_path).parent() == Some(&self.dir)
     }
 
@@ -107,17 +107,17 @@ impl Layer {
         age().unwrap_or_default()
     }
 
-    pub(crate) fn is_ending(&self) -> bool {
+    pub fn is_ending(&self) -> bool {
         self.dir.join(ENDING).exists()
     }
 
-    pub(crate) fn is_alive(&self) -> io::Result<bool> {
+    pub fn is_alive(&self) -> io::Result<bool> {
         Ok(holder(&self.dir.join("lock"))?.is_some())
     }
 
     /// A process that has been killed lives on while one of its threads waits for a filesystem,
     /// which may be its own mount. It answers nothing then, and its first thread is a zombie.
-    pub(crate) fn is_serving(&self) -> io::Result<bool> {
+    pub fn is_serving(&self) -> io::Result<bool> {
         let Some(pid) = holder(&self.dir.join("lock"))? else {
             return Ok(false);
         };
@@ -128,7 +128,7 @@ impl Layer {
     }
 
     /// A pidfd of its process, if that lives. It becomes readable when the process ends.
-    pub(crate) fn process(&self) -> io::Result<Option<AsyncFd<OwnedFd>>> {
+    pub fn process(&self) -> io::Result<Option<AsyncFd<OwnedFd>>> {
         process_holding(&self.dir.join("lock"))
     }
 

@@ -25,11 +25,11 @@ pub(super) const LOCK: &str = "binding";
 pub(super) const ERROR: &str = "binding-error";
 
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Part {
+pub struct Part {
     /// The path that the kubelet has named, without links.
-    pub(crate) original: PathBuf,
+    pub original: PathBuf,
     /// Where the same file should be within the volume.
-    pub(crate) within: PathBuf,
+    pub within: PathBuf,
 }
 
 impl StateFile for Part {
@@ -38,7 +38,7 @@ impl StateFile for Part {
 }
 
 impl Part {
-    pub(crate) fn at(mount_point: &Path) -> Option<Self> {
+    pub fn at(mount_point: &Path) -> Option<Self> {
         state_file::read(&mount_point.with_extension("json")).ok()?
     }
 }

@@ -26,14 +26,14 @@ use crate::threads::DISK;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One mount of a container.
-pub(crate) struct Wanted {
+pub struct Wanted {
     /// How a refusal names it.
-    pub(crate) name: String,
-    pub(crate) spec: Spec,
+    pub name: String,
+    pub spec: Spec,
     /// `None` for the whole volume.
-    pub(crate) part: Option<Part>,
+    pub part: Option<Part>,
     /// The container's other mounts within this one, relative to the volume.
-    pub(crate) nested: Vec<PathBuf>,
+    pub nested: Vec<PathBuf>,
 }
 
 impl Wanted {
@@ -68,10 +68,7 @@ fn distinct(wanted: &[Wanted]) -> Vec<&Wanted> {
 
 impl Layers {
     /// The path to give the runtime for each of `wanted`, which are of one sandbox.
-    pub(crate) async fn provide(
-        self: &Arc<Self>,
-        wanted: Vec<Wanted>,
-    ) -> Result<Vec<PathBuf>, CallError> {
+    pub async fn provide(self: &Arc<Self>, wanted: Vec<Wanted>) -> Result<Vec<PathBuf>, CallError> {
         let Some(sandbox_id) = wanted.first().map(|first| first.spec.sandbox_id.clone()) else {
             return Ok(Vec::new());
         };

@@ -1,0 +1,201 @@
+//! Judges the pods that run today as the daemon would if they were made again, with all that is
+//! audited enforced.
+
+use std::sync::{Arc, OnceLock};
+
+use cri_shim_agent::pods::PodFacts;
+use cri_shim_agent::pods::manifest::is_static;
+use cri_shim_oci::plan::TRIPWIRE;
+use cri_shim_proto::cri::{self, ContainerConfig, PodSandboxConfig, PodSandboxStatus};
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use tonic::Status;
+
+use super::dry_run::DryRun;
+use cri_shim_daemon::config::{Config, CpuPolicy, Mode};
+use cri_shim_daemon::edits::{Pod, isolation_reason};
+use cri_shim_daemon::machine::Machine;
+use cri_shim_daemon::node::pod_watch::PodWatch;
+use cri_shim_daemon::node::runtime::{Profile, Runtime};
+use cri_shim_daemon::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
+use cri_shim_daemon::state::layers::LayerDirectory;
+use cri_shim_daemon::state::pending::Reservation;
+
+#[derive(Serialize)]
+pub(super) struct Stale {
+    pub(super) pod: String,
+    pub(super) reason: String,
+}
+
+/// `namespace/name`.
+pub(super) fn name(sandbox: &PodSandboxStatus) -> String {
+    let metadata = sandbox.metadata.clone().unwrap_or_default();
+    format!("{}/{}", metadata.namespace, metadata.name)
+}
+
+pub(super) fn must_be_isolated(config: &Config, sandbox: &PodSandboxStatus) -> bool {
+    let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
+    config.mode_of(config.userns.mode) != Mode::Off
+        && matches!(
+            isolation_reason(config, namespace, &sandbox.annotations),
+            Ok(Some(_))
+        )
+}
+
+pub(super) fn is_unisolated(config: &Config, sandbox: &PodSandboxStatus) -> bool {
+    must_be_isolated(config, sandbox)
+        && assigned_range(&sandbox.labels).is_none()
+        && sent_mapping(sandbox.namespace_options()).is_none()
+}
+
+/// It gives out ranges in a directory of its own, so a pool that is too small for all shows too.
+pub(super) struct Judge<'a> {
+    config: &'a Config,
+    runtime: &'a Runtime,
+    profile: &'a Arc<Profile>,
+    dry_run: DryRun,
+    pods: OnceLock<PodWatch>,
+}
+
+impl<'a> Judge<'a> {
+    pub(super) fn new(
+        config: &'a Config,
+        runtime: &'a Arc<Runtime>,
+        profile: &'a Arc<Profile>,
+    ) -> Result<Self, Status> {
+        // Which exclusive CPUs will be free then, nobody knows.
+        let mut policy = config.clone();
+        policy.cpu.policy = CpuPolicy::None;
+        let dry_run = DryRun::new(&policy, runtime, &Arc::new(Machine::detect()))?;
+        Ok(Self {
+            config,
+            runtime,
+            profile,
+            dry_run,
+            pods: OnceLock::new(),
+        })
+    }
+
+    /// The pod's manifest, as the daemon would have it.
+    async fn manifest(&self, pod: &PodSandboxConfig) -> Option<Arc<PodFacts>> {
+        if is_static(&pod.annotations) {
+            return None;
+        }
+        let pods = self.pods.get_or_init(|| PodWatch::start(&self.config.pods));
+        pods.wait_for(pod.uid(), |_| true).await
+    }
+
+    /// Why the pod, or one of these containers of it, would be refused.
+    pub(super) async fn refusal(
+        &self,
+        sandbox: &PodSandboxStatus,
+        handler: &str,
+        containers: &[&cri::Container],
+    ) -> Result<Option<String>, Status> {
+        let config = sandbox_config(sandbox);
+        let DryRun { policy, edits, .. } = &self.dry_run;
+        let requested = Sandbox {
+            id: sandbox.id.clone(),
+            ..Sandbox::requested(handler.into(), &config)
+        };
+        let mut pod = Pod::new(
+            Arc::clone(policy),
+            Arc::clone(self.profile),
+            requested,
+            config.clone(),
+        );
+        pod.has_wrapper = self.profile.wrapper_run_dir(handler) == Some(&self.config.run_dir);
+        let mut reservation = Reservation::new(None);
+        match edits.plan_sandbox(&pod, &mut reservation).await {
+            Ok(plan) => pod.sandbox.assign(plan.range),
+            Err(refusal) => return Ok(Some(refusal.to_string())),
+        }
+        let layers = LayerDirectory::new(self.config);
+        for listed in containers {
+            let Some((status, info)) = self.runtime.inspect(&listed.id).await? else {
+                continue;
+            };
+            let mut container = ContainerConfig::deserialize(&info["config"])
+                .unwrap_or_else(|_| from_spec(status, &info));
+            // As the kubelet sent them.
+            container
+                .mounts
+                .retain(|mount| mount.container_path != TRIPWIRE);
+            container.mounts.retain_mut(|mount| {
+                let sent = layers.as_sent(mount.host_path.as_ref());
+                sent.map(|sent| mount.host_path = sent.display().to_string())
+                    .is_some()
+            });
+            container.metadata.clone_from(&listed.metadata);
+            let context = container
+                .linux
+                .get_or_insert_default()
+                .security_context
+                .get_or_insert_default();
+            context.namespace_options = config.namespace_options().cloned();
+            let mut planned = edits
+                .plan_container(&pod, &container, &mut reservation)
+                .await;
+            // Only the manifest can show that a host path is a claim's.
+            if planned.is_err() && pod.facts.is_none() {
+                pod.facts = self.manifest(&config).await;
+                if pod.facts.is_some() {
+                    planned = edits
+                        .plan_container(&pod, &container, &mut reservation)
+                        .await;
+                }
+            }
+            if let Err(refusal) = planned {
+                return Ok(Some(refusal.to_string()));
+            }
+        }
+        Ok(None)
+    }
+}
+
+/// As the kubelet would send it, and so without a range of the shim's.
+fn sandbox_config(sandbox: &PodSandboxStatus) -> PodSandboxConfig {
+    let mut options = sandbox.namespace_options().cloned().unwrap_or_default();
+    options
+        .userns_options
+        .take_if(|_| assigned_range(&sandbox.labels).is_some());
+    let mut config = PodSandboxConfig {
+        metadata: sandbox.metadata.clone(),
+        annotations: sandbox.annotations.clone(),
+        ..PodSandboxConfig::default()
+    };
+    let context = config
+        .linux
+        .get_or_insert_default()
+        .security_context
+        .get_or_insert_default();
+    context.namespace_options = Some(options);
+    config
+}
+
+/// CRI-O does not keep a container's config.
+fn from_spec(status: cri::ContainerStatus, info: &Value) -> ContainerConfig {
+    let user = &info["runtimeSpec"]["process"]["user"];
+    let id = |key: &str| user[key].as_i64().map(|value| cri::Int64Value { value });
+    let held = &info["runtimeSpec"]["process"]["capabilities"]["bounding"];
+    let context = cri::LinuxContainerSecurityContext {
+        capabilities: Some(cri::Capability {
+            add_capabilities: Vec::deserialize(held).unwrap_or_default(),
+            drop_capabilities: Vec::new(),
+        }),
+        privileged: info["privileged"] == true,
+        run_as_user: id("uid"),
+        run_as_group: id("gid"),
+        supplemental_groups: Vec::deserialize(&user["additionalGids"]).unwrap_or_default(),
+        ..Default::default()
+    };
+    ContainerConfig {
+        annotations: status.annotations,
+        mounts: status.mounts,
+        linux: Some(cri::LinuxContainerConfig {
+            security_context: Some(context),
+            resources: None,
+        }),
+        ..ContainerConfig::default()
+    }
+}
