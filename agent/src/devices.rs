@@ -10,8 +10,8 @@ use serde::{Deserialize, Serialize};
 pub use self::grant::{Conflict, Grant};
 pub use self::list::{DeviceList, Shortage};
 pub use self::request::{
-    CLAIMS_ANNOTATION, Claim, ClaimUse, DEVICES_ANNOTATION, RequestError, claim_uses,
-    device_counts, is_resource_name,
+    ANNOTATIONS, CLAIMS_ANNOTATION, Claim, ClaimUse, DEVICES_ANNOTATION, HostedRequest,
+    RequestError, claim_uses, device_counts, is_resource_name,
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

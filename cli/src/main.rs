@@ -54,7 +54,7 @@ enum Command {
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
-        Command::Serve(args) => daemon::run(args),
+        Command::Serve(args) => daemon::run(args, cri_shim_hosting::start),
         Command::Status(args) => status::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Config(args) => config::run(args),

@@ -15,7 +15,7 @@ mod status;
 mod stop;
 mod update;
 
-pub use self::create::CreateContainer;
+pub use self::create::{CreateContainer, without_variables};
 pub use self::facts::Facts;
 pub use self::pull::Pulls;
 pub use self::restore::RestorePod;

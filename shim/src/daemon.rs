@@ -1,8 +1,10 @@
 //! `cri-shim serve`: wires the parts together and runs until told to stop.
 
+mod extension;
 mod gauges;
 mod log;
 mod metrics_server;
+mod parts;
 mod reload;
 mod stack;
 pub mod state;
@@ -20,6 +22,8 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::{Level, info, warn};
 
+pub use self::extension::{Extension, StartExtension};
+use self::parts::Parts;
 use self::reload::{Reloader, notify_systemd};
 use crate::config::{ConfigFile, IsolationPolicy, LiveConfig, Loaded, SocketFlags};
 use crate::proxy::{self, Listeners, Upstream};
@@ -48,18 +52,18 @@ pub struct Args {
     log_format: log::Format,
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+pub fn run(args: Args, extend: StartExtension) -> anyhow::Result<ExitCode> {
     let loaded = args.config.load_or_last_good()?;
     privileges::drop_unneeded().context("cannot drop capabilities")?;
     log::start(args.log_level, args.log_format)?;
 
     let executor = threads::executor()?;
-    let result = executor.block_on(serve(args, loaded));
+    let result = executor.block_on(serve(args, loaded, extend));
     executor.shutdown_background();
     result.map(|()| ExitCode::SUCCESS)
 }
 
-async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
+async fn serve(args: Args, loaded: Loaded, extend: StartExtension) -> anyhow::Result<()> {
     let mut terminate = signal(SignalKind::terminate())?;
     let mut interrupt = signal(SignalKind::interrupt())?;
     let hang_up = signal(SignalKind::hangup())?;
@@ -72,38 +76,43 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
         None => upstream.clone(),
         endpoint => Upstream::new(endpoint, listeners.paths()).context("bad image_endpoint")?,
     };
-    let daemon = stack::build(&live, &upstream, &images);
+    let parts = Parts::start(&live, &upstream, extend);
+    let state = parts.state_reader();
+    let stack = stack::build(&parts, &state, &upstream, &images);
+    let reconciler = parts.reconciler();
     let reloader = Reloader {
         file: args.config,
         sockets: args.sockets,
         live,
         loaded,
-        on_reload: daemon.on_reload,
+        on_reload: Box::new(move || parts.reloaded()),
         copying: Arc::default(),
     };
     if let Some(reason) = reloader.loaded.error.clone() {
         reloader.report_bad_file(reason);
     }
-    let (run_dir, (copied, is_copied)) = (RunDir::new(&config.run_dir), oneshot::channel());
+    let (copied, is_copied) = oneshot::channel();
     SERVICES.spawn(async move {
         reloader.keep_copy().await;
         let _ = copied.send(());
         reloader.run(hang_up).await;
     });
+    let run_dir = RunDir::new(&config.run_dir);
     let prepare = DISK.run(async move {
         if let Err(error) = run_dir.prepare() {
             warn!(%error, "containers that need a plan will be refused");
         }
     });
     let _ = timeout(STARTUP_DISK_TIMEOUT, join(prepare, is_copied)).await;
-    tokio::spawn(daemon.reconciler.run());
+    tokio::spawn(reconciler.run());
     if let Some(address) = config.metrics_address {
         metrics::start_at_zero();
-        tokio::spawn(metrics_server::serve(address, daemon.state));
+        tokio::spawn(metrics_server::serve(address, state));
     }
     tokio::spawn(feed_watchdog());
 
-    let (mode, isolation) = (config.mode.name(), IsolationPolicy::of(&config).to_string());
+    let mode = config.mode.name();
+    let isolation = IsolationPolicy::of(&config).to_string();
     info!(sockets = ?listeners.paths(), mode, isolation, "listening");
     notify_systemd(&[NotifyState::Ready]);
     let stop = async {
@@ -114,11 +123,11 @@ async fn serve(args: Args, loaded: Loaded) -> anyhow::Result<()> {
         notify_systemd(&[NotifyState::Stopping]);
     };
     let drain = Duration::from_secs(config.drain_seconds.into());
-    proxy::serve(listeners, daemon.stack, stop, drain).await;
+    proxy::serve(listeners, stack, stop, drain).await;
     Ok(())
 }
 
-/// From the thread that carries the calls, so that systemd notices if it ever stops turning.
+/// It runs on the thread that carries the calls, so that systemd notices if it ever stops turning.
 async fn feed_watchdog() {
     let mut limit = 0;
     if sd_notify::watchdog_enabled(false, &mut limit) {

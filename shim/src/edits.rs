@@ -4,7 +4,6 @@ mod audit;
 mod cdi;
 mod cpu;
 mod edit;
-mod hosting;
 mod pod;
 pub mod rewrite;
 mod swap;
@@ -12,14 +11,14 @@ mod userns;
 
 use std::sync::Arc;
 
-use cri_shim_agent::annotations;
+use cri_shim_agent::{annotations, devices};
 use cri_shim_oci::Plan;
 use cri_shim_proto::cri::ContainerConfig;
 
 pub use self::audit::report_refusal as report_audited_refusal;
+pub use self::cdi::cri_fields;
 pub use self::cpu::is_kubelets;
 pub use self::edit::{Edit, SandboxPlan};
-pub use self::hosting::Hosting;
 pub use self::pod::{IMAGINED_REMOTE, Pod, Update};
 pub use self::userns::isolation_reason;
 use crate::config::{Config, Mode};
@@ -38,7 +37,6 @@ pub struct Edits {
     all: Vec<Arc<dyn Edit>>,
     pub id_ranges: Arc<IdRanges>,
     pub cpus: Arc<ExclusiveCpus>,
-    pub hosting: Arc<Hosting>,
     pub layers: Arc<Layers>,
 }
 
@@ -51,7 +49,6 @@ impl Edits {
     ) -> Self {
         let id_ranges = Arc::new(IdRanges::new(config, runtime));
         let cpus = Arc::new(ExclusiveCpus::new(runtime, plans));
-        let hosting = Arc::new(Hosting::new(config, runtime));
         let layers = Arc::new(Layers::new(config, runtime));
         let all: Vec<Arc<dyn Edit>> = vec![
             // First, while the request's mounts still have the positions that they were sent in.
@@ -59,13 +56,11 @@ impl Edits {
             Arc::new(cdi::Cdi::new(&config.cdi, &layers)),
             Arc::new(swap::LimitedSwap::new(machine)),
             Arc::new(cpu::Cpu::new(machine, &cpus)),
-            Arc::clone(&hosting) as _,
         ];
         Self {
             all,
             id_ranges,
             cpus,
-            hosting,
             layers,
         }
     }
@@ -175,6 +170,9 @@ impl Edits {
                 .iter()
                 .map(move |&name| (name, is_enforced))
         });
+        // The hosting layer reads these, in the mode of `[cdi]`.
+        let hosts = pod.mode_of(pod.policy.cdi.mode) == Mode::Enforce;
+        let known = known.chain(devices::ANNOTATIONS.map(|name| (name, hosts)));
         let keys = sent
             .keys()
             .map(String::as_str)

@@ -2,6 +2,7 @@
 //!
 //! All of it is written and renamed before the call that it is for is forwarded.
 
+pub mod collector;
 pub mod cpus;
 mod file_lock;
 pub mod id_ranges;

@@ -20,7 +20,7 @@ pub struct Grant {
 
 /// Keeping one of the two would silently cost the container part of the other's device.
 #[derive(Debug, thiserror::Error)]
-#[error("two of its device plugins set the {part} {key:?} differently; use separate containers")]
+#[error("two of its device plugins set the {part} {key:?} differently")]
 pub struct Conflict {
     part: &'static str,
     key: String,

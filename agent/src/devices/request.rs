@@ -11,6 +11,25 @@ use crate::text::excerpt;
 pub const DEVICES_ANNOTATION: &str = "cri-shim/devices";
 /// Holds `DRIVER/CLAIM/UID[/REQUEST]`, comma-separated.
 pub const CLAIMS_ANNOTATION: &str = "cri-shim/claims";
+pub const ANNOTATIONS: [&str; 2] = [DEVICES_ANNOTATION, CLAIMS_ANNOTATION];
+
+/// The texts of a container's two annotations, of which one may be empty.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostedRequest<'a> {
+    pub devices: &'a str,
+    pub claims: &'a str,
+}
+
+impl<'a> HostedRequest<'a> {
+    /// Returns `None` for a container that asks for nothing.
+    pub fn of(annotations: &'a BTreeMap<String, String>) -> Option<Self> {
+        let text = |key| annotations.get(key).map_or("", |text| text.trim());
+        let devices = text(DEVICES_ANNOTATION);
+        let claims = text(CLAIMS_ANNOTATION);
+        let asks = !devices.is_empty() || !claims.is_empty();
+        asks.then_some(Self { devices, claims })
+    }
+}
 
 #[derive(Debug, thiserror::Error)]
 pub enum RequestError {
@@ -123,6 +142,17 @@ fn is_name(text: &str, longest: usize) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn either_annotation_asks_unless_it_is_blank() {
+        let asks = |key: &str, text: &str| {
+            HostedRequest::of(&[(key.to_owned(), text.to_owned())].into()).is_some()
+        };
+        assert!(asks(DEVICES_ANNOTATION, "a.io/gpu=1"));
+        assert!(asks(CLAIMS_ANNOTATION, "d.io/c/1"));
+        assert!(!asks(DEVICES_ANNOTATION, " \n"));
+        assert!(!asks("example.com/devices", "a.io/gpu=1"));
+    }
 
     #[test]
     fn counts_may_be_typed_loosely() {

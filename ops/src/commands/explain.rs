@@ -25,8 +25,9 @@ use self::summary::Summary;
 use super::dry_run::DryRun;
 use super::output::Output;
 use crate::install::live::block_on;
+use cri_shim_agent::devices::HostedRequest;
 use cri_shim_daemon::config::{Config, ConfigFile, Mode};
-use cri_shim_daemon::edits::{Hosting, Pod};
+use cri_shim_daemon::edits::Pod;
 use cri_shim_daemon::machine::Machine;
 use cri_shim_daemon::node::runtime::{Labels, Runtime};
 use cri_shim_daemon::node::sandboxes::Sandbox;
@@ -177,13 +178,12 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
 fn note_on_audit(config: &Config, machine: &Arc<Machine>) -> anyhow::Result<Vec<String>> {
     let runtime = Runtime::imagined(PodSandbox::default(), config.runtime);
     let dry_run = DryRun::new(config, &Arc::new(runtime), machine)?;
-    let mut audited = Vec::from_iter(
+    let audited = Vec::from_iter(
         dry_run
             .edits
             .in_mode(config, Mode::Audit)
             .map(|edit| edit.name()),
     );
-    audited.retain(|&name| name != "hosting");
     let note = format!(
         "under audit, and shown as if enforced: {}",
         audited.join(", ")
@@ -244,7 +244,8 @@ async fn explain(
             Err(refusal) => Err(refusal.to_string()),
         };
         let mut notes = subject.notes.clone();
-        if Hosting::is_asked_by(policy, container) {
+        let hosts = policy.mode_of(policy.cdi.mode) == Mode::Enforce;
+        if hosts && HostedRequest::of(&container.annotations).is_some() {
             notes.push("its hosted devices and claims depend on their plugins and drivers".into());
         }
         let (plan, refusal) = (outcome.clone().ok(), outcome.err());

@@ -158,12 +158,16 @@ fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
 
 /// From the state files alone.
 fn stored_pools(config: &Config) -> Result<Vec<Pool>> {
-    let runtime = Runtime::imagined(Default::default(), config.runtime);
+    let runtime = Arc::new(Runtime::imagined(Default::default(), config.runtime));
     let edits = Edits::new(
         config,
-        &Arc::new(runtime),
+        &runtime,
         &Arc::new(Machine::detect()),
         &Arc::new(Plans::new(config)),
     );
-    block_on(async { Ok(edits.pools(config).await) })
+    block_on(async {
+        let mut pools = edits.pools(config).await;
+        pools.extend(cri_shim_hosting::stored_pools(config, &runtime).await);
+        Ok(pools)
+    })
 }

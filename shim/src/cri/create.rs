@@ -12,7 +12,7 @@ use tracing::info;
 
 use super::{Facts, hints};
 use crate::config::Mode;
-use crate::edits::{Edits, Hosting, Pod, rewrite};
+use crate::edits::{Edits, Pod, rewrite};
 use crate::enforce::{Background, ImageCheck, LostNamespaces};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
@@ -32,7 +32,7 @@ pub struct CreateContainer {
 impl CreateContainer {
     pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request = without_variables(&call)?;
-        let mut container = request.config.unwrap_or_default();
+        let container = request.config.unwrap_or_default();
         let sandbox_config = request.sandbox_config.unwrap_or_default();
         let pod = self
             .facts
@@ -45,17 +45,6 @@ impl CreateContainer {
         };
 
         let mut reservation = self.background.reservation();
-        if let Some(grant) = self
-            .edits
-            .hosting
-            .grant(&pod, &container, &mut reservation)
-            .await?
-        {
-            call.edit_field(CreateContainerRequest::CONFIG, |config| {
-                Hosting::add_grant(config, grant)
-            })?;
-            container = without_variables(&call)?.config.unwrap_or_default();
-        }
         let plan = self
             .edits
             .plan_container(&pod, &container, &mut reservation)
@@ -107,7 +96,7 @@ impl CreateContainer {
 }
 
 /// No decision reads them, and the kubelet adds seven or more for each service in the namespace.
-fn without_variables(call: &UnaryCall) -> Result<CreateContainerRequest, DecodeError> {
+pub fn without_variables(call: &UnaryCall) -> Result<CreateContainerRequest, DecodeError> {
     call.decode_part(|request| {
         request.nested(CreateContainerRequest::CONFIG, |config| {
             config.clear(ContainerConfig::ENVS);

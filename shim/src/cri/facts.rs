@@ -42,11 +42,7 @@ impl Facts {
     }
 
     /// A pod whose sandbox is about to be made.
-    pub(super) async fn new_pod(
-        &self,
-        handler: &str,
-        config: PodSandboxConfig,
-    ) -> Result<Pod, CallError> {
+    pub async fn new_pod(&self, handler: &str, config: PodSandboxConfig) -> Result<Pod, CallError> {
         let (policy, profile) = (self.config.get(), self.profile().await?);
         let sandbox =
             Sandbox::requested(profile.handler_for(handler, &config.annotations), &config);
@@ -56,6 +52,22 @@ impl Facts {
 
     /// The pod that `container` is to join; `None` if nothing is to be planned for it.
     pub(super) async fn running_pod(
+        &self,
+        id: &str,
+        config: PodSandboxConfig,
+        container: &str,
+    ) -> Result<Option<Pod>, CallError> {
+        let Some(mut pod) = self.pod_of_sandbox(id, config, container).await? else {
+            return Ok(None);
+        };
+        pod.facts = self
+            .manifest(&pod.policy, &pod.config, Some(container))
+            .await;
+        Ok(Some(pod))
+    }
+
+    /// The same without its manifest, and so without a wait for the API server.
+    pub async fn pod_of_sandbox(
         &self,
         id: &str,
         mut config: PodSandboxConfig,
@@ -74,12 +86,9 @@ impl Facts {
         };
         // The policy goes by the sandbox that the container joins.
         config.metadata = sandbox.metadata.clone().or(config.metadata);
-        let mut pod = self
+        let pod = self
             .complete(Pod::new(policy, profile, sandbox, config), container)
             .await?;
-        pod.facts = self
-            .manifest(&pod.policy, &pod.config, Some(container))
-            .await;
         Ok(Some(pod))
     }
 

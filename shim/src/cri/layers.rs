@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::Refusal;
 use cri_shim_proto::cri::PodSandboxMetadata;
 use tonic::Status;
 use tower::Layer;
@@ -55,10 +56,8 @@ pub fn pass_through(upstream: Upstream) -> Route {
 pub fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| async move {
         let label = metrics::method_label(router::method(&request));
-        let (call, measured) = (
-            Call::begin(label),
-            is_measuring.then(|| Measured::new(label)),
-        );
+        let call = Call::begin(label);
+        let measured = is_measuring.then(|| Measured::new(label));
         let result = call.scope(inner.answer(request)).await;
         match measured {
             Some(measured) => measured.follow(&call, result),
@@ -78,37 +77,35 @@ pub fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
 
 /// Logs and counts a refusal, and gives it its gRPC code.
 pub fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
-    let report = |refusal: CallError| {
-        if !matches!(refusal, CallError::Status(_)) {
-            metrics::count(Event::Refusal(Mode::Enforce));
-            let (
-                Subject {
-                    pod,
-                    container,
-                    pod_uid,
-                },
-                method,
-            ) = (activity::subject(), activity::method());
-            warn!(
-                method,
-                pod,
-                container,
-                reason = refusal.to_string(),
-                "refused"
-            );
-            let (namespace, name) = pod.split_once('/').unwrap_or_default();
-            let pod = PodSandboxMetadata {
-                name: name.into(),
-                uid: pod_uid,
-                namespace: namespace.into(),
-            };
-            events::report(&pod, &container, Reason::Refused, &refusal.to_string());
-        }
-        Status::from(refusal)
+    layer(|inner: Refusing, request| async move {
+        inner.answer(request).await.map_err(|error| {
+            if let CallError::Refused(refusal) = &error {
+                report(refusal);
+            }
+            Status::from(error)
+        })
+    })
+}
+
+fn report(refusal: &Refusal) {
+    metrics::count(Event::Refusal(Mode::Enforce));
+    let Subject {
+        pod,
+        container,
+        pod_uid,
+    } = activity::subject();
+    let reason = refusal.to_string();
+    warn!(
+        method = activity::method(),
+        pod, container, reason, "refused"
+    );
+    let (namespace, name) = pod.split_once('/').unwrap_or_default();
+    let pod = PodSandboxMetadata {
+        name: name.into(),
+        uid: pod_uid,
+        namespace: namespace.into(),
     };
-    layer(
-        move |inner: Refusing, request| async move { inner.answer(request).await.map_err(report) },
-    )
+    events::report(&pod, &container, Reason::Refused, &reason);
 }
 
 /// Reads the request's one message, which the method may then edit and forward to `upstream`.
@@ -119,7 +116,7 @@ pub fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusi
     })
 }
 
-/// For every call that may pull an image, as a sandbox does its pause image.
+/// Takes secrets out of the error of a call that may pull an image, as a sandbox does its pause image.
 pub fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<> {
     let pulls = Arc::clone(pulls);
     layer(move |inner: Method, call| {
@@ -132,12 +129,16 @@ pub fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<
     })
 }
 
-/// For the calls that end something. They are not read, and wait for no state.
+/// Does `work` once the call has its answer. The work must not block.
 pub fn afterwards(
     work: impl Fn() + Clone + Send + Sync + 'static,
 ) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| {
         let work = work.clone();
-        async move { (inner.answer(request).await, work()).0 }
+        async move {
+            let response = inner.answer(request).await;
+            work();
+            response
+        }
     })
 }

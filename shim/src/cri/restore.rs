@@ -6,7 +6,7 @@ use cri_shim_agent::Refusal;
 use cri_shim_proto::cri::RestorePodRequest;
 
 use super::Facts;
-use crate::edits::{Edits, Hosting, rewrite};
+use crate::edits::{Edits, rewrite};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::proxy::{Reply, UnaryCall};
@@ -46,9 +46,6 @@ impl RestorePod {
         }
         let mut stored = Vec::new();
         for container in &request.container_configs {
-            if Hosting::is_asked_by(&pod.policy, container) {
-                return refuse("devices that the shim hosts");
-            }
             let plan = self
                 .edits
                 .plan_container(&pod, container, &mut nothing)

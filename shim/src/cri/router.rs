@@ -29,18 +29,18 @@ impl Router {
         }
     }
 
-    pub fn route(self, method: &'static str, route: Route) -> Self {
-        self.route_if(method, |_| true, route)
+    pub fn route(&mut self, method: &'static str, route: Route) {
+        self.route_if(method, |_| true, route);
     }
 
+    /// Of the routes for one method, a call takes the first whose condition holds.
     pub fn route_if(
-        mut self,
+        &mut self,
         method: &'static str,
         condition: impl Fn(&Request) -> bool + Send + Sync + 'static,
         route: Route,
-    ) -> Self {
+    ) {
         self.routes.push((method, Box::new(condition), route));
-        self
     }
 
     pub fn finish(self) -> Route {

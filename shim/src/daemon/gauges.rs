@@ -9,6 +9,8 @@ use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 use super::state::DaemonState;
 use crate::{activity, metrics};
 
+type Labelled = Family<Vec<(&'static str, String)>, Gauge>;
+
 /// The text of one scrape.
 pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, std::fmt::Error> {
     let mut registry = metrics::registry();
@@ -67,7 +69,8 @@ pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, st
 
     let policy = &state.isolation_policy;
     let list = |globs: &[String]| globs.join(",").escape_default().to_string();
-    let [in_force, unisolated] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
+    let in_force = Labelled::default();
+    let unisolated = Labelled::default();
     let mode = ("mode", policy.mode.clone());
     unisolated
         .get_or_create(&vec![mode.clone()])
@@ -89,7 +92,8 @@ pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, st
         unisolated,
     );
 
-    let [size, used] = [(); 2].map(|()| Family::<Vec<(&str, String)>, Gauge>::default());
+    let size = Labelled::default();
+    let used = Labelled::default();
     for pool in &state.pools {
         let labels = vec![("pool", pool.name.clone())];
         used.get_or_create(&labels).set(number(pool.used));

@@ -12,7 +12,7 @@ use tracing::{error, info, warn};
 use crate::config::{ConfigFile, IsolationPolicy, LiveConfig, Loaded, SocketFlags};
 use crate::threads::SERVICES;
 
-/// For a copy that could not be written.
+/// A copy that could not be written is tried again this often.
 const RETRY: Duration = Duration::from_secs(10);
 /// A disk that hangs must not keep later reloads from working.
 const COPY_TIMEOUT: Duration = Duration::from_secs(5);
@@ -23,7 +23,7 @@ pub(crate) struct Reloader {
     pub(crate) live: LiveConfig,
     pub(crate) loaded: Loaded,
     pub(crate) on_reload: Box<dyn Fn() + Send + Sync>,
-    /// Held while a copy is written.
+    /// This is held while a copy is written.
     pub(crate) copying: Arc<Mutex<()>>,
 }
 
@@ -55,8 +55,8 @@ impl Reloader {
                 }
                 notify_systemd(&[NotifyState::Status("")]);
                 let config = &self.loaded.config;
-                let (mode, isolation) =
-                    (config.mode.name(), IsolationPolicy::of(config).to_string());
+                let mode = config.mode.name();
+                let isolation = IsolationPolicy::of(config).to_string();
                 info!(mode, isolation, "reloaded the configuration");
             }
             Err(error) => self.report_bad_file(format!("{error:#}")),
@@ -65,11 +65,15 @@ impl Reloader {
     }
 
     pub(crate) async fn keep_copy(&self) {
-        let (file, loaded) = (self.file.clone(), self.loaded.clone());
+        let file = self.file.clone();
+        let loaded = self.loaded.clone();
         let write = async {
             let alone = Arc::clone(&self.copying).lock_owned().await;
             SERVICES
-                .run(async move { (file.remember(&loaded), alone).0 })
+                .run(async move {
+                    let _alone = alone;
+                    file.remember(&loaded)
+                })
                 .await
         };
         let error = match timeout(COPY_TIMEOUT, write).await {

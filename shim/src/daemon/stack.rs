@@ -1,233 +1,182 @@
-//! Builds every part of the daemon once, and the stack of services that answers calls.
+//! The stack of services that answers calls: which method takes which route, through which layers.
 
 use std::sync::Arc;
 
 use tower::ServiceBuilder;
 
+use super::parts::Parts;
 use super::state::{self, StateReader};
-use crate::config::LiveConfig;
 use crate::cri::layers::{self, Method, afterwards, pass_through, service};
 use crate::cri::{
-    CreateContainer, Facts, Pulls, RestorePod, Router, RunPodSandbox, RuntimeStatus,
-    StartContainer, StopPodSandbox, UpdateContainerResources,
+    CreateContainer, Pulls, RestorePod, Router, RunPodSandbox, RuntimeStatus, StartContainer,
+    StopPodSandbox, UpdateContainerResources,
 };
-use crate::edits::Edits;
-use crate::enforce::{
-    Background, LayerKeeper, Limits, LostNamespaces, Neighbours, Reconciler, Verifier,
-};
-use crate::machine::Machine;
-use crate::node::capabilities::HandlerCapabilities;
-use crate::node::events;
-use crate::node::pod_watch::PodWatch;
-use crate::node::runtime::Runtime;
-use crate::node::sandboxes::Sandboxes;
-use crate::proxy::{Route, Upstream};
-use crate::state::plans::Plans;
+use crate::proxy::{Request, Route, Upstream};
 use crate::threads::{DISK, TEXT, Threads};
 
-/// Builds a struct from the variables of its fields' names, which it clones.
-macro_rules! wire {
-    ($part:ident { $($shared:ident),* $(; $($own:ident),*)? }) => {
-        Arc::new($part { $($shared: $shared.clone(),)* $($($own: Default::default(),)*)? })
-    };
-}
+/// `images` serves the ImageService. It is the runtime, unless `image_endpoint` names another.
+pub(super) fn build(
+    parts: &Parts,
+    state: &Arc<StateReader>,
+    runtime: &Upstream,
+    images: &Upstream,
+) -> Route {
+    let mut router = Router::new(pass_through(runtime.clone()), pass_through(images.clone()));
+    route_edited_calls(&mut router, parts, runtime);
+    route_stops_and_removals(&mut router, parts, runtime);
+    route_status(&mut router, parts, runtime);
+    route_images(&mut router, &parts.pulls, images);
 
-pub(super) struct Daemon {
-    pub(super) stack: Route,
-    pub(super) state: Arc<StateReader>,
-    pub(super) on_reload: Box<dyn Fn() + Send + Sync>,
-    pub(super) reconciler: Arc<Reconciler>,
-}
-
-/// `images` serves the ImageService: the runtime, unless `image_endpoint` names another.
-pub(super) fn build(config: &LiveConfig, upstream: &Upstream, images: &Upstream) -> Daemon {
-    let at_start = config.get();
-    let runtime = Arc::new(Runtime::new(upstream.clone(), at_start.runtime));
-    let machine = Arc::new(Machine::detect());
-    let pods = Arc::new(PodWatch::start(&at_start.pods));
-    let sandboxes = Arc::new(Sandboxes::new(runtime.clone()));
-    let capabilities = Arc::new(HandlerCapabilities::new(config.clone(), runtime.clone()));
-    let plans = Arc::new(Plans::new(&at_start));
-    let edits = Arc::new(Edits::new(&at_start, &runtime, &machine, &plans));
-    let (cpus, pulls, background) = (
-        &edits.cpus,
-        Arc::new(Pulls::new(config, &runtime)),
-        Background::default(),
-    );
-    events::start(&at_start.pods);
-    edits.hosting.start();
-    capabilities.refresh();
-
-    let layers = Arc::clone(&edits.layers);
-    let layer_keeper = wire!(LayerKeeper {
-        runtime,
-        layers,
-        background
-    });
-    let limits = wire!(Limits { runtime, machine, pods, plans, edits; in_flight });
-    let verifier = wire!(Verifier {
-        runtime,
-        machine,
-        plans,
-        limits,
-        background
-    });
-    let neighbours = wire!(Neighbours {
-        config, runtime, machine, sandboxes, plans, cpus, limits, background; shared_starts
-    });
-    let lost_namespaces = wire!(LostNamespaces {
-        runtime,
-        background
-    });
-    let reconciler = wire!(Reconciler {
-        config, runtime, pods, plans, edits, limits, verifier, neighbours, layer_keeper, background; has_listed, saw_no_plans, unreadable_plans
-    });
-    let state = wire!(StateReader { config, pods, edits, pulls; reading });
-    let facts = wire!(Facts {
-        config,
-        runtime,
-        sandboxes,
-        pods,
-        plans,
-        edits
-    });
-
-    let run = service(
-        wire!(RunPodSandbox {
-            facts,
-            edits,
-            plans,
-            sandboxes
-        }),
-        RunPodSandbox::call,
-    );
-    let restore = service(
-        wire!(RestorePod {
-            facts,
-            edits,
-            plans
-        }),
-        RestorePod::call,
-    );
-    let create = service(
-        wire!(CreateContainer {
-            facts,
-            edits,
-            plans,
-            lost_namespaces,
-            background
-        }),
-        CreateContainer::call,
-    );
-    let start = service(
-        wire!(StartContainer {
-            facts,
-            plans,
-            lost_namespaces,
-            neighbours,
-            verifier
-        }),
-        StartContainer::call,
-    );
-    let update = service(
-        wire!(UpdateContainerResources {
-            facts,
-            pods,
-            edits,
-            plans,
-            limits
-        }),
-        UpdateContainerResources::call,
-    );
-    let status = service(
-        wire!(RuntimeStatus {
-            upstream,
-            capabilities
-        }),
-        RuntimeStatus::call,
-    );
-
-    let edited = |method| read_whole(&DISK, upstream, method);
-    let redacted = |method| {
-        edited(
-            ServiceBuilder::new()
-                .layer(layers::redact(&pulls))
-                .service(method),
-        )
-    };
-    let pull = read_whole(&TEXT, images, service(pulls.clone(), Pulls::pull));
-    let image_status = read_whole(&TEXT, images, service(pulls.clone(), Pulls::image_status));
-    let collector = background.clone();
-    let collecting = ServiceBuilder::new().layer(afterwards(move || collector.reconcile_soon()));
-    let ending = collecting.service(pass_through(upstream.clone()));
-    let stop = collecting
-        .layer(layers::refusals_to_statuses())
-        .layer(layers::whole_messages(upstream.clone()))
-        .service(service(
-            wire!(StopPodSandbox { layer_keeper }),
-            StopPodSandbox::call,
-        ));
-    let removal = ServiceBuilder::new()
-        .layer(afterwards(move || sandboxes.forget_all()))
-        .service(ending.clone());
-    let (for_pulls, for_statuses) = (pulls.clone(), pulls.clone());
-
-    let router = Router::new(pass_through(upstream.clone()), pass_through(images.clone()))
-        .route("RuntimeService/RunPodSandbox", redacted(run))
-        .route("RuntimeService/RestorePod", redacted(restore))
-        .route("RuntimeService/CreateContainer", redacted(create))
-        .route("RuntimeService/StartContainer", edited(start))
-        .route("RuntimeService/UpdateContainerResources", edited(update))
-        // These stay on the proxy's thread, and so wait for no other.
-        .route("RuntimeService/Status", status)
-        .route_if(
-            "RuntimeService/StopPodSandbox",
-            move |request| layers.may_exist() && !request.headers().contains_key("grpc-encoding"),
-            stop,
-        )
-        .route("RuntimeService/StopPodSandbox", ending.clone())
-        .route("RuntimeService/RemoveContainer", ending)
-        .route("RuntimeService/RemovePodSandbox", removal)
-        .route_if(
-            "ImageService/PullImage",
-            move |_| for_pulls.are_read(),
-            pull,
-        )
-        .route_if(
-            "ImageService/ImageStatus",
-            move |request| for_statuses.reads_status(request),
-            image_status,
-        );
+    let is_measuring = parts.facts.config.get().metrics_address.is_some();
     let calls = ServiceBuilder::new()
-        // Outside the methods, so that refusals count too.
-        .layer(layers::observe(at_start.metrics_address.is_some()))
+        // This is the outermost layer, so that refusals count too.
+        .layer(layers::observe(is_measuring))
         .service(router.finish());
 
     // A question about the daemon is not itself a call to list or count.
     let own = state.route();
-    let stack = Route::new(move |request| match request.uri().path() {
+    Route::new(move |request| match request.uri().path() {
         state::PATH => own.answer(request),
         _ => calls.answer(request),
-    });
+    })
+}
 
-    let on_reload = Box::new(move || {
-        edits.id_ranges.reloaded();
-        capabilities.refresh();
-        background.reconcile_soon();
-    });
-    Daemon {
-        stack,
-        state,
-        on_reload,
-        reconciler,
+fn route_edited_calls(router: &mut Router, parts: &Parts, runtime: &Upstream) {
+    let create = parts.extension.clone().around_create(create(parts));
+    let restore = parts.extension.clone().around_restore(restore(parts));
+    // These may pull an image, so their errors may hold a registry's secrets.
+    for (name, method) in [
+        ("RuntimeService/RunPodSandbox", run_sandbox(parts)),
+        ("RuntimeService/RestorePod", restore),
+        ("RuntimeService/CreateContainer", create),
+    ] {
+        let redacted = ServiceBuilder::new()
+            .layer(layers::redact(&parts.pulls))
+            .service(method);
+        router.route(name, read_whole(&DISK, runtime, redacted));
     }
+    for (name, method) in [
+        ("RuntimeService/StartContainer", start(parts)),
+        ("RuntimeService/UpdateContainerResources", update(parts)),
+    ] {
+        router.route(name, read_whole(&DISK, runtime, method));
+    }
+}
+
+/// These stay on the proxy's thread, and so wait for no disk.
+fn route_stops_and_removals(router: &mut Router, parts: &Parts, runtime: &Upstream) {
+    let background = parts.background.clone();
+    let then_collect = ServiceBuilder::new().layer(afterwards(move || background.reconcile_soon()));
+    let unread = then_collect.service(pass_through(runtime.clone()));
+
+    // A stop is read only to end the pod's FUSE layers, and a compressed one cannot be read.
+    let layers = parts.facts.edits.layers.clone();
+    let is_read = move |request: &Request| {
+        layers.may_exist() && !request.headers().contains_key("grpc-encoding")
+    };
+    let read = then_collect
+        .layer(layers::refusals_to_statuses())
+        .layer(layers::whole_messages(runtime.clone()))
+        .service(stop_sandbox(parts));
+    router.route_if("RuntimeService/StopPodSandbox", is_read, read);
+    router.route("RuntimeService/StopPodSandbox", unread.clone());
+
+    router.route("RuntimeService/RemoveContainer", unread.clone());
+
+    let sandboxes = parts.facts.sandboxes.clone();
+    let forgetting = ServiceBuilder::new()
+        .layer(afterwards(move || sandboxes.forget_all()))
+        .service(unread);
+    router.route("RuntimeService/RemovePodSandbox", forgetting);
+}
+
+/// It stays on the proxy's thread too.
+fn route_status(router: &mut Router, parts: &Parts, runtime: &Upstream) {
+    let status = Arc::new(RuntimeStatus {
+        upstream: runtime.clone(),
+        capabilities: parts.capabilities.clone(),
+    });
+    router.route(
+        "RuntimeService/Status",
+        service(status, RuntimeStatus::call),
+    );
+}
+
+fn route_images(router: &mut Router, pulls: &Arc<Pulls>, images: &Upstream) {
+    let pull = read_whole(&TEXT, images, service(pulls.clone(), Pulls::pull));
+    let asked = pulls.clone();
+    router.route_if("ImageService/PullImage", move |_| asked.are_read(), pull);
+
+    let status = read_whole(&TEXT, images, service(pulls.clone(), Pulls::image_status));
+    let asked = pulls.clone();
+    let is_read = move |request: &Request| asked.reads_status(request);
+    router.route_if("ImageService/ImageStatus", is_read, status);
 }
 
 fn read_whole(threads: &'static Threads, upstream: &Upstream, method: Method) -> Route {
     ServiceBuilder::new()
         .layer(layers::on(threads))
-        // Within the threads, since the log may be slow.
+        // This runs on those threads, since the log may be slow.
         .layer(layers::refusals_to_statuses())
         .layer(layers::whole_messages(upstream.clone()))
         .service(method)
+}
+
+fn run_sandbox(parts: &Parts) -> Method {
+    let method = RunPodSandbox {
+        facts: parts.facts.clone(),
+        edits: parts.facts.edits.clone(),
+        plans: parts.facts.plans.clone(),
+        sandboxes: parts.facts.sandboxes.clone(),
+    };
+    service(Arc::new(method), RunPodSandbox::call)
+}
+
+fn restore(parts: &Parts) -> Method {
+    let method = RestorePod {
+        facts: parts.facts.clone(),
+        edits: parts.facts.edits.clone(),
+        plans: parts.facts.plans.clone(),
+    };
+    service(Arc::new(method), RestorePod::call)
+}
+
+fn create(parts: &Parts) -> Method {
+    let method = CreateContainer {
+        facts: parts.facts.clone(),
+        edits: parts.facts.edits.clone(),
+        plans: parts.facts.plans.clone(),
+        lost_namespaces: parts.enforcers.lost_namespaces.clone(),
+        background: parts.background.clone(),
+    };
+    service(Arc::new(method), CreateContainer::call)
+}
+
+fn start(parts: &Parts) -> Method {
+    let method = StartContainer {
+        facts: parts.facts.clone(),
+        plans: parts.facts.plans.clone(),
+        lost_namespaces: parts.enforcers.lost_namespaces.clone(),
+        neighbours: parts.enforcers.neighbours.clone(),
+        verifier: parts.enforcers.verifier.clone(),
+    };
+    service(Arc::new(method), StartContainer::call)
+}
+
+fn update(parts: &Parts) -> Method {
+    let method = UpdateContainerResources {
+        facts: parts.facts.clone(),
+        pods: parts.facts.pods.clone(),
+        edits: parts.facts.edits.clone(),
+        plans: parts.facts.plans.clone(),
+        limits: parts.enforcers.limits.clone(),
+    };
+    service(Arc::new(method), UpdateContainerResources::call)
+}
+
+fn stop_sandbox(parts: &Parts) -> Method {
+    let method = StopPodSandbox {
+        layer_keeper: parts.enforcers.layer_keeper.clone(),
+    };
+    service(Arc::new(method), StopPodSandbox::call)
 }

@@ -18,10 +18,11 @@ use crate::edits::Edits;
 use crate::node::pod_watch::PodWatch;
 use crate::node::pulls_in_progress::PullInProgress;
 use crate::proxy::{Response, Route};
+use crate::state::collector::Collector;
 use crate::state::pool::Pool;
 use crate::threads::DISK;
 
-/// For the state files, so that `status` and a scrape get an answer while a disk hangs.
+/// The state files get this long, so that `status` and a scrape get an answer while a disk hangs.
 const POOLS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// No gRPC method has such a path, so no caller loses one to it.
@@ -53,8 +54,9 @@ pub(super) struct StateReader {
     pub(super) config: LiveConfig,
     pub(super) pods: Arc<PodWatch>,
     pub(super) edits: Arc<Edits>,
+    pub(super) extension: Arc<dyn Collector>,
     pub(super) pulls: Arc<Pulls>,
-    /// Held while the state files are read, so that a disk which hangs takes one thread.
+    /// This is held while the state files are read, so that a disk which hangs takes one thread.
     pub(super) reading: Arc<Mutex<()>>,
 }
 
@@ -79,9 +81,16 @@ impl StateReader {
 
     async fn pools(&self) -> Vec<Pool> {
         let alone = Arc::clone(&self.reading).lock_owned().await;
-        let (edits, policy) = (Arc::clone(&self.edits), self.config.get());
-        DISK.run(async move { (edits.pools(&policy).await, alone).0 })
-            .await
+        let edits = Arc::clone(&self.edits);
+        let extension = Arc::clone(&self.extension);
+        let policy = self.config.get();
+        DISK.run(async move {
+            let _alone = alone;
+            let mut pools = edits.pools(&policy).await;
+            pools.extend(extension.pools(&policy).await);
+            pools
+        })
+        .await
     }
 
     /// Answers requests for [`PATH`].

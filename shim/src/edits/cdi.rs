@@ -1,6 +1,6 @@
 //! Decides who injects a container's CDI devices: the runtime, else the wrapper, else CRI fields.
 
-pub(super) mod cri_fields;
+pub mod cri_fields;
 mod mounts;
 mod nodes;
 mod user_namespace;

@@ -87,7 +87,7 @@ impl Pod {
         self.policy.mode_of(section)
     }
 
-    pub(super) fn owner(&self, container: &ContainerConfig) -> Result<Owner, CallError> {
+    pub fn owner(&self, container: &ContainerConfig) -> Result<Owner, CallError> {
         match self.sandbox.id.parse::<RuntimeId>() {
             Err(_) if !self.dry_run => {
                 Err(Refusal::failed_precondition("the runtime does not know its pod").into())

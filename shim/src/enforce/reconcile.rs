@@ -7,7 +7,7 @@ use std::time::Duration;
 use cri_shim_oci::plan::PLAN_LABEL;
 use cri_shim_oci::state_file;
 use cri_shim_proto::cri::{Container, ContainerState};
-use futures_util::future::{join, join_all};
+use futures_util::future::{join, join_all, join3};
 use futures_util::{StreamExt, stream};
 use tokio::time::{sleep, timeout};
 use tracing::warn;
@@ -20,6 +20,7 @@ use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::Runtime;
 use crate::node::snapshot::is_running;
+use crate::state::collector::Collector;
 use crate::state::plans::Plans;
 use crate::threads::{DISK, SERVICES};
 
@@ -35,6 +36,7 @@ pub struct Reconciler {
     pub pods: Arc<PodWatch>,
     pub plans: Arc<Plans>,
     pub edits: Arc<Edits>,
+    pub extension: Arc<dyn Collector>,
     pub limits: Arc<Limits>,
     pub verifier: Arc<Verifier>,
     pub neighbours: Arc<Neighbours>,
@@ -77,6 +79,11 @@ impl Reconciler {
                     .job(name, async move { edit.collect(&policy).await }),
             );
         }
+        let extension = Arc::clone(&self.extension);
+        let policy = self.config.get();
+        let extended = self.background.job(extension.name().into(), async move {
+            extension.collect(&policy).await
+        });
         if self.edits.layers.may_exist() {
             let keeper = Arc::clone(&self.layer_keeper);
             DISK.spawn(async move { keeper.check_all().await });
@@ -85,7 +92,8 @@ impl Reconciler {
         let copies = self.background.job("copies".into(), async move {
             plans.collect_copies(&runtime).await
         });
-        let containers = Arc::clone(self).reconcile_containers(join(join_all(collections), copies));
+        let containers =
+            Arc::clone(self).reconcile_containers(join3(join_all(collections), extended, copies));
         self.background.job("containers".into(), containers).await;
     }
 

@@ -16,6 +16,7 @@ use http::header::{CONTENT_LENGTH, CONTENT_TYPE};
 use http::{HeaderMap, HeaderName, HeaderValue, request, response};
 use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use percent_encoding::percent_decode;
+use tokio::sync::watch;
 use tonic::body::Body;
 use tonic::{Code, Status};
 
@@ -31,6 +32,7 @@ pub struct UnaryCall {
     message: Bytes,
     upstream: Upstream,
     arrived: Instant,
+    outcome: Option<watch::Sender<Outcome>>,
 }
 
 /// The runtime's whole answer.
@@ -45,12 +47,13 @@ impl UnaryCall {
         let arrived = Instant::now();
         let (head, body) = request.into_parts();
         let body = Limited::new(body, PREFIX + MESSAGE_LIMIT).collect().await;
-        let body = body.map_err(|error| match error.is::<LengthLimitError>() {
-            true => Refusal::resource_exhausted(format!(
-                "the request is larger than {MESSAGE_LIMIT} bytes"
-            ))
-            .into(),
-            false => CallError::from(Status::from_error(error)),
+        let body = body.map_err(|error| {
+            if error.is::<LengthLimitError>() {
+                let reason = format!("the request is larger than {MESSAGE_LIMIT} bytes");
+                Refusal::resource_exhausted(reason).into()
+            } else {
+                CallError::from(Status::from_error(error))
+            }
         })?;
         let message = unframe(body.to_bytes()).map_err(Refusal::invalid_argument)?;
         let method = head.uri.path().rsplit('/').next().unwrap_or_default();
@@ -61,6 +64,7 @@ impl UnaryCall {
             message,
             upstream,
             arrived,
+            outcome: None,
         })
     }
 
@@ -68,6 +72,18 @@ impl UnaryCall {
     pub fn deadline(&self) -> Option<Instant> {
         let timeout = self.head.headers.get(TIMEOUT)?.to_str().ok()?;
         self.arrived.checked_add(parse_timeout(timeout)?)
+    }
+
+    /// The request's message, undecoded.
+    pub fn message(&self) -> &[u8] {
+        &self.message
+    }
+
+    /// Tells a layer what the call's end would mean at each moment. The outcome is unknown from
+    /// when the call is forwarded until a reply settles it.
+    pub fn watch_outcome(&mut self) -> watch::Receiver<Outcome> {
+        let unsent = || watch::Sender::new(Outcome::Known);
+        self.outcome.get_or_insert_with(unsent).subscribe()
     }
 
     pub fn decode<M: Message + Default>(&self) -> Result<M, DecodeError> {
@@ -109,7 +125,16 @@ impl UnaryCall {
 
     pub async fn forward(self) -> Result<Reply, Status> {
         let request = Request::from_parts(self.head, body_of(frame(&self.message), None));
-        activity::forwarded(async { Reply::read(self.upstream.send(request).await?).await }).await
+        let announce = |outcome| {
+            if let Some(watched) = &self.outcome {
+                watched.send_replace(outcome);
+            }
+        };
+        announce(Outcome::Unknown);
+        let answered = async { Reply::read(self.upstream.send(request).await?).await };
+        let reply = activity::forwarded(answered).await?;
+        announce(reply.outcome());
+        Ok(reply)
     }
 }
 

@@ -5,10 +5,11 @@ use std::time::Instant;
 
 use cri_shim_agent::gc::{Outcome, Retention};
 use futures_util::future::BoxFuture;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 use tracing::warn;
 
 use crate::error::CallError;
+use crate::proxy::UnaryCall;
 use crate::sync::lock;
 
 /// The reservations of one kind, by key.
@@ -26,10 +27,12 @@ pub struct PendingAllocation {
 pub struct Reservation {
     pending: Vec<PendingAllocation>,
     confirmations: Vec<BoxFuture<'static, Result<(), CallError>>>,
-    /// Told if the call ends without its container, so that what was reserved is soon freed.
+    /// This is told if the call ends without its container, so that what was reserved is soon freed.
     collector: Option<Arc<Notify>>,
     /// What it means if the call ends now: unknown while the runtime or a driver is at work.
     pub outcome: Outcome,
+    /// Once it is set, this takes the place of `outcome`.
+    followed: Option<watch::Receiver<Outcome>>,
 }
 
 impl Reservation {
@@ -39,11 +42,17 @@ impl Reservation {
             confirmations: Vec::new(),
             collector,
             outcome: Outcome::Known,
+            followed: None,
         }
     }
 
     pub fn add(&mut self, pending: PendingAllocation) {
         self.pending.push(pending);
+    }
+
+    /// A layer that hands `call` on cannot see whether it reaches the runtime, so the call tells.
+    pub fn follow(&mut self, call: &mut UnaryCall) {
+        self.followed = Some(call.watch_outcome());
     }
 
     pub(super) fn on_confirm(&mut self, work: BoxFuture<'static, Result<(), CallError>>) {
@@ -64,6 +73,9 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
+        if let Some(followed) = &self.followed {
+            self.outcome = *followed.borrow();
+        }
         let collector = self.collector.take().filter(|_| !self.pending.is_empty());
         for pending in self.pending.drain(..) {
             pending.release(self.outcome);

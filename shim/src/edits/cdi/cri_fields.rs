@@ -75,10 +75,7 @@ fn check_mount(mount: &Mount) -> Result<(), String> {
 
 /// As in CDI, a device's edit replaces what the container has under the same name or path.
 /// Runtimes do that themselves for a later variable or node, but not for a mount.
-pub(in crate::edits) fn rewrite(
-    config: &mut Editor<ContainerConfig>,
-    edits: &ContainerEdits,
-) -> Edited {
+pub fn rewrite(config: &mut Editor<ContainerConfig>, edits: &ContainerEdits) -> Edited {
     let variables = edits.env.iter().filter_map(|entry| entry.split_once('='));
     config.extend(
         ContainerConfig::ENVS,
@@ -125,7 +122,7 @@ pub(super) fn is_bind(mount: &Mount) -> bool {
     words.any(|word| word == "bind" || word == "rbind")
 }
 
-pub(in crate::edits) fn variable(key: &str, value: &str) -> KeyValue {
+pub fn variable(key: &str, value: &str) -> KeyValue {
     KeyValue {
         key: key.into(),
         value: value.to_owned().into(),

@@ -6,14 +6,16 @@ mod channel;
 mod device_plugins;
 mod drivers;
 
-pub use device_plugins::DevicePlugins;
-pub use drivers::{Drivers, PreparedDevice};
+pub(crate) use device_plugins::{DevicePlugins, Plugin};
+pub(crate) use drivers::{Drivers, PreparedDevice};
 
+use cri_shim_agent::Refusal;
 use cri_shim_agent::text::{excerpt, joined};
+use cri_shim_daemon::error::CallError;
 
 /// Why a plugin or driver did not do what it was asked.
 #[derive(Debug, thiserror::Error)]
-pub enum PluginError {
+pub(crate) enum PluginError {
     #[error("no {kind} has registered as {name} (registered: {known})")]
     Unknown {
         kind: &'static str,
@@ -26,13 +28,19 @@ pub enum PluginError {
         call: &'static str,
         reason: String,
     },
-    /// It may still be at work.
+    /// The plugin or driver may still be at work.
     #[error("{who} did not answer {call}: {reason}")]
     Silent {
         who: String,
         call: &'static str,
         reason: String,
     },
+}
+
+impl From<PluginError> for CallError {
+    fn from(error: PluginError) -> Self {
+        Refusal::failed_precondition(error).into()
+    }
 }
 
 impl PluginError {

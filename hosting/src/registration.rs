@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::bail;
+use cri_shim_daemon::proxy::AuthorityFix;
 use cri_shim_oci::state_file;
 use cri_shim_proto::device_plugin::registration_server::RegistrationServer;
 use hyper::server::conn::http2;
@@ -17,13 +18,12 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::node::plugins::DevicePlugins;
-use crate::proxy::AuthorityFix;
+use crate::plugins::DevicePlugins;
 
 const PAUSE: Duration = Duration::from_secs(1);
 
 /// Waits for as long as another listens there, be it a kubelet or a shim that is draining.
-pub(super) async fn serve_forever(dir: PathBuf, plugins: Arc<DevicePlugins>) {
+pub(crate) async fn serve_forever(dir: PathBuf, plugins: Arc<DevicePlugins>) {
     let mut last_reason = String::new();
     let listener = loop {
         match listen(&dir, &plugins)

@@ -5,26 +5,26 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use cri_shim_agent::Refusal;
-use cri_shim_agent::devices::{Grant, Shortage};
+use cri_shim_agent::devices::Grant;
 use cri_shim_agent::gc::{self, Owner};
+use cri_shim_daemon::config::Config;
+use cri_shim_daemon::error::CallError;
+use cri_shim_daemon::node::runtime::Runtime;
+use cri_shim_daemon::state::pending::Reservation;
+use cri_shim_daemon::state::pool::{Holder, Pool};
+use cri_shim_daemon::state::store::{Layout, Store};
+use cri_shim_daemon::threads::SERVICES;
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{Lifetime, StateFile};
 use serde::{Deserialize, Serialize};
 use tracing::info;
 
-use super::registration;
-use crate::config::Config;
-use crate::error::CallError;
-use crate::node::plugins::DevicePlugins;
-use crate::node::runtime::Runtime;
-use crate::state::pending::Reservation;
-use crate::state::pool::{Holder, Pool};
-use crate::state::store::{Layout, Store};
-use crate::threads::SERVICES;
+use crate::plugins::{DevicePlugins, Plugin};
+use crate::registration;
 
 const DIRECTORY: &str = "devices";
 
-pub(super) struct Devices {
+pub(crate) struct Devices {
     plugin_dir: PathBuf,
     plugins: Arc<DevicePlugins>,
     store: Arc<Store<Record>>,
@@ -71,14 +71,8 @@ impl Record {
     }
 }
 
-impl From<Shortage> for CallError {
-    fn from(shortage: Shortage) -> Self {
-        Refusal::resource_exhausted(shortage).into()
-    }
-}
-
 impl Devices {
-    pub(super) fn new(plugin_dir: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Self {
+    pub(crate) fn new(plugin_dir: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Self {
         let layout = Layout::BySandbox {
             copies: config.state_dir.join(DIRECTORY),
         };
@@ -89,19 +83,19 @@ impl Devices {
         }
     }
 
-    pub(super) fn start(&self) {
+    pub(crate) fn start(&self) {
         SERVICES.spawn(registration::serve_forever(
             self.plugin_dir.clone(),
             Arc::clone(&self.plugins),
         ));
     }
 
-    pub(super) async fn collect(&self) -> Result<(), CallError> {
+    pub(crate) async fn collect(&self) -> Result<(), CallError> {
         self.store.collect().await.map(drop)
     }
 
-    /// One for each resource.
-    pub(super) async fn pools(&self) -> Result<Vec<Pool>, CallError> {
+    /// Each resource is a pool.
+    pub(crate) async fn pools(&self) -> Result<Vec<Pool>, CallError> {
         let mut pools = BTreeMap::<String, Pool>::new();
         for (resource, size) in self.plugins.counts().await {
             pools.entry(resource).or_default().size = Some(size);
@@ -124,19 +118,18 @@ impl Devices {
             .collect())
     }
 
-    pub(super) async fn check_free(&self, resource: &str, count: u16) -> Result<(), CallError> {
+    pub(crate) async fn check_free(&self, resource: &str, count: u16) -> Result<(), CallError> {
         let plugin = self.plugins.get(resource).await?;
-        plugin.list().free(count, &self.taken(resource)?)?;
-        Ok(())
+        self.free(&plugin, resource, count).map(drop)
     }
 
-    pub(super) async fn allocate(
+    pub(crate) async fn allocate(
         &self,
         owner: &Owner,
         counts: &BTreeMap<String, u16>,
         reservation: &mut Reservation,
     ) -> Result<Grant, CallError> {
-        // So that what a pod gave up a moment ago is free, and a failed create is forgotten.
+        // This frees what a pod gave up a moment ago, and forgets a failed create.
         self.collect().await?;
         let lock = self.store.lock(owner.sandbox()).await?;
         self.store
@@ -145,9 +138,9 @@ impl Devices {
         let mut merged = Grant::default();
         for (resource, &count) in counts {
             let grant = self.allocate_one(owner, resource, count).await?;
-            merged
-                .merge(grant)
-                .map_err(|conflict| Refusal::failed_precondition(conflict))?;
+            merged.merge(grant).map_err(|conflict| {
+                Refusal::failed_precondition(conflict).way_out("use separate containers")
+            })?;
         }
         Ok(merged)
     }
@@ -198,7 +191,7 @@ impl Devices {
             Some(held) if held.ids.len() != usize::from(count) => {
                 Err(Refusal::failed_precondition(format!(
                     "asks for {count} {resource}, and keeps the {} that it has until its pod \
-                 stops",
+                     stops",
                     held.ids.len()
                 ))
                 .way_out("use another name or a new pod")
@@ -215,7 +208,7 @@ impl Devices {
         count: u16,
     ) -> Result<Allocation, CallError> {
         let plugin = self.plugins.get(resource).await?;
-        let free = plugin.list().free(count, &self.taken(resource)?)?;
+        let free = self.free(&plugin, resource, count)?;
         let preferred = plugin.preferred(free, count).await?;
 
         // Other creates have gone on meanwhile, so the choice is made afresh.
@@ -226,7 +219,8 @@ impl Devices {
         let allocation = Allocation {
             ids: plugin
                 .list()
-                .choose(count, &self.taken(resource)?, &preferred)?,
+                .choose(count, &self.taken(resource)?, &preferred)
+                .map_err(Refusal::resource_exhausted)?,
             needs_pre_start: plugin.needs_pre_start(),
             grant: None,
         };
@@ -238,6 +232,12 @@ impl Devices {
         self.store.write(&lock, owner.sandbox(), &record)?;
         info!(%owner, resource, ids = ?allocation.ids, "allocated");
         Ok(allocation)
+    }
+
+    /// The devices that may be given out, if there are at least `count`.
+    fn free(&self, plugin: &Plugin, resource: &str, count: u16) -> Result<Vec<String>, CallError> {
+        let free = plugin.list().free(count, &self.taken(resource)?);
+        Ok(free.map_err(Refusal::resource_exhausted)?)
     }
 
     fn taken(&self, resource: &str) -> Result<BTreeSet<String>, StateError> {

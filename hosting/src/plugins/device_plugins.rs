@@ -28,13 +28,13 @@ const DIAL_PAUSE: Duration = Duration::from_millis(100);
 const MARKS: &str = ".registered";
 
 /// The plugins of one directory, by resource. Serve it as [`Registration`] on `kubelet.sock` there.
-pub struct DevicePlugins {
+pub(crate) struct DevicePlugins {
     dir: PathBuf,
     plugins: Mutex<BTreeMap<String, Arc<Plugin>>>,
 }
 
 /// One registration. A plugin that restarts gets a new one.
-pub struct Plugin {
+pub(crate) struct Plugin {
     who: String,
     client: DevicePluginClient<Channel>,
     options: api::DevicePluginOptions,
@@ -42,7 +42,7 @@ pub struct Plugin {
 }
 
 impl DevicePlugins {
-    pub fn new(dir: PathBuf) -> Self {
+    pub(crate) fn new(dir: PathBuf) -> Self {
         Self {
             dir,
             plugins: Mutex::default(),
@@ -51,7 +51,7 @@ impl DevicePlugins {
 
     /// Deletes the sockets of the plugins that registered in an earlier life, which is the
     /// protocol's sign to register again. No other socket is touched, whatever the directory.
-    pub fn recall(&self) -> Result<(), StateError> {
+    pub(crate) fn recall(&self) -> Result<(), StateError> {
         for mark in state_file::list(&self.dir.join(MARKS))? {
             state_file::remove(&self.dir.join(mark.file_name().unwrap_or_default()))?;
             state_file::remove(&mark)?;
@@ -59,7 +59,7 @@ impl DevicePlugins {
         Ok(())
     }
 
-    pub async fn get(&self, resource: &str) -> Result<Arc<Plugin>, PluginError> {
+    pub(crate) async fn get(&self, resource: &str) -> Result<Arc<Plugin>, PluginError> {
         let plugins = self.plugins.lock().await;
         let unknown = || PluginError::unknown("device plugin", resource, plugins.keys());
         let plugin = plugins.get(resource).cloned().ok_or_else(unknown)?;
@@ -70,7 +70,7 @@ impl DevicePlugins {
     }
 
     /// How many devices each resource has, healthy or not.
-    pub async fn counts(&self) -> BTreeMap<String, usize> {
+    pub(crate) async fn counts(&self) -> BTreeMap<String, usize> {
         let count = |plugin: &Plugin| plugin.list.borrow().devices.len();
         let plugins = self.plugins.lock().await;
         plugins
@@ -201,16 +201,16 @@ async fn follow(mut client: DevicePluginClient<Channel>, list: watch::Sender<Dev
 }
 
 impl Plugin {
-    pub fn list(&self) -> DeviceList {
+    pub(crate) fn list(&self) -> DeviceList {
         self.list.borrow().clone()
     }
 
-    pub fn needs_pre_start(&self) -> bool {
+    pub(crate) fn needs_pre_start(&self) -> bool {
         self.options.pre_start_required
     }
 
     /// Those of the `free` devices that the plugin would give out; none if it has no opinion.
-    pub async fn preferred(
+    pub(crate) async fn preferred(
         &self,
         free: Vec<String>,
         count: u16,
@@ -232,7 +232,7 @@ impl Plugin {
         Ok(first.unwrap_or_default().device_i_ds)
     }
 
-    pub async fn allocate(&self, devices_ids: Vec<String>) -> Result<Grant, PluginError> {
+    pub(crate) async fn allocate(&self, devices_ids: Vec<String>) -> Result<Grant, PluginError> {
         let request = api::AllocateRequest {
             container_requests: vec![api::ContainerAllocateRequest { devices_ids }],
         };
@@ -244,7 +244,7 @@ impl Plugin {
             .ok_or_else(|| call.refused("its answer is empty"))
     }
 
-    pub async fn pre_start(&self, devices_ids: Vec<String>) -> Result<(), PluginError> {
+    pub(crate) async fn pre_start(&self, devices_ids: Vec<String>) -> Result<(), PluginError> {
         let request = api::PreStartContainerRequest { devices_ids };
         let (mut client, call) = self.call("PreStartContainer", PRE_START_LIMIT);
         call.answer(client.pre_start_container(request)).await?;

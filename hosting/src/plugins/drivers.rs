@@ -19,7 +19,7 @@ use tracing::{info, warn};
 use super::channel::{Call, Channel, origin};
 use super::{PluginError, excerpt};
 
-/// The kubelet's limits.
+/// These are the kubelet's limits.
 const HANDSHAKE_LIMIT: Duration = Duration::from_secs(1);
 const CLAIM_LIMIT: Duration = Duration::from_secs(45);
 
@@ -27,9 +27,9 @@ const V1: &str = "v1.DRAPlugin";
 const V1BETA1: &str = "v1beta1.DRAPlugin";
 
 /// The drivers that have a socket in one directory.
-pub struct Drivers {
+pub(crate) struct Drivers {
     dir: PathBuf,
-    /// `None` for a plugin that answered and was turned down.
+    /// A plugin that answered and was turned down has `None`.
     sockets: Mutex<BTreeMap<Socket, Option<Registered>>>,
 }
 
@@ -48,7 +48,7 @@ struct Registered {
 }
 
 /// A connection to a driver.
-pub struct Driver {
+pub(crate) struct Driver {
     who: String,
     channel: Channel,
     is_beta: bool,
@@ -56,14 +56,14 @@ pub struct Driver {
 
 /// A device of a prepared claim. Its JSON form is stored.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct PreparedDevice {
+pub(crate) struct PreparedDevice {
     /// The requests that it serves; none means all.
-    pub requests: Vec<String>,
-    pub cdi_devices: Vec<String>,
+    pub(crate) requests: Vec<String>,
+    pub(crate) cdi_devices: Vec<String>,
 }
 
 impl Drivers {
-    pub fn new(dir: PathBuf) -> Self {
+    pub(crate) fn new(dir: PathBuf) -> Self {
         Self {
             dir,
             sockets: Mutex::default(),
@@ -71,11 +71,11 @@ impl Drivers {
     }
 
     /// Greets each new socket. One that does not answer is tried again at the next scan.
-    pub async fn scan(&self) {
+    pub(crate) async fn scan(&self) {
         let present = sockets_in(&self.dir);
         let mut known = self.sockets.lock().await;
         known.retain(|socket, _| present.contains(socket));
-        // All at once, so that a create waits no longer for many hung ones than for one.
+        // They are greeted all at once, so that a create waits no longer for many hung ones than for one.
         let new = present.iter().filter(|socket| !known.contains_key(socket));
         let greetings = new.map(|socket| async { (socket.clone(), greet(&socket.path).await) });
         for (socket, verdict) in join_all(greetings).await {
@@ -86,7 +86,7 @@ impl Drivers {
     }
 
     /// During a rolling update a driver has two sockets; the newest that answers is used.
-    pub async fn connect(&self, name: &str) -> Result<Driver, PluginError> {
+    pub(crate) async fn connect(&self, name: &str) -> Result<Driver, PluginError> {
         self.scan().await;
         let known = self.sockets.lock().await;
         let all: Vec<Registered> = known.values().flatten().cloned().collect();
@@ -142,7 +142,7 @@ async fn greet(socket: &Path) -> Option<Result<Registered, String>> {
         limit: HANDSHAKE_LIMIT,
     };
     let info = call.answer(client.get_info(InfoRequest {})).await.ok()?;
-    let verdict = judge(&info, socket);
+    let verdict = negotiate(&info, socket);
     let status = RegistrationStatus {
         plugin_registered: verdict.is_ok(),
         error: verdict.as_ref().err().cloned().unwrap_or_default(),
@@ -160,7 +160,7 @@ async fn greet(socket: &Path) -> Option<Result<Registered, String>> {
     Some(verdict)
 }
 
-fn judge(info: &PluginInfo, socket: &Path) -> Result<Registered, String> {
+fn negotiate(info: &PluginInfo, socket: &Path) -> Result<Registered, String> {
     if info.r#type != "DRAPlugin" {
         return Err(format!(
             "cri-shim hosts a DRAPlugin here, not a {:?}",
@@ -184,15 +184,16 @@ fn judge(info: &PluginInfo, socket: &Path) -> Result<Registered, String> {
 }
 
 impl Driver {
-    pub async fn prepare(&self, claim: &Claim) -> Result<Vec<PreparedDevice>, PluginError> {
+    pub(crate) async fn prepare(&self, claim: &Claim) -> Result<Vec<PreparedDevice>, PluginError> {
         let request = with_deadline(dra::NodePrepareResourcesRequest {
             claims: vec![on_the_wire(claim)],
         });
         let call = self.call("NodePrepareResources");
         let reply = call.answer(async {
-            match self.is_beta {
-                true => self.v1beta1().node_prepare_resources(request).await,
-                false => self.v1().node_prepare_resources(request).await,
+            if self.is_beta {
+                self.v1beta1().node_prepare_resources(request).await
+            } else {
+                self.v1().node_prepare_resources(request).await
             }
         });
         let result = result_for(claim, reply.await?.claims, |result| &result.error);
@@ -204,15 +205,16 @@ impl Driver {
         Ok(devices.into_iter().map(device).collect())
     }
 
-    pub async fn unprepare(&self, claim: &Claim) -> Result<(), PluginError> {
+    pub(crate) async fn unprepare(&self, claim: &Claim) -> Result<(), PluginError> {
         let request = with_deadline(dra::NodeUnprepareResourcesRequest {
             claims: vec![on_the_wire(claim)],
         });
         let call = self.call("NodeUnprepareResources");
         let reply = call.answer(async {
-            match self.is_beta {
-                true => self.v1beta1().node_unprepare_resources(request).await,
-                false => self.v1().node_unprepare_resources(request).await,
+            if self.is_beta {
+                self.v1beta1().node_unprepare_resources(request).await
+            } else {
+                self.v1().node_unprepare_resources(request).await
             }
         });
         let result = result_for(claim, reply.await?.claims, |result| &result.error);
@@ -276,7 +278,7 @@ mod tests {
                 supported_versions: versions.iter().map(|&api| api.into()).collect(),
                 ..PluginInfo::default()
             };
-            judge(&info, Path::new("/a.sock")).map(|driver| driver.is_beta)
+            negotiate(&info, Path::new("/a.sock")).map(|driver| driver.is_beta)
         };
         assert_eq!(
             is_beta("DRAPlugin", &["v2.DRAPlugin", V1, V1BETA1]),

@@ -12,37 +12,37 @@ use std::time::Duration;
 use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::{Claim, ClaimUse};
 use cri_shim_agent::gc::{self, Outcome, Owner};
+use cri_shim_daemon::config::Config;
+use cri_shim_daemon::error::CallError;
+use cri_shim_daemon::node::runtime::Runtime;
+use cri_shim_daemon::state::pending::Reservation;
+use cri_shim_daemon::state::store::{Layout, Store};
+use cri_shim_daemon::sync::{Guard, KeyedLocks};
+use cri_shim_daemon::threads::DISK;
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 use tracing::{info, warn};
 
-use crate::config::Config;
-use crate::error::CallError;
-use crate::node::plugins::{Drivers, PluginError, PreparedDevice};
-use crate::node::runtime::Runtime;
-use crate::state::pending::Reservation;
-use crate::state::store::{Layout, Store};
-use crate::sync::{Guard, KeyedLocks};
-use crate::threads::DISK;
+use crate::plugins::{Drivers, PluginError, PreparedDevice};
 
 /// Only a driver's own readiness waits for this: each prepare scans the directory too.
 const SCAN_INTERVAL: Duration = Duration::from_secs(1);
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const LONGEST_RETRY: Duration = Duration::from_secs(60);
 
-pub(super) struct Claims {
+pub(crate) struct Claims {
     registry: PathBuf,
     drivers: Drivers,
     store: Arc<Store<Record>>,
-    /// By key, while a task is trying to unprepare.
+    /// A claim's key is locked here while a task is trying to unprepare it.
     leaving: KeyedLocks<String>,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 struct Record {
     claim: Claim,
-    /// With whether each was ever created.
+    /// The value says whether that container was ever created.
     users: BTreeMap<Owner, bool>,
     prepared: Option<Prepared>,
 }
@@ -77,7 +77,7 @@ fn boot_id() -> String {
 }
 
 impl Claims {
-    pub(super) fn new(registry: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Arc<Self> {
+    pub(crate) fn new(registry: PathBuf, config: &Config, runtime: &Arc<Runtime>) -> Arc<Self> {
         let layout = Layout::ByKey {
             locks: config.run_dir.join("claim-locks"),
         };
@@ -89,7 +89,7 @@ impl Claims {
         })
     }
 
-    pub(super) fn start(self: &Arc<Self>) {
+    pub(crate) fn start(self: &Arc<Self>) {
         let claims = Arc::clone(self);
         DISK.spawn(async move {
             if let Err(error) = state_file::create_dir(&claims.registry) {
@@ -102,23 +102,21 @@ impl Claims {
         });
     }
 
-    pub(super) async fn check_driver(&self, claim: &Claim) -> Result<(), CallError> {
+    pub(crate) async fn check_driver(&self, claim: &Claim) -> Result<(), CallError> {
         self.drivers.connect(&claim.driver).await?;
         Ok(())
     }
 
     /// Returns the CDI devices that this use of the claim brings.
-    pub(super) async fn prepare(
+    pub(crate) async fn prepare(
         &self,
         owner: &Owner,
         used: &ClaimUse,
         reservation: &mut Reservation,
     ) -> Result<Vec<String>, CallError> {
-        // Neither part can hold an underscore or a slash.
-        let (claim, key) = (
-            &used.claim,
-            format!("{}_{}", used.claim.driver, used.claim.uid),
-        );
+        let claim = &used.claim;
+        // Neither part of the key can hold an underscore or a slash.
+        let key = format!("{}_{}", claim.driver, claim.uid);
         let lock = self.store.lock(&key).await?;
         self.store.reserve(&lock, &key, owner, reservation);
         let new = || Record {
@@ -159,7 +157,7 @@ impl Claims {
         cdi_devices(&devices, used)
     }
 
-    pub(super) async fn collect(self: &Arc<Self>) -> Result<(), CallError> {
+    pub(crate) async fn collect(self: &Arc<Self>) -> Result<(), CallError> {
         for key in self.store.collect().await? {
             if let Some(alone) = self.leaving.try_lock(&key) {
                 DISK.spawn(Arc::clone(self).unprepare_until_done(key, alone));

@@ -1,0 +1,153 @@
+//! Builds every part of the daemon once.
+
+use std::sync::Arc;
+
+use super::extension::{Extension, StartExtension};
+use super::state::StateReader;
+use crate::config::LiveConfig;
+use crate::cri::{Facts, Pulls};
+use crate::edits::Edits;
+use crate::enforce::{
+    Background, LayerKeeper, Limits, LostNamespaces, Neighbours, Reconciler, Verifier,
+};
+use crate::machine::Machine;
+use crate::node::capabilities::HandlerCapabilities;
+use crate::node::events;
+use crate::node::pod_watch::PodWatch;
+use crate::node::runtime::Runtime;
+use crate::node::sandboxes::Sandboxes;
+use crate::proxy::Upstream;
+use crate::state::plans::Plans;
+
+/// What the methods share with each other and with the work in the background.
+pub(super) struct Parts {
+    pub(super) facts: Arc<Facts>,
+    pub(super) pulls: Arc<Pulls>,
+    pub(super) capabilities: Arc<HandlerCapabilities>,
+    pub(super) background: Background,
+    pub(super) enforcers: Enforcers,
+    pub(super) extension: Arc<dyn Extension>,
+}
+
+/// The parts that keep a running container as it was planned.
+pub(super) struct Enforcers {
+    pub(super) limits: Arc<Limits>,
+    pub(super) verifier: Arc<Verifier>,
+    pub(super) neighbours: Arc<Neighbours>,
+    pub(super) lost_namespaces: Arc<LostNamespaces>,
+    pub(super) layer_keeper: Arc<LayerKeeper>,
+}
+
+impl Parts {
+    /// It also starts the pod watch, the sender of Events and the extension.
+    pub(super) fn start(config: &LiveConfig, upstream: &Upstream, extend: StartExtension) -> Self {
+        let at_start = config.get();
+        let runtime = Arc::new(Runtime::new(upstream.clone(), at_start.runtime));
+        let machine = Arc::new(Machine::detect());
+        let plans = Arc::new(Plans::new(&at_start));
+        let facts = Arc::new(Facts {
+            config: config.clone(),
+            runtime: runtime.clone(),
+            sandboxes: Arc::new(Sandboxes::new(runtime.clone())),
+            pods: Arc::new(PodWatch::start(&at_start.pods)),
+            edits: Arc::new(Edits::new(&at_start, &runtime, &machine, &plans)),
+            plans,
+        });
+        events::start(&at_start.pods);
+        let capabilities = Arc::new(HandlerCapabilities::new(config.clone(), runtime.clone()));
+        capabilities.refresh();
+        let background = Background::default();
+        Self {
+            pulls: Arc::new(Pulls::new(config, &runtime)),
+            enforcers: Enforcers::new(&facts, &machine, &background),
+            extension: extend(facts.clone(), background.clone()),
+            facts,
+            capabilities,
+            background,
+        }
+    }
+
+    pub(super) fn reconciler(&self) -> Arc<Reconciler> {
+        Arc::new(Reconciler {
+            config: self.facts.config.clone(),
+            runtime: self.facts.runtime.clone(),
+            pods: self.facts.pods.clone(),
+            plans: self.facts.plans.clone(),
+            edits: self.facts.edits.clone(),
+            extension: self.extension.clone(),
+            limits: self.enforcers.limits.clone(),
+            verifier: self.enforcers.verifier.clone(),
+            neighbours: self.enforcers.neighbours.clone(),
+            layer_keeper: self.enforcers.layer_keeper.clone(),
+            background: self.background.clone(),
+            has_listed: Default::default(),
+            saw_no_plans: Default::default(),
+            unreadable_plans: Default::default(),
+        })
+    }
+
+    pub(super) fn state_reader(&self) -> Arc<StateReader> {
+        Arc::new(StateReader {
+            config: self.facts.config.clone(),
+            pods: self.facts.pods.clone(),
+            edits: self.facts.edits.clone(),
+            extension: self.extension.clone(),
+            pulls: self.pulls.clone(),
+            reading: Arc::default(),
+        })
+    }
+
+    /// Tells the parts that another configuration is in force.
+    pub(super) fn reloaded(&self) {
+        self.facts.edits.id_ranges.reloaded();
+        self.capabilities.refresh();
+        self.background.reconcile_soon();
+    }
+}
+
+impl Enforcers {
+    fn new(facts: &Facts, machine: &Arc<Machine>, background: &Background) -> Self {
+        let limits = Arc::new(Limits {
+            runtime: facts.runtime.clone(),
+            machine: machine.clone(),
+            pods: facts.pods.clone(),
+            plans: facts.plans.clone(),
+            edits: facts.edits.clone(),
+            in_flight: Default::default(),
+        });
+        let verifier = Arc::new(Verifier {
+            runtime: facts.runtime.clone(),
+            machine: machine.clone(),
+            plans: facts.plans.clone(),
+            limits: limits.clone(),
+            background: background.clone(),
+        });
+        let neighbours = Arc::new(Neighbours {
+            config: facts.config.clone(),
+            runtime: facts.runtime.clone(),
+            machine: machine.clone(),
+            sandboxes: facts.sandboxes.clone(),
+            plans: facts.plans.clone(),
+            cpus: facts.edits.cpus.clone(),
+            limits: limits.clone(),
+            background: background.clone(),
+            shared_starts: Default::default(),
+        });
+        let lost_namespaces = Arc::new(LostNamespaces {
+            runtime: facts.runtime.clone(),
+            background: background.clone(),
+        });
+        let layer_keeper = Arc::new(LayerKeeper {
+            runtime: facts.runtime.clone(),
+            layers: facts.edits.layers.clone(),
+            background: background.clone(),
+        });
+        Self {
+            limits,
+            verifier,
+            neighbours,
+            lost_namespaces,
+            layer_keeper,
+        }
+    }
+}
