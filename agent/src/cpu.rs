@@ -1,6 +1,7 @@
 //! Exclusive CPUs, chosen as the kubelet's static policy chooses them.
 
 mod assignments;
+pub mod conflicts;
 mod cpus;
 mod set;
 mod topology;

@@ -5,6 +5,7 @@ pub mod capabilities;
 pub mod high_ids;
 pub mod host_paths;
 pub mod id_range;
+pub mod image_ids;
 pub mod layers;
 pub mod mesh;
 pub mod mount_losses;

@@ -1,7 +1,7 @@
 //! Finds cgroups and reads their limits.
 //!
-//! cgroups-rs locates the hierarchies. The files are read directly, because its readers turn
-//! `max` and errors into 0.
+//! cgroups-rs locates the hierarchies and knows systemd's names. The files are read directly,
+//! because its readers turn `max` and errors into 0.
 
 use std::cell::LazyCell;
 use std::path::{Path, PathBuf};
@@ -9,8 +9,8 @@ use std::{fs, io};
 
 use cgroups_rs::fs::hierarchies::{V1, V2, is_cgroup2_unified_mode};
 use cgroups_rs::fs::{Controllers, Hierarchy};
-use cgroups_rs::systemd::utils::expand_slice;
-
+use cgroups_rs::systemd::utils::{expand_slice, is_scope_unit};
+use cgroups_rs::systemd::{DEFAULT_SLICE, SCOPE_SUFFIX};
 use cri_shim_agent::cpu::CpuSet;
 use cri_shim_agent::swap::{SWAP_MAX, SwapControl};
 
@@ -20,6 +20,14 @@ const V1_MEMORY: &str = "memory.limit_in_bytes";
 const V1_MEMORY_AND_SWAP: &str = "memory.memsw.limit_in_bytes";
 /// cgroup v1 shows no limit as the last whole page below 2⁶³.
 const V1_UNLIMITED: u64 = 1 << 62;
+
+/// A cgroup's file that cannot be read.
+#[derive(Debug, thiserror::Error)]
+#[error("{path}: {cause}")]
+pub(crate) struct FileError {
+    pub(crate) path: PathBuf,
+    pub(crate) cause: io::Error,
+}
 
 /// The node's cgroup hierarchies.
 #[derive(Clone, Debug)]
@@ -48,9 +56,11 @@ impl Cgroups {
     fn v1_below(parent: &Path) -> Self {
         let table = LazyCell::new(V1::new);
         let mount = |controller: Controllers, file: &str| {
-            let usual = Some(parent.join(controller.to_string()));
-            (usual.filter(|root| root.join(file).exists()))
-                .or_else(|| Some(table.get_mount_point(controller)?.0))
+            let usual = parent.join(controller.to_string());
+            if usual.join(file).exists() {
+                return Some(usual);
+            }
+            table.get_mount_point(controller).map(|(root, _)| root)
         };
         Self::V1 {
             cpuset: mount(Controllers::CpuSet, V1_CPUS),
@@ -68,9 +78,10 @@ impl Cgroups {
                 // The true root has no limit files, so its children are asked too.
                 let children = fs::read_dir(root).into_iter().flatten().flatten();
                 let mut cgroups = children.map(|child| child.path()).chain([root.clone()]);
-                match cgroups.any(|cgroup| cgroup.join(SWAP_MAX).exists()) {
-                    true => SwapControl::V2,
-                    false => SwapControl::Absent,
+                if cgroups.any(|cgroup| cgroup.join(SWAP_MAX).exists()) {
+                    SwapControl::V2
+                } else {
+                    SwapControl::Absent
                 }
             }
         }
@@ -135,8 +146,10 @@ fn mounted<'a>(root: &'a Option<PathBuf>, controller: &str) -> io::Result<&'a Pa
 }
 
 fn read(path: &Path) -> io::Result<String> {
-    fs::read_to_string(path)
-        .map_err(|error| io::Error::other(format!("{}: {error}", path.display())))
+    fs::read_to_string(path).map_err(|cause| {
+        let path = path.to_owned();
+        io::Error::other(FileError { path, cause })
+    })
 }
 
 /// The container's cgroup, after the child that crun adds to it under systemd, if there is one.
@@ -144,7 +157,7 @@ fn locate(root: &Path, cgroups_path: &str) -> io::Result<Vec<PathBuf>> {
     let relative = relative_path(cgroups_path)
         .ok_or_else(|| io::Error::other(format!("cannot locate cgroup {cgroups_path:?}")))?;
     let cgroup = root.join(&relative);
-    let is_scope = relative.extension().is_some_and(|kind| kind == "scope");
+    let is_scope = relative.to_str().is_some_and(is_scope_unit);
     let child = Some(cgroup.join("container")).filter(|child| is_scope && child.exists());
     Ok(child.into_iter().chain([cgroup]).collect())
 }
@@ -158,11 +171,11 @@ fn relative_path(cgroups_path: &str) -> Option<PathBuf> {
         return None;
     };
     let slice = if slice.is_empty() {
-        "system.slice"
+        DEFAULT_SLICE
     } else {
         slice
     };
-    Some(Path::new(&expand_slice(slice).ok()?).join(format!("{prefix}-{name}.scope")))
+    Some(Path::new(&expand_slice(slice).ok()?).join(format!("{prefix}-{name}{SCOPE_SUFFIX}")))
 }
 
 #[cfg(test)]
@@ -236,8 +249,10 @@ mod tests {
     fn under_v1_swap_is_a_difference() {
         for (both, swap) in [("12288", Some(4096)), ("9223372036854771712", None)] {
             let (dir, _) = v2_with(&[(V1_MEMORY, "8192"), (V1_MEMORY_AND_SWAP, both)]);
-            let (cpuset, memory) = (None, Some(dir.path().into()));
-            let cgroups = Cgroups::V1 { cpuset, memory };
+            let cgroups = Cgroups::V1 {
+                cpuset: None,
+                memory: Some(dir.path().into()),
+            };
             assert_eq!(cgroups.swap_control(), SwapControl::V1);
             assert_eq!(cgroups.swap_limit("/").unwrap(), swap);
         }

@@ -94,6 +94,12 @@ impl RunDir {
         Ok([plans?, bindings?, receipts?].concat())
     }
 
+    /// The paths among [`Self::files`] that a token or an id may have.
+    pub fn files_of(&self, stem: &RuntimeId) -> [PathBuf; 3] {
+        let plan = self.plans_dir().join(format!("{stem}.json"));
+        [self.receipt_path(stem), self.binding_path(stem), plan]
+    }
+
     /// The containers that have been tied to a plan.
     pub fn bound_ids(&self) -> Result<Vec<RuntimeId>, StateError> {
         let links = state_file::list(&self.0.join("bindings"))?;

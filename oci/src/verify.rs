@@ -7,10 +7,12 @@ mod process;
 use std::io;
 
 use cri_shim_agent::cpu::CpuSet;
+use cri_shim_agent::drift::{Cause, Faults, Unverified};
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::process::{MountTable, Process};
-use crate::state_file::if_present;
+use crate::cgroups::FileError;
 use crate::{Cgroups, Plan, RuntimeId};
 
 /// What verification found. Empty means that the container has all that was planned.
@@ -26,7 +28,7 @@ pub struct Report {
     pub unheld: Vec<String>,
     /// Values that somebody else owns and that differ from the request.
     pub changed: Vec<String>,
-    pub unverified: Vec<String>,
+    pub unverified: Vec<Unverified>,
 }
 
 /// Where to look for a container.
@@ -54,27 +56,32 @@ impl Cgroup<'_> {
 }
 
 impl Report {
-    /// Ends the reason for which a container that has exited is unverified.
-    pub const EXITED: &str = "it is not running";
-
     /// A report on a container that could not be read at all.
-    pub fn unverified(reason: impl Into<String>) -> Self {
+    pub fn unverified(reason: Unverified) -> Self {
         Self {
-            unverified: vec![reason.into()],
+            unverified: vec![reason],
             ..Self::default()
+        }
+    }
+
+    pub fn faults(&self) -> Faults<'_> {
+        Faults {
+            unisolated: &self.unisolated,
+            lacking: &self.lacking,
+            unheld: &self.unheld,
         }
     }
 
     /// Verifies the whole plan.
     pub fn read(plan: &Plan, container: &ContainerLocation<'_>, cgroups: &Cgroups) -> Self {
         if !plan.verifiable {
-            return Self::unverified("the runtime handler is not one that cri-shim knows");
+            return Self::unverified(Unverified::unknown_handler());
         }
         let mut report = Self::read_limits(plan, container.cgroups_path, cgroups);
-        if plan.applied().any(|part| part.shows_in_process()) {
-            report.check("the process", |report| {
-                report.read_process(plan, container, cgroups)
-            });
+        if plan.applied().any(|part| part.shows_in_process())
+            && let Err(unverified) = report.read_process(plan, container, cgroups)
+        {
+            report.unverified.push(unverified.about("the process"));
         }
         report
     }
@@ -91,7 +98,8 @@ impl Report {
         path: &str,
         cgroups: &Cgroups,
     ) -> Self {
-        let (mut report, cgroup) = (Self::default(), Cgroup { cgroups, path });
+        let cgroup = Cgroup { cgroups, path };
+        let mut report = Self::default();
         for part in plan.applied().filter(|part| wanted(part.name())) {
             let what = format!("its cgroup for {}", part.name());
             report.check(&what, |report| part.verify_cgroup(&cgroup, report));
@@ -101,7 +109,7 @@ impl Report {
 
     fn check(&mut self, what: &str, check: impl FnOnce(&mut Self) -> io::Result<()>) {
         if let Err(error) = check(self) {
-            self.unverified.push(format!("cannot read {what}: {error}"));
+            self.unverified.push(unreadable(&error).about(what));
         }
     }
 
@@ -110,12 +118,17 @@ impl Report {
         plan: &Plan,
         container: &ContainerLocation<'_>,
         cgroups: &Cgroups,
-    ) -> io::Result<()> {
-        let exited = || io::Error::other(Self::EXITED);
-        let pid = container
-            .pid
-            .ok_or_else(|| io::Error::other("its id is unknown"))?;
-        let process = if_present(Process::open(pid, container.id.as_str()))?.ok_or_else(exited)?;
+    ) -> Result<(), Unverified> {
+        let Some(pid) = container.pid else {
+            return Err(Unverified::new(Cause::Unreadable, "its id is unknown"));
+        };
+        let process = match Process::open(pid, container.id.as_str()) {
+            Ok(process) => process,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {
+                return Err(Unverified::exited());
+            }
+            Err(error) => return Err(unreadable(&error)),
+        };
         let cgroup = Cgroup {
             cgroups,
             path: container.cgroups_path,
@@ -126,19 +139,30 @@ impl Report {
                 part.verify_process(&process, &cgroup, report)
             });
         }
-        // After the reads, so that it vouches for them. The plan's paths mean nothing under chroot.
+        // These checks follow the reads, so that they vouch for them. The plan's paths mean nothing
+        // under chroot.
         if process.has_changed_root() {
             self.lacking.clear();
-            self.unverified
-                .push("cannot read its files: it has changed its root".into());
+            let chrooted = Unverified::new(Cause::Unreadable, "it has changed its root");
+            self.unverified.push(chrooted.about("its files"));
         }
         if !process.is_alive() {
             self.unisolated.clear();
             self.lacking.clear();
-            return Err(exited());
+            return Err(Unverified::exited());
         }
         Ok(())
     }
+}
+
+fn unreadable(error: &io::Error) -> Unverified {
+    let of_file = error.get_ref().and_then(|inner| inner.downcast_ref());
+    let from_kernel = of_file.map_or(error, |file: &FileError| &file.cause);
+    let cause = match from_kernel.raw_os_error().map(Errno::from_raw) {
+        Some(Errno::EMFILE | Errno::ENFILE | Errno::ENOMEM) => Cause::Transient,
+        _ => Cause::Unreadable,
+    };
+    Unverified::new(cause, error)
 }
 
 #[cfg(test)]
@@ -210,10 +234,23 @@ mod tests {
             assert!(
                 report.unisolated.is_empty()
                     && report.lacking.is_empty()
-                    && !report.unverified.is_empty(),
+                    && Cause::chief_of(&report.unverified) == Some(Cause::Exited),
                 "{report:?}"
             );
         }
+    }
+
+    #[test]
+    fn a_shortage_is_transient_whichever_file_met_it() {
+        let in_cgroup = |errno: Errno| {
+            io::Error::other(FileError {
+                path: "memory.swap.max".into(),
+                cause: errno.into(),
+            })
+        };
+        assert!(unreadable(&Errno::EMFILE.into()).is_transient());
+        assert!(unreadable(&in_cgroup(Errno::ENOMEM)).is_transient());
+        assert!(!unreadable(&in_cgroup(Errno::EACCES)).is_transient());
     }
 
     #[test]

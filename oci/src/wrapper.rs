@@ -20,6 +20,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
+use cri_shim_agent::drift::Unverified;
+use cri_shim_agent::text::joined;
+
 use self::command_line::CommandLine;
 pub use self::device_nodes::DeviceNode;
 pub use self::settings::{Settings, SettingsError};
@@ -62,10 +65,13 @@ enum Error {
     NotRestorable(String),
     #[error("container {0} would run as host root: {LOST_USER_NAMESPACE}")]
     LostUserNamespace(String),
-    #[error("the user namespace of container {container} cannot be verified: {}", reasons.join("; "))]
+    #[error(
+        "the user namespace of container {container} cannot be verified: {}",
+        joined(reasons, "; ")
+    )]
     Unverified {
         container: String,
-        reasons: Vec<String>,
+        reasons: Vec<Unverified>,
     },
     #[error(
         "cannot run the OCI runtime {runtime}: {cause}; set \"runtime\" in {link}.json to runc or crun"

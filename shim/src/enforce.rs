@@ -1,20 +1,20 @@
 //! Verification and repair: a container has what its plan says, from its start on.
 
 mod background;
+mod cpuset_conflicts;
 mod image;
 mod layers;
 mod limits;
 mod lost_namespace;
-mod neighbours;
 mod reconcile;
 mod unreadable_plan;
 mod verify;
 
 pub use self::background::Background;
+pub use self::cpuset_conflicts::CpusetConflicts;
 pub use self::image::ImageCheck;
 pub use self::layers::LayerKeeper;
 pub use self::limits::Limits;
 pub use self::lost_namespace::LostNamespaces;
-pub use self::neighbours::Neighbours;
 pub use self::reconcile::Reconciler;
 pub use self::verify::Verifier;

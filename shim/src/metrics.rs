@@ -5,6 +5,7 @@ mod pulls;
 
 use std::sync::LazyLock;
 
+use cri_shim_agent::drift::Cause;
 use cri_shim_agent::pull::Failure;
 use cri_shim_oci::plan::Part;
 use prometheus_client::metrics::counter::Counter;
@@ -18,7 +19,7 @@ use crate::config::Mode;
 
 type Labels = Vec<(&'static str, &'static str)>;
 
-/// By name, with its help.
+/// The name and the help of each counter.
 const COUNTERS: [(&str, &str); 11] = [
     ("edits", "Parts of plans, enforced or only audited"),
     (
@@ -71,7 +72,7 @@ pub enum Event {
     NotEnforced,
     UpdateOnReservedCpus,
     PullFailure(&'static str),
-    Unverified(&'static str),
+    Unverified(Cause),
     LogLineDropped,
     LayerLost,
     PullStall,
@@ -109,7 +110,7 @@ pub fn start_at_zero() {
         add(Event::Refusal(Mode::Enforce), method, 0);
     }
     events.extend(["swap", "cpu"].map(Event::Repair));
-    events.extend(["exited", "handler", "unreadable"].map(Event::Unverified));
+    events.extend([Cause::Exited, Cause::Handler, Cause::Unreadable].map(Event::Unverified));
     events.extend(Failure::reasons().map(Event::PullFailure));
     for event in events {
         add(event, "", 0);
@@ -140,7 +141,10 @@ fn add(event: Event, method: &'static str, amount: u64) {
         Event::NotEnforced => (not_enforced, Vec::new()),
         Event::UpdateOnReservedCpus => (updates, Vec::new()),
         Event::PullFailure(cause) => (pulls, vec![("cause", cause)]),
-        Event::Unverified(reason) => (unverified, vec![("reason", reason)]),
+        Event::Unverified(cause) => match cause.label() {
+            Some(reason) => (unverified, vec![("reason", reason)]),
+            None => return,
+        },
         Event::LayerLost => (layer_losses, Vec::new()),
         Event::PullStall => (stalls, Vec::new()),
         Event::LogLineDropped => (dropped_lines, Vec::new()),
@@ -154,7 +158,7 @@ pub fn count_edits<'a>(parts: impl Iterator<Item = &'a dyn Part>, mode: Mode) {
     }
 }
 
-/// With all that is counted. A scrape adds the gauges.
+/// Holds all counters and histograms. A scrape adds the gauges.
 pub fn registry() -> Registry {
     let mut registry = Registry::with_prefix("cri_shim");
     calls::register(&mut registry);

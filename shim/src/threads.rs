@@ -9,6 +9,7 @@ use std::panic::resume_unwind;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle, Runtime};
 use tokio::sync::{Notify, Semaphore};
@@ -17,18 +18,23 @@ use tokio::task::{JoinHandle, spawn_blocking};
 /// A share of the pool's threads.
 pub struct Threads(Semaphore);
 
-/// For work that may wait on a filesystem.
+/// The threads for work that may wait on a filesystem.
 pub static DISK: Threads = Threads(Semaphore::const_new(64));
-/// For the few tasks of which there is one each, such as the pod watch, so that each has a thread.
+/// The few lasting tasks, such as the pod watch, have these threads, so that none waits for one.
 pub static SERVICES: Threads = Threads(Semaphore::const_new(8));
-/// For work on a registry's texts, which goes on while a disk hangs.
+/// The threads for work on a registry's texts, which goes on while a disk hangs.
 pub static TEXT: Threads = Threads(Semaphore::const_new(4));
+
+/// An idle thread keeps its stack and its malloc cache. The pool wakes its threads in turn, so with
+/// a longer time than that between two collections, none that a burst has started would ever end.
+const IDLE_THREAD_LIFETIME: Duration = Duration::from_millis(250);
 
 /// One thread carries the calls: each message is a few system calls, and more threads would only
 /// add wake-ups.
 pub fn executor() -> io::Result<Runtime> {
     Builder::new_current_thread()
         .max_blocking_threads(80)
+        .thread_keep_alive(IDLE_THREAD_LIFETIME)
         .thread_stack_size(1 << 20)
         .enable_all()
         .build()
@@ -41,9 +47,13 @@ impl Threads {
         F: Future<Output: Send> + Send + 'static,
     {
         let woken = Arc::new(Woken::default());
-        let mut work = Unfinished(Some(Box::pin(work)), self);
+        let mut work = Unfinished {
+            work: Some(Box::pin(work)),
+            threads: self,
+        };
         loop {
-            let (permit, waker) = (self.0.acquire().await, Waker::from(Arc::clone(&woken)));
+            let permit = self.0.acquire().await;
+            let waker = Waker::from(Arc::clone(&woken));
             let stretch = spawn_blocking(move || {
                 let _permit = permit;
                 (work.poll(&waker), work)
@@ -81,23 +91,28 @@ impl Wake for Woken {
 }
 
 /// Work that is dropped on the pool too, since it may hold a lock file.
-struct Unfinished<F: Send + 'static>(Option<Pin<Box<F>>>, &'static Threads);
+struct Unfinished<F: Send + 'static> {
+    work: Option<Pin<Box<F>>>,
+    threads: &'static Threads,
+}
 
 impl<F: Future + Send> Unfinished<F> {
     fn poll(&mut self, waker: &Waker) -> Poll<F::Output> {
-        let Some(mut work) = self.0.take() else {
+        let Some(mut work) = self.work.take() else {
             return Poll::Pending;
         };
         let polled = work.as_mut().poll(&mut Context::from_waker(waker));
-        self.0 = polled.is_pending().then_some(work);
+        self.work = polled.is_pending().then_some(work);
         polled
     }
 }
 
 impl<F: Send> Drop for Unfinished<F> {
     fn drop(&mut self) {
-        if let (Some(work), Ok(runtime)) = (self.0.take(), Handle::try_current()) {
-            let threads = self.1;
+        if let Some(work) = self.work.take()
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let threads = self.threads;
             runtime.spawn(async move {
                 let permit = threads.0.acquire().await;
                 spawn_blocking(move || drop((work, permit)));

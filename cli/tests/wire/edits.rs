@@ -378,7 +378,7 @@ async fn a_start_fails_if_a_limit_is_not_held_and_its_repair_cannot_be_tried() {
     arrival.succeed(b"");
 
     let status = outcome(response).await.unwrap_err();
-    let text = "was stopped: it may run on reserved CPUs 0, and that cannot be mended";
+    let text = "was stopped: it may run on reserved CPUs 0, and that cannot be repaired";
     assert!(status.message().contains(text), "{status}");
     assert_eq!(rig.times_asked("StopContainer"), 1);
 }

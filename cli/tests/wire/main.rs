@@ -16,6 +16,7 @@ mod observing;
 mod pod_watch;
 mod policy;
 mod process;
+mod proportion;
 mod pulls;
 mod reload;
 mod rig;

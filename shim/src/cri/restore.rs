@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cri_shim_agent::Refusal;
+use cri_shim_agent::drift::Cause;
 use cri_shim_proto::cri::RestorePodRequest;
 
 use super::Facts;
@@ -55,7 +56,7 @@ impl RestorePod {
             }
             let kept = self.plans.store_if_needed(&plan)?;
             if kept.is_none() && !plan.is_empty() {
-                metrics::count(Event::Unverified("unreadable"));
+                metrics::count(Event::Unverified(Cause::Unreadable));
             }
             stored.push(kept);
         }

@@ -8,7 +8,7 @@ use tonic::Code;
 
 use super::{Facts, hints};
 use crate::activity;
-use crate::enforce::{LostNamespaces, Neighbours, Verifier};
+use crate::enforce::{CpusetConflicts, LostNamespaces, Verifier};
 use crate::error::CallError;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::{Planned, Plans};
@@ -17,7 +17,7 @@ pub struct StartContainer {
     pub facts: Arc<Facts>,
     pub plans: Arc<Plans>,
     pub lost_namespaces: Arc<LostNamespaces>,
-    pub neighbours: Arc<Neighbours>,
+    pub cpuset_conflicts: Arc<CpusetConflicts>,
     pub verifier: Arc<Verifier>,
 }
 
@@ -41,10 +41,10 @@ impl StartContainer {
         let request: StartContainerRequest = call.decode()?;
         let Some(planned) = self.facts.planned(&request.container_id).await? else {
             let reply = call.forward().await?;
-            self.neighbours.started_without_plan();
+            self.cpuset_conflicts.started_without_plan();
             return Ok(reply);
         };
-        // Under the lock, so that a file which hangs takes one thread however often this is retried.
+        // The plan is read under its lock, so that a file which hangs takes one thread however often this is retried.
         let lock = self.plans.lock(&planned.id).await;
         let mut plan = self.plans.read(&planned)?;
         drop(lock);
@@ -62,7 +62,7 @@ impl StartContainer {
             Err(_) if plan.only_verifies() => {}
             bound => bound?,
         }
-        let room = self.neighbours.make_room(&planned, &mut plan).await;
+        let room = self.cpuset_conflicts.make_room(&planned, &mut plan).await;
         let _room =
             room.map_err(|refusal| refusal.about(format_args!("container {}", plan.container)))?;
 

@@ -67,7 +67,7 @@ impl UpdateContainerResources {
                 info!(pod, container, plan = after.to_string(), "updated");
             }
             self.plans.copy_soon(planned.token);
-            match self.limits.hold(&planned).await {
+            match self.limits.reapply(&planned).await {
                 Err(refusal) if refusal.is(Kind::FailedPrecondition) => {
                     return Err(refusal.about(format_args!("container {container} was updated")));
                 }

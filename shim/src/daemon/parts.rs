@@ -8,7 +8,7 @@ use crate::config::LiveConfig;
 use crate::cri::{Facts, Pulls};
 use crate::edits::Edits;
 use crate::enforce::{
-    Background, LayerKeeper, Limits, LostNamespaces, Neighbours, Reconciler, Verifier,
+    Background, CpusetConflicts, LayerKeeper, Limits, LostNamespaces, Reconciler, Verifier,
 };
 use crate::machine::Machine;
 use crate::node::capabilities::HandlerCapabilities;
@@ -33,7 +33,7 @@ pub(super) struct Parts {
 pub(super) struct Enforcers {
     pub(super) limits: Arc<Limits>,
     pub(super) verifier: Arc<Verifier>,
-    pub(super) neighbours: Arc<Neighbours>,
+    pub(super) cpuset_conflicts: Arc<CpusetConflicts>,
     pub(super) lost_namespaces: Arc<LostNamespaces>,
     pub(super) layer_keeper: Arc<LayerKeeper>,
 }
@@ -77,7 +77,7 @@ impl Parts {
             extension: self.extension.clone(),
             limits: self.enforcers.limits.clone(),
             verifier: self.enforcers.verifier.clone(),
-            neighbours: self.enforcers.neighbours.clone(),
+            cpuset_conflicts: self.enforcers.cpuset_conflicts.clone(),
             layer_keeper: self.enforcers.layer_keeper.clone(),
             background: self.background.clone(),
             has_listed: Default::default(),
@@ -101,7 +101,7 @@ impl Parts {
     pub(super) fn reloaded(&self) {
         self.facts.edits.id_ranges.reloaded();
         self.capabilities.refresh();
-        self.background.reconcile_soon();
+        self.background.verify_soon();
     }
 }
 
@@ -122,7 +122,7 @@ impl Enforcers {
             limits: limits.clone(),
             background: background.clone(),
         });
-        let neighbours = Arc::new(Neighbours {
+        let cpuset_conflicts = Arc::new(CpusetConflicts {
             config: facts.config.clone(),
             runtime: facts.runtime.clone(),
             machine: machine.clone(),
@@ -141,11 +141,12 @@ impl Enforcers {
             runtime: facts.runtime.clone(),
             layers: facts.edits.layers.clone(),
             background: background.clone(),
+            unsound: Default::default(),
         });
         Self {
             limits,
             verifier,
-            neighbours,
+            cpuset_conflicts,
             lost_namespaces,
             layer_keeper,
         }

@@ -66,7 +66,7 @@ fn route_edited_calls(router: &mut Router, parts: &Parts, runtime: &Upstream) {
 /// These stay on the proxy's thread, and so wait for no disk.
 fn route_stops_and_removals(router: &mut Router, parts: &Parts, runtime: &Upstream) {
     let background = parts.background.clone();
-    let then_collect = ServiceBuilder::new().layer(afterwards(move || background.reconcile_soon()));
+    let then_collect = ServiceBuilder::new().layer(afterwards(move || background.collect_soon()));
     let unread = then_collect.service(pass_through(runtime.clone()));
 
     // A stop is read only to end the pod's FUSE layers, and a compressed one cannot be read.
@@ -157,7 +157,7 @@ fn start(parts: &Parts) -> Method {
         facts: parts.facts.clone(),
         plans: parts.facts.plans.clone(),
         lost_namespaces: parts.enforcers.lost_namespaces.clone(),
-        neighbours: parts.enforcers.neighbours.clone(),
+        cpuset_conflicts: parts.enforcers.cpuset_conflicts.clone(),
         verifier: parts.enforcers.verifier.clone(),
     };
     service(Arc::new(method), StartContainer::call)

@@ -1,6 +1,7 @@
 //! Work that no call waits for. Each job has a name, so that one which hangs is not begun again.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use tokio::sync::Notify;
@@ -15,24 +16,37 @@ use crate::threads::DISK;
 
 const JOB_TIMEOUT: Duration = Duration::from_secs(60);
 /// How long a pass waits for one job, before it goes on and leaves the job running.
-const JOB_WAIT: Duration = Duration::from_millis(500);
+pub(super) const JOB_WAIT: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Default)]
 pub struct Background {
     jobs: Arc<KeyedLocks<String>>,
     next_pass: Arc<Notify>,
+    next_pass_verifies: Arc<AtomicBool>,
 }
 
 impl Background {
-    pub fn reconcile_soon(&self) {
+    /// Has what stopped pods and removed containers had freed in about a second.
+    pub fn collect_soon(&self) {
         self.next_pass.notify_one();
     }
 
-    pub(super) async fn until_asked_to_reconcile(&self) {
+    /// Has every container verified as well, ahead of the next minute's pass.
+    pub fn verify_soon(&self) {
+        self.next_pass_verifies.store(true, Ordering::Relaxed);
+        self.next_pass.notify_one();
+    }
+
+    pub(super) async fn until_asked_for_a_pass(&self) {
         self.next_pass.notified().await;
     }
 
-    /// One that is soon freed if its call fails.
+    /// Returns whether [`Self::verify_soon`] was called since the last time.
+    pub(super) fn take_request_to_verify(&self) -> bool {
+        self.next_pass_verifies.swap(false, Ordering::Relaxed)
+    }
+
+    /// Returns a reservation that is soon freed if its call fails.
     pub fn reservation(&self) -> Reservation {
         Reservation::new(Some(Arc::clone(&self.next_pass)))
     }
@@ -47,32 +61,73 @@ impl Background {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        let running = self
-            .jobs
-            .try_lock(&name)
-            .and_then(|alone| DISK.spawn(async move { (work.await, alone).0 }));
+        let running = self.jobs.try_lock(&name).and_then(|alone| {
+            DISK.spawn(async move {
+                work.await;
+                drop(alone);
+            })
+        });
         wait_for(running, wait)
     }
 
-    /// Starts a job of a pass. If the last of this name is still running, this one follows it.
-    pub(super) fn job<F>(&self, job: String, work: F) -> impl Future<Output = ()> + use<F>
+    /// Starts `work` once the last job of this name has ended, unless another is waiting for that
+    /// already. The result waits for it, at most [`JOB_WAIT`].
+    pub(super) fn enqueue<F>(&self, name: String, work: F) -> impl Future<Output = ()> + use<F>
+    where
+        F: Future + Send + 'static,
+    {
+        let jobs = Arc::clone(&self.jobs);
+        let next_in_line = self.jobs.try_lock(&format!("next {name}"));
+        let running = next_in_line.and_then(|next_in_line| {
+            DISK.spawn(async move {
+                let _alone = jobs.lock(&name).await;
+                drop(next_in_line);
+                work.await;
+            })
+        });
+        wait_for(running, JOB_WAIT)
+    }
+
+    /// Enqueues an [attempt](Self::attempt) at `work`.
+    pub(super) fn job<F>(&self, name: String, work: F) -> impl Future<Output = ()> + use<F>
     where
         F: Future<Output = Result<(), CallError>> + Send + 'static,
     {
         let this = self.clone();
-        let running = self.jobs.try_lock(&format!("next {job}")).and_then(|next_in_line| {
-            DISK.spawn(async move {
-                let _alone = this.jobs.lock(&job).await;
-                drop(next_in_line);
-                match timeout(JOB_TIMEOUT, work).await {
-                    Ok(Ok(())) => {}
-                    Ok(Err(CallError::Status(status))) if status.code() == Code::Unavailable => this.reconcile_soon(),
-                    Ok(Err(error)) => warn!(job, reason = error.to_string(), "cannot reconcile"),
-                    Err(_) => warn!(job, limit = ?JOB_TIMEOUT, "cannot reconcile: the runtime does not answer"),
-                }
-            })
-        });
-        wait_for(running, JOB_WAIT)
+        self.enqueue(name.clone(), async move { this.attempt(&name, work).await })
+    }
+
+    /// Attempts `work` in the caller's own task. If a job of this name is still running, `work` is
+    /// enqueued instead, and the result is `None`.
+    pub(super) async fn job_in_this_task<T, F>(&self, name: String, work: F) -> Option<T>
+    where
+        F: Future<Output = Result<T, CallError>> + Send + 'static,
+    {
+        let Some(_alone) = self.jobs.try_lock(&name) else {
+            drop(self.job(name, async move { work.await.map(drop) }));
+            return None;
+        };
+        self.attempt(&name, work).await
+    }
+
+    /// Gives `work` a deadline, and logs its failure. While the runtime is down, a whole pass is
+    /// asked for instead.
+    pub(super) async fn attempt<T>(
+        &self,
+        job: &str,
+        work: impl Future<Output = Result<T, CallError>>,
+    ) -> Option<T> {
+        match timeout(JOB_TIMEOUT, work).await {
+            Ok(Ok(output)) => return Some(output),
+            Ok(Err(CallError::Status(status))) if status.code() == Code::Unavailable => {
+                self.verify_soon();
+            }
+            Ok(Err(error)) => warn!(job, reason = error.to_string(), "cannot reconcile"),
+            Err(_) => {
+                warn!(job, limit = ?JOB_TIMEOUT, "cannot reconcile: the runtime does not answer");
+            }
+        }
+        None
     }
 }
 

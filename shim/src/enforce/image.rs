@@ -8,7 +8,8 @@ use std::path::Path;
 
 use cri_shim_agent::refusal::{Kind, Refusal};
 use cri_shim_agent::text::excerpt;
-use cri_shim_agent::userns::high_ids::{Account, IdCheck, Use};
+use cri_shim_agent::userns::high_ids::{Account, IdCheck};
+use cri_shim_agent::userns::image_ids::Process;
 use cri_shim_agent::userns::{IdMapping, start_failure};
 use cri_shim_oci::Plan;
 use cri_shim_oci::image::{Layers, lost_privileges};
@@ -27,17 +28,8 @@ pub struct ImageCheck<'a> {
     mapping: &'a IdMapping,
 }
 
-/// What a container's first process runs as, and where.
-struct Process {
-    account: Account,
-    working_directory: String,
-    has_read_only_root: bool,
-    /// The image's `VOLUME`s, which get the owners of its directories.
-    volumes: Vec<String>,
-}
-
 impl<'a> ImageCheck<'a> {
-    /// `None` for a pod that gets what the runtime gives it.
+    /// Returns `None` for a pod that gets what the runtime gives it.
     pub fn new(
         runtime: &'a Runtime,
         pod: &'a Pod,
@@ -58,8 +50,10 @@ impl<'a> ImageCheck<'a> {
         let Some(pod) = pod.if_isolation_were_enforced() else {
             return;
         };
-        let (Some(range), Ok(Some((_, info)))) = (pod.sandbox.range, runtime.inspect(id).await)
-        else {
+        let Some(range) = pod.sandbox.range else {
+            return;
+        };
+        let Ok(Some((_, info))) = runtime.inspect(id).await else {
             return;
         };
         let check = ImageCheck {
@@ -70,8 +64,8 @@ impl<'a> ImageCheck<'a> {
         };
         let rootfs = runtime.rootfs(pod.runtime.family, &info, None).await;
         let rootfs = rootfs.unwrap_or(Rootfs::Other);
-        let mut process = Process::of_spec(&info["runtimeSpec"], id);
-        process.forget_ids_named_in(container);
+        let mut process = process_of_spec(&info["runtimeSpec"], id);
+        forget_requested_ids(&mut process, container);
         if let Err(refusal) = check.check_ids(&process, rootfs.layers())
             && refusal.is(Kind::InvalidArgument)
         {
@@ -100,7 +94,7 @@ impl<'a> ImageCheck<'a> {
         let Some((settings, layers)) = self.runtime.cri_o_image(image).await else {
             return Ok(());
         };
-        let process = Process::of_image(self.container, &settings, &layers);
+        let process = process_of_image(self.container, &settings, &layers);
         match self.check_ids(&process, Some(&layers)) {
             Err(refusal) if refusal.is(Kind::InvalidArgument) => Err(self.about(refusal)),
             _ => Ok(()),
@@ -115,7 +109,7 @@ impl<'a> ImageCheck<'a> {
         let Some((_, info)) = self.runtime.inspect(id).await? else {
             return Ok(Vec::new());
         };
-        let process = Process::of_spec(&info["runtimeSpec"], id);
+        let process = process_of_spec(&info["runtimeSpec"], id);
         let family = self.pod.runtime.family;
         let rootfs = self
             .runtime
@@ -125,8 +119,16 @@ impl<'a> ImageCheck<'a> {
         match &rootfs {
             Rootfs::Copy { copy, layers } if !self.pod.has_wrapper => {
                 if let Some(file) = lost_privileges(copy, layers).map_err(unreadable)?.first() {
-                    return Err(Refusal::failed_precondition(format!("for a user namespace {} copies its image, and the copy lacks the setuid bit, \
-                 setgid bit or capabilities of /{}", self.pod.runtime.name, excerpt(&file.path.to_string_lossy()))).way_out("install cri-shim-oci, which restores them, and re-create the pod").into());
+                    let runtime = &self.pod.runtime.name;
+                    let path = file.path.to_string_lossy();
+                    let reason = format!(
+                        "for a user namespace {runtime} copies its image, and the copy lacks the \
+                         setuid bit, setgid bit or capabilities of /{}",
+                        excerpt(&path)
+                    );
+                    let way_out =
+                        "install cri-shim-oci, which restores them, and re-create the pod";
+                    return Err(Refusal::failed_precondition(reason).way_out(way_out).into());
                 }
             }
             Rootfs::OpaqueCopy { snapshotter } => losses.push(format!(
@@ -143,33 +145,19 @@ impl<'a> ImageCheck<'a> {
         process: &Process,
         image: Option<&Layers>,
     ) -> Result<Vec<String>, CallError> {
-        let mut check = IdCheck::new(self.mapping, self.pod.allocator());
-        let account = &process.account;
-        if let Some(id) = account.uid {
-            check.user("image's user", id.into());
-        }
-        for &id in account.gid.iter().chain(&account.more_gids) {
-            check.group("image's group", id.into());
-        }
-        let root_use = if process.has_read_only_root {
-            Use::ReadOnly
-        } else {
-            Use::Writable
-        };
-        let volumes = process.volumes.iter();
-        let directories = volumes
-            .map(|path| ("image's VOLUME", path, Use::Writable))
-            .chain([("working directory", &process.working_directory, root_use)]);
-        for (what, path, used) in directories {
-            let mut mounts = self.container.mounts.iter();
-            let is_covered = mounts.any(|mount| Path::new(path).starts_with(&mount.container_path));
-            if let Some(image) = image.filter(|_| !is_covered)
-                && let Some(owner) = image.ownership(Path::new(path)).map_err(unreadable)?
+        let mounts = self.container.mounts.iter();
+        let mount_points = Vec::from_iter(mounts.map(|mount| mount.container_path.as_str()));
+        let mut owners = Vec::new();
+        for directory in process.directories(&mount_points) {
+            let path = Path::new(directory.path);
+            if let Some(image) = image
+                && let Some(owner) = image.ownership(path).map_err(unreadable)?
             {
-                check.directory(&format!("{what} {path}"), owner, used);
+                owners.push((directory, owner));
             }
         }
-        Ok(check.finish()?)
+        let check = IdCheck::new(self.mapping, self.pod.allocator());
+        Ok(process.check_ids(check, &owners)?)
     }
 }
 
@@ -177,72 +165,65 @@ fn unreadable(error: io::Error) -> CallError {
     Refusal::internal(format!("cannot read its image's files: {error}")).into()
 }
 
-impl Process {
-    fn of_spec(spec: &Value, container_id: &str) -> Self {
-        let id = |value: &Value| value.as_u64().and_then(|id| id.try_into().ok());
-        let user = &spec["process"]["user"];
-        let more_gids = user["additionalGids"].as_array().into_iter().flatten();
-        // containerd keeps an image's volumes there. CRI-O leaves them in the root filesystem.
-        let volumes_dir = format!("/containers/{container_id}/volumes/");
-        let mounts = spec["mounts"].as_array().into_iter().flatten();
-        let volumes = mounts
-            .filter(|mount| {
-                mount["source"]
-                    .as_str()
-                    .is_some_and(|s| s.contains(&volumes_dir))
-            })
-            .filter_map(|mount| Some(mount["destination"].as_str()?.to_owned()));
-        Self {
-            account: Account {
-                uid: id(&user["uid"]),
-                gid: id(&user["gid"]),
-                more_gids: more_gids.filter_map(id).collect(),
-            },
-            working_directory: spec["process"]["cwd"].as_str().unwrap_or("/").into(),
-            has_read_only_root: spec["root"]["readonly"] == true,
-            volumes: volumes.collect(),
-        }
+fn process_of_spec(spec: &Value, container_id: &str) -> Process {
+    let id = |value: &Value| value.as_u64().and_then(|id| id.try_into().ok());
+    let user = &spec["process"]["user"];
+    let more_gids = user["additionalGids"].as_array().into_iter().flatten();
+    // containerd keeps an image's volumes there. CRI-O leaves them in the root filesystem.
+    let volumes_dir = format!("/containers/{container_id}/volumes/");
+    let mounts = spec["mounts"].as_array().into_iter().flatten();
+    let volumes = mounts
+        .filter(|mount| {
+            mount["source"]
+                .as_str()
+                .is_some_and(|s| s.contains(&volumes_dir))
+        })
+        .filter_map(|mount| Some(mount["destination"].as_str()?.to_owned()));
+    Process {
+        account: Account {
+            uid: id(&user["uid"]),
+            gid: id(&user["gid"]),
+            more_gids: more_gids.filter_map(id).collect(),
+        },
+        working_directory: spec["process"]["cwd"].as_str().unwrap_or("/").into(),
+        has_read_only_root: spec["root"]["readonly"] == true,
+        volumes: volumes.collect(),
     }
+}
 
-    /// Audit mode has judged those already.
-    fn forget_ids_named_in(&mut self, container: &ContainerConfig) {
-        let linux = container.linux.as_ref();
-        let Some(context) = linux.and_then(|linux| linux.security_context.as_ref()) else {
-            return;
-        };
-        let mut named = context.supplemental_groups.clone();
-        named.extend(context.run_as_group.map(|gid| gid.value));
-        let is_images = |gid: &u32| !named.contains(&i64::from(*gid));
-        let account = &mut self.account;
-        account.uid = account.uid.filter(|_| context.run_as_user.is_none());
-        account.gid = account.gid.filter(is_images);
-        account.more_gids.retain(is_images);
+/// Audit mode has checked the request's own ids already.
+fn forget_requested_ids(process: &mut Process, container: &ContainerConfig) {
+    let linux = container.linux.as_ref();
+    if let Some(context) = linux.and_then(|linux| linux.security_context.as_ref()) {
+        let mut gids = context.supplemental_groups.clone();
+        gids.extend(context.run_as_group.map(|gid| gid.value));
+        process.forget_requested_ids(context.run_as_user.is_some(), &gids);
     }
+}
 
-    /// As CRI-O would make it of the request and the image's `settings`.
-    fn of_image(container: &ContainerConfig, settings: &Value, image: &Layers) -> Self {
-        let linux = container.linux.as_ref();
-        let context = linux.and_then(|linux| linux.security_context.clone());
-        let context = context.unwrap_or_default();
-        let or_images = |sent: &str, key: &str| match sent {
-            "" => settings[key].as_str().unwrap_or_default().to_owned(),
-            sent => sent.to_owned(),
-        };
-        let user = match context.run_as_user {
-            Some(uid) => uid.value.to_string(),
-            None => or_images(&context.run_as_username, "User"),
-        };
-        let read = |path: &str| image.read(Path::new(path)).unwrap_or_default();
-        let mut account = Account::of(&user, &read("/etc/passwd"), &read("/etc/group"));
-        if let Some(gid) = context.run_as_group {
-            account.gid = gid.value.try_into().ok();
-        }
-        Self {
-            account,
-            working_directory: or_images(&container.working_dir, "WorkingDir"),
-            // Only a directory that cannot be entered explains a failed create.
-            has_read_only_root: true,
-            volumes: Vec::new(),
-        }
+/// The process that CRI-O would make of the request and the image's `settings`.
+fn process_of_image(container: &ContainerConfig, settings: &Value, image: &Layers) -> Process {
+    let linux = container.linux.as_ref();
+    let context = linux.and_then(|linux| linux.security_context.clone());
+    let context = context.unwrap_or_default();
+    let or_images = |sent: &str, key: &str| match sent {
+        "" => settings[key].as_str().unwrap_or_default().to_owned(),
+        sent => sent.to_owned(),
+    };
+    let user = match context.run_as_user {
+        Some(uid) => uid.value.to_string(),
+        None => or_images(&context.run_as_username, "User"),
+    };
+    let read = |path: &str| image.read(Path::new(path)).unwrap_or_default();
+    let mut account = Account::of(&user, &read("/etc/passwd"), &read("/etc/group"));
+    if let Some(gid) = context.run_as_group {
+        account.gid = gid.value.try_into().ok();
+    }
+    Process {
+        account,
+        working_directory: or_images(&container.working_dir, "WorkingDir"),
+        // Only a directory that cannot be entered explains a failed create.
+        has_read_only_root: true,
+        volumes: Vec::new(),
     }
 }

@@ -6,7 +6,7 @@ mod watch;
 use std::collections::HashSet;
 use std::io;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::layers::below::is_replaced;
@@ -20,11 +20,14 @@ use crate::metrics::{self, Event};
 use crate::node::mount_probe::MountTable;
 use crate::node::runtime::Runtime;
 use crate::state::layers::{self, Layer, Layers, Listed, Part};
+use crate::sync::lock;
 
 pub struct LayerKeeper {
     pub runtime: Arc<Runtime>,
     pub layers: Arc<Layers>,
     pub background: Background,
+    /// The sandboxes that had a layer which was not sound, when all were last checked.
+    pub unsound: Mutex<HashSet<Option<String>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -74,44 +77,59 @@ fn follows(mount: &Mount, listed: &Listed, table: &MountTable) -> bool {
 }
 
 impl LayerKeeper {
-    /// Checks the pods whose layers are in doubt, and those that have stopped.
-    pub(super) async fn check_all(self: &Arc<Self>) {
+    /// Checks the pods that have stopped, and those whose layers are not sound.
+    pub(super) fn check_all(self: &Arc<Self>) {
         let this = Arc::clone(self);
-        let work = async move {
-            let all = this.check_doubtful()?;
-            if all.is_empty() {
-                return Ok(());
-            }
-            let snapshot = this.runtime.snapshot().await?;
-            let live = snapshot.live_sandboxes().await?;
-            let owners: HashSet<_> = all.iter().filter_map(Listed::sandbox_id).collect();
-            for &id in owners.difference(&live) {
-                this.check_soon(Some(id));
-            }
-            Ok(())
-        };
-        self.background.job("layers".into(), work).await;
+        let work = async move { this.check_stopped(&this.check_unsound()?).await };
+        drop(self.background.job("layers".into(), work));
     }
 
-    /// It asks the runtime nothing about sound layers. Returns all layers.
-    fn check_doubtful(self: &Arc<Self>) -> Result<Vec<Listed>, CallError> {
-        let all = self.layers.all()?;
+    /// Ends the layers that a stop or a removal has left unneeded. It looks into no sound layer.
+    pub(super) fn collect(self: &Arc<Self>) {
+        let this = Arc::clone(self);
+        let work = async move {
+            for id in lock(&this.unsound).iter() {
+                this.check_soon(id.as_deref());
+            }
+            this.check_stopped(&this.layers.all()?).await
+        };
+        drop(self.background.job("unneeded layers".into(), work));
+    }
+
+    async fn check_stopped(self: &Arc<Self>, all: &[Listed]) -> Result<(), CallError> {
         if all.is_empty() {
-            return Ok(all);
+            return Ok(());
         }
-        let table = MountTable::read().map_err(internal)?;
-        let mut doubtful = HashSet::new();
-        for listed in &all {
-            self.layers.have_watched(&listed.layer);
-            if condition(listed, &table).ok() != Some(Condition::Sound) {
-                doubtful.insert(listed.sandbox_id());
+        let snapshot = self.runtime.snapshot().await?;
+        let live = snapshot.live_sandboxes().await?;
+        let owners: HashSet<_> = all.iter().filter_map(Listed::sandbox_id).collect();
+        for &id in owners.difference(&live) {
+            self.check_soon(Some(id));
+        }
+        Ok(())
+    }
+
+    /// Returns all layers. The runtime is asked nothing about the sound ones.
+    fn check_unsound(self: &Arc<Self>) -> Result<Vec<Listed>, CallError> {
+        let all = self.layers.all()?;
+        let mut unsound = HashSet::new();
+        if !all.is_empty() {
+            let table = MountTable::read().map_err(internal)?;
+            for listed in &all {
+                self.layers.have_watched(&listed.layer);
+                if condition(listed, &table).ok() != Some(Condition::Sound) {
+                    unsound.insert(listed.sandbox_id().map(str::to_owned));
+                }
             }
         }
-        doubtful.into_iter().for_each(|id| self.check_soon(id));
+        for id in &unsound {
+            self.check_soon(id.as_deref());
+        }
+        *lock(&self.unsound) = unsound;
         Ok(all)
     }
 
-    /// One job for each sandbox, so that trouble with one pod delays no other.
+    /// Each sandbox has a job of its own, so that trouble with one pod delays no other.
     fn check_soon(self: &Arc<Self>, sandbox_id: Option<&str>) {
         let name = format!("layers of {}", sandbox_id.unwrap_or("no known pod"));
         let id = sandbox_id.map(str::to_owned);
@@ -127,8 +145,8 @@ impl LayerKeeper {
         let conditions = own.iter().map(|listed| condition(listed, &table));
         let conditions: Vec<_> = conditions.collect::<Result<_, _>>().map_err(internal)?;
         drop(lock);
-        let mut judged = Vec::from_iter(own.iter().zip(conditions));
-        if judged.is_empty() {
+        let mut checked = Vec::from_iter(own.iter().zip(conditions));
+        if checked.is_empty() {
             return Ok(());
         }
         if let Some(id) = sandbox_id {
@@ -137,14 +155,16 @@ impl LayerKeeper {
                 return end(own.into_iter().map(|listed| listed.layer).collect()).await;
             }
         }
-        judged.retain(|&(_, condition)| condition != Condition::Sound);
-        if judged.is_empty() {
+        checked.retain(|&(_, condition)| condition != Condition::Sound);
+        if checked.is_empty() {
             return Ok(());
         }
 
         let mut left = self.layers.containers(sandbox_id).await?;
         let has_lost = |mount: &Mount| {
-            let found = (judged.iter()).find(|(listed, _)| listed.layer.serves(&mount.host_path));
+            let found = checked
+                .iter()
+                .find(|(listed, _)| listed.layer.serves(&mount.host_path));
             match found? {
                 (_, Condition::Dead) => Some("whose FUSE layer has died"),
                 (listed, Condition::Replaced) if follows(mount, listed, &table) => {
@@ -154,7 +174,7 @@ impl LayerKeeper {
             }
         };
         let stops = left.iter().map(|status| self.stop_if(status, &has_lost));
-        let dead = judged
+        let dead = checked
             .iter()
             .filter(|(_, condition)| *condition == Condition::Dead);
         let dead = Vec::from_iter(dead.map(|(listed, _)| listed.layer.clone()));
@@ -164,7 +184,7 @@ impl LayerKeeper {
         left.retain(|_| has_stopped.next() != Some(true));
 
         let mut unneeded = Vec::new();
-        for &(Listed { layer, .. }, condition) in &judged {
+        for &(Listed { layer, .. }, condition) in &checked {
             let mut mounts = left.iter().flat_map(|status| &status.mounts);
             if condition == Condition::Ending || !mounts.any(|m| layer.serves(&m.host_path)) {
                 unneeded.push(layer.clone());
@@ -189,24 +209,24 @@ impl LayerKeeper {
         };
         warn!(id = status.id, volume, "stopping a container {reason}");
         metrics::count(Event::LayerLost);
-        // At once: its locks are gone, and it may still write to files that it has mapped.
+        // It gets no grace period: its locks are gone, and it may still write to files that it has mapped.
         self.runtime.stop(&status.id, 0).await?;
         Ok(true)
     }
 
-    /// For a sandbox that has been stopped.
+    /// Ends the layers of a sandbox that has been stopped.
     pub async fn end_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };
-        // First without the lock, which a create may hold while it waits for one of these layers.
+        // The first attempt takes no lock, since a create may hold it while it waits for a layer.
         let _ = end(self.layers_of(&sandbox_id)?).await;
         let _lock = self.layers.lock(&sandbox_id).await;
         end(self.layers_of(&sandbox_id)?).await
     }
 
-    /// For a sandbox whose stop hangs or was given up. The runtime may never get to its containers,
-    /// which must not go on without their locks.
+    /// Ends the layers of a sandbox whose stop hangs or was given up. The runtime may never get to
+    /// its containers, which must not go on without their locks.
     pub async fn abort_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());

@@ -11,7 +11,7 @@ use std::sync::{Arc, Mutex, Weak};
 use cri_shim_agent::Refusal;
 use cri_shim_agent::drift::{Limit, Step};
 use cri_shim_oci::plan::Part;
-use cri_shim_oci::{Plan, Report, RuntimeId};
+use cri_shim_oci::{Plan, Receipt, Report, RuntimeId};
 use cri_shim_proto::cri::LinuxContainerResources;
 use tracing::{info, warn};
 
@@ -58,8 +58,14 @@ struct Drift {
     differences: Vec<String>,
 }
 
+impl Drift {
+    fn needs_update(&self) -> bool {
+        self.update != LinuxContainerResources::default()
+    }
+}
+
 impl InFlight {
-    /// A visit, which lasts until it is dropped, and whether it is the container's only one.
+    /// Returns a visit, which lasts until it is dropped, and whether it is the container's only one.
     fn begin(&self, id: &RuntimeId) -> (Arc<()>, bool) {
         let mut visits = lock(&self.0);
         visits.retain(|_, visit| visit.strong_count() > 0);
@@ -73,12 +79,37 @@ impl InFlight {
 }
 
 impl Limits {
-    /// Fails with a failed precondition if the kernel will not hold a value that the shim set.
-    pub async fn hold(&self, planned: &Planned) -> Result<(), CallError> {
-        self.hold_parts(planned, Parts::All).await
+    /// Reapplies the limits, unless `plan`, the kernel and `receipt` show that nothing has changed.
+    /// In that usual case it reads no file of the shim's.
+    pub(super) async fn verify(
+        &self,
+        planned: &Planned,
+        plan: &Plan,
+        receipt: &Receipt,
+    ) -> Result<(), CallError> {
+        if !plan.parts().any(Part::is_limit) {
+            return Ok(());
+        }
+        let Some(cgroups_path) = self.cgroups_path(&planned.id, receipt).await? else {
+            return Ok(());
+        };
+        let mut current = plan.clone();
+        let replanned = self.replan(planned, &mut current, Parts::All);
+        let drift = self.drift(plan, plan, &cgroups_path, Parts::All, true);
+        let report = receipt.report.as_ref();
+        let is_recorded = report.is_some_and(|report| records(report, &drift.differences));
+        if replanned.is_ok() && current == *plan && !drift.needs_update() && is_recorded {
+            return Ok(());
+        }
+        self.reapply(planned).await
     }
 
-    pub(super) async fn hold_parts(
+    /// Fails with a failed precondition if the kernel will not hold a value that the shim set.
+    pub async fn reapply(&self, planned: &Planned) -> Result<(), CallError> {
+        self.reapply_parts(planned, Parts::All).await
+    }
+
+    pub(super) async fn reapply_parts(
         &self,
         planned: &Planned,
         parts: Parts,
@@ -89,18 +120,22 @@ impl Limits {
         if !told.parts().any(Part::is_limit) {
             return Ok(());
         }
-        let Some(cgroups_path) = self.cgroups_path(&planned.id).await? else {
+        let Some(cgroups_path) = self
+            .cgroups_path(&planned.id, &self.plans.receipt(&planned.id))
+            .await?
+        else {
             return Ok(());
         };
         let mut failure = String::new();
         for round in 0.. {
             let plan = self.refresh(planned, parts).await?;
             let drift = self.drift(&plan, &told, &cgroups_path, parts, round == 0);
-            if drift.update == LinuxContainerResources::default() {
+            if !drift.needs_update() {
                 self.record_differences(&planned.id, &plan, drift.differences);
                 break;
             }
-            let (pod, container, faults) = (&plan.pod, &plan.container, drift.faults.join("; "));
+            let Plan { pod, container, .. } = &plan;
+            let faults = drift.faults.join("; ");
             if round == UPDATES {
                 // Where the kernel agrees, the plan is merely changing under us.
                 if faults.is_empty() || self.has_exited(&planned.id).await? {
@@ -111,13 +146,11 @@ impl Limits {
                 ))
                 .into());
             }
-            for feature in drift
-                .repaired
-                .into_iter()
-                .filter(|_| is_alone && round == 0)
-            {
-                metrics::count(Event::Repair(feature));
-                warn!(pod, container, feature, faults, "repairing");
+            if is_alone && round == 0 {
+                for feature in drift.repaired {
+                    metrics::count(Event::Repair(feature));
+                    warn!(pod, container, feature, faults, "repairing");
+                }
             }
             if drift.is_replanned {
                 info!(pod, container, plan = plan.to_string(), "updated");
@@ -130,7 +163,7 @@ impl Limits {
         Ok(())
     }
 
-    /// The kernel knows it before the runtime's status does.
+    /// The kernel knows of an exit before the runtime's status does.
     async fn has_exited(&self, id: &RuntimeId) -> Result<bool, CallError> {
         let is_gone = |pid| !Path::new(&format!("/proc/{pid}")).exists();
         let running = self.runtime.running(id).await?;
@@ -146,7 +179,7 @@ impl Limits {
         parts: Parts,
         is_first: bool,
     ) -> Drift {
-        let restated = |edit: &dyn Edit, plan| {
+        let update_for = |edit: &dyn Edit, plan| {
             let mut update = LinuxContainerResources::default();
             edit.restate(plan, &mut update);
             update
@@ -165,13 +198,14 @@ impl Limits {
                 continue;
             }
             let limit = Limit {
-                is_replanned: restated(edit, plan) != restated(edit, told),
+                is_replanned: update_for(edit, plan) != update_for(edit, told),
                 is_unheld: !report.unheld.is_empty(),
+                may_lag: is_first && differs && edit.restates_any_difference(plan),
             };
             drift.faults.extend(report.unheld);
             match limit.step() {
-                Step::Leave if is_first && differs && edit.restates_any_difference(plan) => {}
                 Step::Leave => continue,
+                Step::Resend => {}
                 Step::Update => drift.is_replanned = true,
                 Step::Repair => drift.repaired.push(edit.name()),
             }
@@ -180,12 +214,31 @@ impl Limits {
         drift
     }
 
-    /// The stored plan, after what has changed around the container since: other containers'
-    /// exclusive CPUs, and a resize of which only the API server has told.
+    /// Brings the stored plan up to date, and returns it.
     pub(super) async fn refresh(&self, planned: &Planned, parts: Parts) -> Result<Plan, CallError> {
         let _lock = self.plans.lock(&planned.id).await;
         let stored = self.plans.read(planned)?;
-        let facts = self.pods.get(&stored.pod_uid);
+        let mut plan = stored.clone();
+        match self.replan(planned, &mut plan, parts) {
+            // The other parts are still kept as planned.
+            Err(error) if parts == Parts::All => warn!(
+                pod = plan.pod,
+                container = plan.container,
+                reason = error.to_string(),
+                "cannot bring all of its plan up to date"
+            ),
+            replanned => replanned?,
+        }
+        if plan != stored {
+            self.plans.write(planned, &plan)?;
+        }
+        Ok(plan)
+    }
+
+    /// Takes in what has changed around the container: other containers' exclusive CPUs, and a
+    /// resize of which only the API server has told.
+    fn replan(&self, planned: &Planned, plan: &mut Plan, parts: Parts) -> Result<(), CallError> {
+        let facts = self.pods.get(&plan.pod_uid);
         let update = Update {
             resources: &LinuxContainerResources::default(),
             annotations: &Labels::new(),
@@ -194,62 +247,56 @@ impl Limits {
                 .as_deref()
                 .filter(|pod| pod.settled && parts == Parts::All),
         };
-        let mut plan = stored.clone();
-        match self.edits.plan_update(update, &mut plan) {
-            // The other parts are still held.
-            Err(error) if parts == Parts::All => {
-                let (pod, container, reason) = (&plan.pod, &plan.container, error.to_string());
-                warn!(
-                    pod,
-                    container, reason, "cannot bring all of its plan up to date"
-                );
-            }
-            updated => updated?,
-        }
+        let replanned = self.edits.plan_update(update, plan);
         if plan.swap.is_some() && facts.is_none() {
             self.pods.missed();
         }
-        if plan != stored {
-            self.plans.write(planned, &plan)?;
-        }
-        Ok(plan)
+        replanned
     }
 
-    /// `None` for a container that has never run.
-    pub(super) async fn cgroups_path(&self, id: &RuntimeId) -> Result<Option<String>, CallError> {
-        match self.plans.run_dir().receipt(id) {
-            Ok(Some(receipt)) if !receipt.cgroups_path.is_empty() => Ok(Some(receipt.cgroups_path)),
-            _ => Ok(self
-                .runtime
-                .running(id)
-                .await?
-                .map(|running| running.cgroups_path)),
+    /// Returns `None` for a container that has never run.
+    pub(super) async fn cgroups_path(
+        &self,
+        id: &RuntimeId,
+        receipt: &Receipt,
+    ) -> Result<Option<String>, CallError> {
+        if !receipt.cgroups_path.is_empty() {
+            return Ok(Some(receipt.cgroups_path.clone()));
         }
+        let running = self.runtime.running(id).await?;
+        Ok(running.map(|running| running.cgroups_path))
     }
 
     /// Reports what another, such as an NRI plugin, has changed. The receipt keeps it from being
     /// reported again at every pass.
     fn record_differences(&self, id: &RuntimeId, plan: &Plan, changed: Vec<String>) {
-        let Ok(Some(mut receipt)) = self.plans.run_dir().receipt(id) else {
-            return;
-        };
-        let Some(report) = &mut receipt.report else {
-            return;
-        };
-        if report.changed != changed || !report.unheld.is_empty() {
+        let mut receipt = self.plans.receipt(id);
+        if let Some(report) = &mut receipt.report
+            && !records(report, &changed)
+        {
             report_differences(plan, &changed);
-            (report.changed, report.unheld) = (changed, Vec::new());
-            // Without it they are only reported once more.
-            let _ = self.plans.run_dir().write_receipt(id, &receipt);
+            report.changed = changed;
+            report.unheld.clear();
+            // If this write fails, the differences are only reported once more.
+            let _ = self.plans.write_receipt(id, &receipt);
         }
     }
+}
+
+/// Whether a receipt's report has these differences, and no fault that has since been repaired.
+fn records(report: &Report, differences: &[String]) -> bool {
+    report.changed == differences && report.unheld.is_empty()
 }
 
 pub(super) fn report_differences(plan: &Plan, changed: &[String]) {
     if !changed.is_empty() {
         metrics::count(Event::Difference);
-        let (pod, container, differences) = (&plan.pod, &plan.container, changed.join("; "));
-        warn!(pod, container, differences, "differs from its plan");
+        warn!(
+            pod = plan.pod,
+            container = plan.container,
+            differences = changed.join("; "),
+            "differs from its plan"
+        );
     }
 }
 

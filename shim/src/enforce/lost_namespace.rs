@@ -32,7 +32,7 @@ pub struct LostNamespaces {
 }
 
 impl LostNamespaces {
-    /// For a created container. One that is not known to have its user namespace is removed.
+    /// Removes a created container that is not known to have its user namespace.
     pub async fn check(&self, id: &str, plan: &Plan, runtime: &Profile) -> Result<(), CallError> {
         let Some(planned) = plan
             .user_namespace
@@ -51,24 +51,23 @@ impl LostNamespaces {
         if let Err(status) = self.runtime.remove(id).await {
             warn!(id, reason = status.message(), "cannot remove a container");
         }
-        Err(
-            match info["sandboxID"].as_str().filter(|_| spec.is_object()) {
-                Some(sandbox) => self.replace_sandbox(sandbox, plan).await,
-                None => Refusal::internal(format!(
-                    "container {}: CRI-O does not show its OCI spec, so its user namespace cannot be verified",
-                    plan.container
-                )).into(),
-            },
-        )
+        match info["sandboxID"].as_str() {
+            Some(sandbox) if spec.is_object() => Err(self.replace_sandbox(sandbox, plan).await),
+            _ => {
+                let reason =
+                    "CRI-O does not show its OCI spec, so its user namespace cannot be verified";
+                let subject = format!("container {}", plan.container);
+                Err(Refusal::internal(reason).about(subject).into())
+            }
+        }
     }
 
+    /// Stops the sandbox, and returns the refusal of its container.
     pub async fn replace_sandbox(&self, id: &str, plan: &Plan) -> CallError {
-        let (this, name, pod, id) = (
-            self.clone(),
-            format!("stop of {id}"),
-            plan.pod.clone(),
-            id.to_owned(),
-        );
+        let name = format!("stop of {id}");
+        let this = self.clone();
+        let pod = plan.pod.clone();
+        let id = id.to_owned();
         let stop = async move {
             warn!(
                 pod,
@@ -78,7 +77,7 @@ impl LostNamespaces {
                 // The next container that is made in it tries again.
                 warn!(id, reason = status.message(), "cannot stop a sandbox");
             }
-            this.background.reconcile_soon();
+            this.background.collect_soon();
         };
         self.background.once(name, STOP_WAIT, stop).await;
         Refusal::failed_precondition(format!(

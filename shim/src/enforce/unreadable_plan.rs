@@ -4,6 +4,7 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
+use cri_shim_agent::drift::Cause;
 use cri_shim_oci::plan::UserNamespace;
 use cri_shim_oci::{ContainerLocation, Plan, PlanError, Report, RuntimeId};
 use cri_shim_proto::cri::Container;
@@ -23,7 +24,7 @@ pub struct UnreadablePlans(Mutex<HashSet<String>>);
 impl UnreadablePlans {
     pub(super) fn report(&self, container: &Container, error: &PlanError) {
         if lock(&self.0).insert(container.id.clone()) {
-            metrics::count(Event::Unverified("unreadable"));
+            metrics::count(Event::Unverified(Cause::Unreadable));
             warn!(
                 id = container.id,
                 container = container.metadata.as_ref().map(|metadata| &metadata.name),

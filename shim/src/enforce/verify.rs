@@ -1,15 +1,13 @@
 //! The shim's own verification at a start, for containers that the wrapper did not verify.
 
-use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cri_shim_agent::cpu::CpuRole;
-use cri_shim_agent::drift::{Occasion, START_TIMEOUT};
+use cri_shim_agent::drift::{Cause, Phase, START_TIMEOUT, Unverified, Verdict};
 use cri_shim_agent::refusal::{Kind, Refusal};
+use cri_shim_agent::text::joined;
 use cri_shim_oci::{ContainerLocation, Plan, Receipt, Report, RuntimeId};
 use cri_shim_proto::cri::ContainerState;
-use nix::errno::Errno;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};
 
@@ -31,23 +29,43 @@ pub struct Verifier {
     pub background: Background,
 }
 
+/// What the kernel shows of a container.
+struct Inspection {
+    report: Report,
+    cgroups_path: String,
+    /// How long the container has run, if it is running.
+    age: Option<Duration>,
+}
+
 impl Verifier {
     /// A container that lacks any part of its plan is stopped, and so has not started.
     pub async fn verify_start(&self, planned: &Planned, plan: &Plan) -> Result<(), CallError> {
-        self.verify(planned, plan, |_| Occasion::Start).await
-    }
-
-    /// A crash may have come between a container's start and its verification.
-    pub(super) async fn catch_up(&self, planned: &Planned, plan: &Plan) -> Result<(), CallError> {
-        match self.start_report(&planned.id) {
-            Some(_) => Ok(()),
-            None => self.verify(planned, plan, Occasion::Later).await,
+        // The wrapper may have compared it with its plan already.
+        if let Some(mut report) = self.plans.receipt(&planned.id).report {
+            return self.act(planned, plan, &mut report, Phase::Starting).await;
         }
+        let inspection = self.inspect(&planned.id, plan).await;
+        self.act_and_record(planned, plan, inspection, Phase::Starting)
+            .await
     }
 
-    /// For a start whose outcome nobody waits for any more.
+    /// Verifies a running container whose receipt has no report.
+    pub(super) async fn verify_late(
+        &self,
+        planned: &Planned,
+        plan: &Plan,
+    ) -> Result<(), CallError> {
+        let inspection = self.inspect(&planned.id, plan).await;
+        let phase = Phase::Running {
+            age: inspection.age,
+        };
+        self.act_and_record(planned, plan, inspection, phase).await
+    }
+
+    /// Follows a start whose outcome nobody waits for any more.
     pub fn verify_once_started(self: &Arc<Self>, planned: Planned) {
-        let (this, name) = (Arc::clone(self), format!("start of {}", planned.id));
+        let this = Arc::clone(self);
+        let name = format!("start of {}", planned.id);
         drop(self.background.once(name, Duration::ZERO, async move {
             if let Ok(Err(refusal)) = timeout(START_TIMEOUT, this.follow_start(&planned)).await {
                 warn!(id = %planned.id, reason = refusal.to_string(), "not as planned");
@@ -68,78 +86,74 @@ impl Verifier {
         self.verify_start(planned, &self.plans.read(planned)?).await
     }
 
-    /// What was found at the container's start, if it has been verified.
-    fn start_report(&self, id: &RuntimeId) -> Option<Report> {
-        self.plans.run_dir().receipt(id).ok()??.report
-    }
-
-    /// Compares a started container with its plan, unless the wrapper has.
-    async fn verify(
+    async fn act_and_record(
         &self,
         planned: &Planned,
         plan: &Plan,
-        at_age: fn(Option<Duration>) -> Occasion,
+        inspection: Inspection,
+        phase: Phase,
     ) -> Result<(), CallError> {
-        let (id, pod, container) = (&planned.id, &plan.pod, &plan.container);
-        let (mut report, receipt, age) = match self.start_report(id) {
-            Some(report) => (report, None, None),
-            None => match self.inspect(id, plan).await {
-                Ok((receipt, age)) => (
-                    receipt.report.clone().unwrap_or_default(),
-                    Some(receipt),
-                    age,
-                ),
-                // No receipt is written, so the next reconciliation tries again.
-                Err(error) => (Report::unverified(error.to_string()), None, None),
-            },
+        let mut report = inspection.report;
+        self.act(planned, plan, &mut report, phase).await?;
+        // Without a receipt, the next pass tries again.
+        if report.unverified.iter().any(Unverified::is_transient) {
+            return Ok(());
+        }
+        let receipt = Receipt {
+            report: Some(report),
+            cgroups_path: inspection.cgroups_path,
+            ..Receipt::default()
         };
-        let (occasion, mut faults) = (at_age(age), report.unisolated.clone());
-        if occasion.stops_for_a_lack() {
-            faults.append(&mut report.lacking);
+        if let Err(error) = self.plans.write_receipt(&planned.id, &receipt) {
+            warn!(id = %planned.id, %error, "cannot record verification");
         }
-        if !faults.is_empty() {
-            return Err(self.stop(id, plan, faults.join("; ")).await);
-        }
-        if occasion == Occasion::Start {
-            self.settle_limits(planned, plan, &mut report).await?;
+        Ok(())
+    }
+
+    /// Carries out the verdict on a report. It fails if the container is stopped.
+    async fn act(
+        &self,
+        planned: &Planned,
+        plan: &Plan,
+        report: &mut Report,
+        phase: Phase,
+    ) -> Result<(), CallError> {
+        let id = &planned.id;
+        match Verdict::of(report.faults(), phase, plan.cpu_role()) {
+            Verdict::Stop(faults) => return Err(self.stop(id, plan, faults.join("; ")).await),
+            Verdict::ReapplyLimits => self.reapply_limits_or_stop(planned, plan, report).await?,
+            Verdict::Leave => {}
         }
         report_differences(plan, &[&report.lacking[..], &report.changed].concat());
-        match report.unverified.join("; ") {
-            reason if reason.is_empty() => debug!(pod, container, %id, "verified"),
-            reason => {
-                metrics::count(Event::Unverified(cause(plan, &report)));
+        let Plan { pod, container, .. } = plan;
+        match Cause::chief_of(&report.unverified) {
+            None => debug!(pod, container, %id, "verified"),
+            Some(cause) => {
+                metrics::count(Event::Unverified(cause));
+                let reason = joined(&report.unverified, "; ");
                 info!(pod, container, %id, reason, "unverified");
             }
-        }
-        let receipt = receipt.filter(|_| !met_a_shortage(&report));
-        if let Some(Err(error)) =
-            receipt.map(|receipt| self.plans.run_dir().write_receipt(id, &receipt))
-        {
-            warn!(%id, %error, "cannot record verification");
         }
         Ok(())
     }
 
     /// Stops a starting container whose limits cannot be set.
-    async fn settle_limits(
+    async fn reapply_limits_or_stop(
         &self,
         planned: &Planned,
         plan: &Plan,
         report: &mut Report,
     ) -> Result<(), CallError> {
-        // CPUs may have come free while it started.
-        if plan.cpu_role() != Some(CpuRole::Shared) && report.unheld.is_empty() {
-            return Ok(());
-        }
-        let faults = match self.limits.hold(planned).await {
+        let faults = match self.limits.reapply(planned).await {
             Ok(()) => return Ok(()),
             Err(faults) if faults.is(Kind::FailedPrecondition) => faults.to_string(),
             Err(error) if report.unheld.is_empty() => {
-                report.unverified.push(error.to_string());
+                let unverified = Unverified::new(Cause::Transient, error);
+                report.unverified.push(unverified);
                 return Ok(());
             }
             Err(error) => format!(
-                "{}, and that cannot be mended ({error})",
+                "{}, and that cannot be repaired ({error})",
                 report.unheld.join("; ")
             ),
         };
@@ -158,51 +172,28 @@ impl Verifier {
         .into()
     }
 
-    /// With how long the container has run.
-    async fn inspect(
-        &self,
-        id: &RuntimeId,
-        plan: &Plan,
-    ) -> Result<(Receipt, Option<Duration>), CallError> {
-        let Some(running) = self.runtime.running(id).await? else {
-            let receipt = Receipt {
-                report: Some(Report::unverified(Report::EXITED)),
-                ..Receipt::default()
-            };
-            return Ok((receipt, None));
+    async fn inspect(&self, id: &RuntimeId, plan: &Plan) -> Inspection {
+        let unverified = match self.runtime.running(id).await {
+            Ok(Some(running)) => {
+                let container = ContainerLocation {
+                    id,
+                    pid: running.pid,
+                    cgroups_path: &running.cgroups_path,
+                };
+                return Inspection {
+                    report: Report::read(plan, &container, &self.machine.cgroups),
+                    cgroups_path: running.cgroups_path,
+                    age: Some(running.age),
+                };
+            }
+            _ if !plan.verifiable => Unverified::unknown_handler(),
+            Ok(None) => Unverified::exited(),
+            Err(status) => Unverified::new(Cause::Transient, status.message()),
         };
-        let container = ContainerLocation {
-            id,
-            pid: running.pid,
-            cgroups_path: &running.cgroups_path,
-        };
-        let receipt = Receipt {
-            report: Some(Report::read(plan, &container, &self.machine.cgroups)),
-            cgroups_path: running.cgroups_path,
-            ..Receipt::default()
-        };
-        Ok((receipt, Some(running.age)))
+        Inspection {
+            report: Report::unverified(unverified),
+            cgroups_path: String::new(),
+            age: None,
+        }
     }
-}
-
-/// The metric's label for an unverified container.
-fn cause(plan: &Plan, report: &Report) -> &'static str {
-    if !plan.verifiable {
-        "handler"
-    } else if report
-        .unverified
-        .iter()
-        .any(|why| why.ends_with(Report::EXITED))
-    {
-        "exited"
-    } else {
-        "unreadable"
-    }
-}
-
-/// Such a verification leaves no receipt, so that the next reconciliation repeats it.
-fn met_a_shortage(report: &Report) -> bool {
-    let shortages = [Errno::EMFILE, Errno::ENFILE, Errno::ENOMEM].map(io::Error::from);
-    let is_shortage = |why: &String| shortages.iter().any(|s| why.ends_with(&s.to_string()));
-    report.unverified.iter().any(is_shortage)
 }

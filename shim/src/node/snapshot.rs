@@ -26,7 +26,7 @@ pub(super) struct Snapshots(Mutex<Shared>);
 pub struct RuntimeSnapshot {
     pub asked_at: Instant,
     pub sandboxes: Vec<PodSandbox>,
-    /// Listed after the sandboxes, since no container starts in a sandbox that has stopped.
+    /// They are listed after the sandboxes, since no container starts in a sandbox that has stopped.
     containers: OnceCell<Vec<Container>>,
     runtime: Arc<Runtime>,
 }
@@ -66,6 +66,18 @@ impl RuntimeSnapshot {
             .containers
             .get_or_try_init(|| self.runtime.containers())
             .await?)
+    }
+
+    /// Returns once the containers are listed too.
+    pub async fn with_containers(self: Arc<Self>) -> Result<Arc<Self>, Status> {
+        self.containers().await?;
+        Ok(self)
+    }
+
+    /// The running ones among the containers that have been listed. Each is cloned only in its turn.
+    pub fn into_running(self: Arc<Self>) -> impl Iterator<Item = Container> {
+        let all = (0..).map_while(move |index| self.containers.get()?.get(index).cloned());
+        all.filter(is_running)
     }
 
     /// The sandboxes that are ready, or in which something may run: a container outlives the

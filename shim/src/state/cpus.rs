@@ -12,6 +12,7 @@ use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{Lifetime, StateFile};
 use cri_shim_proto::cri::{Container, ContainerState};
 use serde::{Deserialize, Serialize};
+use tokio::sync::Notify;
 use tracing::warn;
 
 use super::pending::Reservation;
@@ -31,6 +32,7 @@ pub struct ExclusiveCpus {
     runtime: Arc<Runtime>,
     /// What dry runs would have given out, so that an audit sees a shortage.
     audited: Mutex<Assignments>,
+    freed: Notify,
 }
 
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -64,6 +66,7 @@ impl ExclusiveCpus {
             plans: Arc::clone(plans),
             runtime: Arc::clone(runtime),
             audited: Mutex::default(),
+            freed: Notify::new(),
         }
     }
 
@@ -142,8 +145,21 @@ impl ExclusiveCpus {
         match self.store.read(KEY) {
             Err(StateError::Damaged { .. }) => self.ensure_known().await,
             Err(error) => Err(error.into()),
-            Ok(_) => self.store.collect().await.map(drop),
+            Ok(before) => {
+                self.store.collect().await?;
+                if let Some(File(before)) = before
+                    && !before.cpus().without(&self.taken()?).is_empty()
+                {
+                    self.freed.notify_one();
+                }
+                Ok(())
+            }
         }
+    }
+
+    /// Returns once a collection has freed CPUs, which the shared containers are then to get.
+    pub async fn until_freed(&self) {
+        self.freed.notified().await;
     }
 
     /// Makes the file, from the plans, unless it is there and sound.

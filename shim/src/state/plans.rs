@@ -4,31 +4,27 @@
 //! it keeps what it has if `run_dir` is wiped. One that only verifies stays in memory while
 //! `run_dir` cannot be written.
 
-use std::collections::{HashMap, HashSet};
+mod collector;
+mod copies;
+
+use std::collections::HashMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex};
-use std::time::Duration;
+use std::sync::Mutex;
 
 use cri_shim_agent::Refusal;
 use cri_shim_agent::gc::Outcome;
 use cri_shim_oci::plan::PLAN_LABEL;
 use cri_shim_oci::{
-    BadName, Plan, PlanError, PlanToken, RunDir, RuntimeId, StateError, state_file,
+    BadName, Plan, PlanError, PlanToken, Receipt, RunDir, RuntimeId, StateError, state_file,
 };
-use tokio::time::timeout;
-use tracing::{debug, warn};
+use tracing::warn;
 
+use self::collector::Index;
 use super::pending::{PendingAllocation, PendingAllocations};
 use crate::config::Config;
 use crate::error::CallError;
-use crate::node::runtime::{Labels, Runtime};
-use crate::node::snapshot::RuntimeSnapshot;
-use crate::node::snapshot::is_running;
-use crate::sync::lock;
-use crate::sync::{Guard, KeyedLocks};
-use crate::threads::DISK;
-
-const COPY_TIMEOUT: Duration = Duration::from_secs(60);
+use crate::node::runtime::Labels;
+use crate::sync::{Guard, KeyedLocks, lock};
 
 /// A plan in `run_dir`, whose container is yet to be made.
 pub struct Stored {
@@ -44,12 +40,21 @@ pub struct Planned {
     pub labels: Labels,
 }
 
+/// Where a plan was read from.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Source {
+    Original,
+    /// `run_dir` has lost it.
+    Copy,
+}
+
 pub struct Plans {
     run_dir: RunDir,
     copies: RunDir,
     in_memory: Mutex<HashMap<RuntimeId, (PlanToken, Plan)>>,
     locks: KeyedLocks<RuntimeId>,
-    /// Over the files in `run_dir`, by token or id.
+    index: Mutex<Index>,
+    /// The calls that keep the collector from the files in `run_dir`, by token or id.
     pending: PendingAllocations,
     /// Makes the copies one at a time, so that a hung `state_dir` takes one thread.
     copying: tokio::sync::Mutex<()>,
@@ -69,6 +74,7 @@ impl Plans {
             copies: RunDir::new(&config.state_dir),
             in_memory: Mutex::default(),
             locks: KeyedLocks::default(),
+            index: Mutex::default(),
             pending: PendingAllocations::default(),
             copying: tokio::sync::Mutex::default(),
         }
@@ -80,10 +86,15 @@ impl Plans {
 
     /// Keeps the files of this sandbox or container from the collector while a call lasts.
     pub fn begin(&self, id: &str) -> PendingAllocation {
-        self.pending.begin(id.into())
+        let pending = self.pending.begin(id.into());
+        // The wrapper may have written a sandbox's receipt.
+        if self.has_files(id) {
+            self.remember(id.into());
+        }
+        pending
     }
 
-    /// By its label or, for one that has none, by its binding.
+    /// Finds a container's plan by its label or, if it has none, by its binding.
     pub fn find(&self, id: &str, labels: &Labels) -> Result<Option<Planned>, BadName> {
         let unlabelled = |id: RuntimeId| {
             let in_memory = lock(&self.in_memory).get(&id).map(|(token, _)| *token);
@@ -93,25 +104,36 @@ impl Plans {
             Some(token) => Some(token.parse()?),
             None => id.parse().ok().and_then(unlabelled),
         };
-        let planned = |token| {
-            let (id, labels) = (id.parse()?, labels.clone());
-            Ok(Planned { id, token, labels })
+        let Some(token) = token else {
+            return Ok(None);
         };
-        token.map(planned).transpose()
+        Ok(Some(Planned {
+            id: id.parse()?,
+            token,
+            labels: labels.clone(),
+        }))
     }
 
-    /// To be held from reading a container's plan until the changed one is written.
+    /// The lock is held from reading a container's plan until the changed one is written.
     pub async fn lock(&self, id: &RuntimeId) -> Guard {
         self.locks.lock(id).await
     }
 
     pub fn read(&self, planned: &Planned) -> Result<Plan, PlanError> {
+        self.read_with_source(planned).map(|(plan, _)| plan)
+    }
+
+    pub fn read_with_source(&self, planned: &Planned) -> Result<(Plan, Source), PlanError> {
         if let Some((_, plan)) = lock(&self.in_memory).get(&planned.id) {
-            return Ok(plan.clone());
+            return Ok((plan.clone(), Source::Original));
         }
         match self.run_dir.plan(planned.token) {
-            Err(error) if is_lost(&error) => self.copies.plan(planned.token).or(Err(error)),
-            other => other,
+            Ok(plan) => Ok((plan, Source::Original)),
+            Err(error) if is_lost(&error) => {
+                let copy = self.copies.plan(planned.token).or(Err(error))?;
+                Ok((copy, Source::Copy))
+            }
+            Err(error) => Err(error),
         }
     }
 
@@ -124,8 +146,9 @@ impl Plans {
     }
 
     fn write_file(&self, token: PlanToken, plan: &Plan) -> Result<(), StateError> {
-        let write = || self.run_dir.write_plan(token, plan);
-        write().or_else(|_| self.run_dir.prepare().and_then(|()| write()))
+        self.in_run_dir(|| self.run_dir.write_plan(token, plan))?;
+        self.remember(token.to_string());
+        Ok(())
     }
 
     pub fn store(&self, plan: &Plan) -> Result<Stored, CallError> {
@@ -135,17 +158,18 @@ impl Plans {
         Ok(Stored { token, pending })
     }
 
-    /// `None` for an empty plan, and for one that only verifies and cannot be stored.
+    /// Returns `None` for an empty plan, and for one that only verifies and cannot be stored.
     pub fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, CallError> {
         if plan.is_empty() {
             return Ok(None);
         }
         match self.store(plan) {
             Err(error) if plan.only_verifies() => {
-                let (pod, container, reason) = (&plan.pod, &plan.container, error.to_string());
                 warn!(
-                    pod,
-                    container, reason, "cannot store a plan that only verifies"
+                    pod = plan.pod,
+                    container = plan.container,
+                    reason = error.to_string(),
+                    "cannot store a plan that only verifies"
                 );
                 Ok(None)
             }
@@ -153,12 +177,15 @@ impl Plans {
         }
     }
 
-    /// For a created container whose plan could not be stored.
+    /// Keeps the plan of a created container, if it could not be stored.
     pub fn keep_in_memory(&self, id: &str, plan: &Plan) {
-        if let (false, Ok(id), Ok(token)) = (plan.is_empty(), id.parse::<RuntimeId>(), new_token())
+        if !plan.is_empty()
+            && let Ok(id) = id.parse::<RuntimeId>()
+            && let Ok(token) = new_token()
         {
-            self.begin(id.as_str()).release(Outcome::Known);
-            lock(&self.in_memory).insert(id, (token, plan.clone()));
+            self.pending.begin(id.to_string()).release(Outcome::Known);
+            lock(&self.in_memory).insert(id.clone(), (token, plan.clone()));
+            self.remember(id.to_string());
         }
     }
 
@@ -167,112 +194,61 @@ impl Plans {
         if lock(&self.in_memory).contains_key(&planned.id) {
             return Ok(());
         }
-        self.run_dir.bind(&planned.id, planned.token)
+        self.run_dir.bind(&planned.id, planned.token)?;
+        self.remember(planned.id.to_string());
+        Ok(())
     }
 
-    /// Brings the copy of a started container's plan up to date. No call waits for `state_dir` over it.
-    pub fn copy_soon(self: &Arc<Self>, token: PlanToken) {
-        let plans = Arc::clone(self);
-        DISK.spawn(async move {
-            if let Ok(Err(error)) = timeout(COPY_TIMEOUT, plans.copy(token)).await {
-                debug!(%error, "cannot keep a copy of a plan");
+    /// Returns an empty receipt if the container has none that can be read.
+    pub fn receipt(&self, id: &RuntimeId) -> Receipt {
+        self.run_dir.receipt(id).ok().flatten().unwrap_or_default()
+    }
+
+    pub fn write_receipt(&self, id: &RuntimeId, receipt: &Receipt) -> Result<(), StateError> {
+        self.in_run_dir(|| self.run_dir.write_receipt(id, receipt))?;
+        self.remember(id.to_string());
+        Ok(())
+    }
+
+    /// Puts back what `run_dir` has lost of a running container, whose plan came from `source`.
+    pub async fn restore(&self, planned: &Planned, source: Source) -> Result<(), CallError> {
+        if source == Source::Copy {
+            let _lock = self.lock(&planned.id).await;
+            match self.read_with_source(planned) {
+                Ok((plan, Source::Copy)) => {
+                    self.write_file(planned.token, &plan)?;
+                    warn!(
+                        pod = plan.pod,
+                        container = plan.container,
+                        "restored its lost plan"
+                    );
+                }
+                // An update has written it meanwhile.
+                Ok((_, Source::Original)) => {}
+                Err(_) => return Ok(()),
             }
-        });
+        }
+        Ok(self.in_run_dir(|| self.bind(planned))?)
     }
 
-    async fn copy(&self, token: PlanToken) -> Result<(), StateError> {
-        let _alone = self.copying.lock().await;
-        match self.run_dir.plan(token) {
-            Ok(plan) if self.copies.plan(token).ok().as_ref() != Some(&plan) => {
-                state_file::create_dir(&self.copies.plans_dir())?;
-                self.copies.write_plan(token, &plan)
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// Puts back what `run_dir` has lost of a running container.
-    pub async fn restore(&self, planned: &Planned) -> Result<(), CallError> {
-        let _lock = self.lock(&planned.id).await;
-        let stored = self.run_dir.plan(planned.token);
-        if stored.is_err_and(|error| is_lost(&error)) {
-            let Ok(plan) = self.copies.plan(planned.token) else {
-                return Ok(());
-            };
-            self.write_file(planned.token, &plan)?;
-            warn!(
-                pod = plan.pod,
-                container = plan.container,
-                "restored its lost plan"
-            );
-        }
-        self.run_dir.prepare()?;
-        Ok(self.bind(planned)?)
+    /// Writes again if the first attempt fails, since the directories may have been wiped.
+    fn in_run_dir(&self, write: impl Fn() -> Result<(), StateError>) -> Result<(), StateError> {
+        write().or_else(|_| {
+            self.run_dir.prepare()?;
+            write()
+        })
     }
 
     pub fn are_none(&self) -> bool {
         let stored = state_file::list(&self.run_dir.plans_dir()).unwrap_or_default();
         stored.is_empty() && lock(&self.in_memory).is_empty()
     }
-
-    /// Removes the files of containers that are gone. Returns the snapshot, if there was need of one.
-    pub async fn collect(
-        &self,
-        runtime: &Arc<Runtime>,
-    ) -> Result<Option<Arc<RuntimeSnapshot>>, CallError> {
-        let files = self.run_dir.files()?;
-        let in_memory = Vec::from_iter(lock(&self.in_memory).keys().map(RuntimeId::to_string));
-        if files.is_empty() && in_memory.is_empty() {
-            return Ok(None);
-        }
-        let snapshot = runtime.snapshot().await?;
-        let mut listed: HashSet<String> = snapshot.sandboxes.iter().map(|s| s.id.clone()).collect();
-        for container in snapshot.containers().await? {
-            let planned = self.find(&container.id, &container.labels).ok().flatten();
-            listed.extend(planned.map(|planned| planned.token.to_string()));
-            listed.insert(container.id.clone());
-        }
-        let keys = files.iter().map(|file| key(file)).chain(in_memory);
-        let expired = self
-            .pending
-            .expired(keys, |key| listed.contains(key), snapshot.asked_at);
-        let expired: HashSet<String> = expired.into_iter().collect();
-        lock(&self.in_memory).retain(|id, _| !expired.contains(id.as_str()));
-        let mut unlisted = files.iter().filter(|file| expired.contains(&key(file)));
-        if let Err(error) = unlisted.try_for_each(|file| state_file::remove(file)) {
-            warn!(%error, "cannot reconcile");
-        }
-        Ok(Some(snapshot))
-    }
-
-    /// The same for the copies, apart from it since `state_dir` may hang. It also restores a
-    /// `run_dir` that was wiped.
-    pub async fn collect_copies(&self, runtime: &Arc<Runtime>) -> Result<(), CallError> {
-        // A plan is copied only once its container exists, so the later list has it or it is gone.
-        let copies = state_file::list(&self.copies.plans_dir())?;
-        if copies.is_empty() {
-            return Ok(());
-        }
-        let (was_wiped, mut tokens) = (self.are_none(), HashSet::new());
-        for container in runtime.snapshot().await?.containers().await? {
-            if let Ok(Some(planned)) = self.find(&container.id, &container.labels) {
-                tokens.insert(planned.token.to_string());
-                if was_wiped && is_running(container) {
-                    self.restore(&planned).await?;
-                }
-            }
-        }
-        let mut unlisted = copies.iter().filter(|file| !tokens.contains(&key(file)));
-        Ok(unlisted.try_for_each(|file| state_file::remove(file))?)
-    }
 }
 
 /// The token or id that a file belongs to.
-fn key(file: &Path) -> String {
-    file.file_stem()
-        .unwrap_or_default()
-        .to_string_lossy()
-        .into()
+fn stem_of(file: &Path) -> &str {
+    let stem = file.file_stem().unwrap_or_default();
+    stem.to_str().unwrap_or_default()
 }
 
 fn new_token() -> Result<PlanToken, CallError> {

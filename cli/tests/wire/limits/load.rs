@@ -5,11 +5,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cri_shim_agent::devices::Injector;
+use cri_shim_agent::text::joined;
 use cri_shim_oci::plan::Devices;
 use cri_shim_oci::{Plan, RunDir};
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
 use http::HeaderMap;
+use nix::sys::signal::Signal;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 use tokio::time::{sleep, timeout};
@@ -113,10 +115,10 @@ async fn a_verification_without_descriptors_is_repeated() {
         ..Container::default()
     }];
     rig.answer("ListContainers", &ListContainersResponse { containers });
-    rig.relay(REMOVE, b"", b"").await;
+    rig.signal(Signal::SIGHUP);
     let report = || run_dir.receipt(&"c1".parse().unwrap()).unwrap()?.report;
     until(|| report().is_some()).await;
-    let why = report().unwrap().unverified.concat();
+    let why = joined(report().unwrap().unverified, "; ");
     assert!(!why.contains("Too many open files"), "{why}");
 }
 

@@ -4,6 +4,7 @@ use std::fs;
 use std::sync::Arc;
 
 use cri_shim_agent::cpu::CpuSet;
+use cri_shim_agent::drift::{Cause, Unverified};
 use cri_shim_oci::{Plan, Report, RunDir, RuntimeId};
 use cri_shim_proto::cri::{ContainerState, PodSandboxState};
 use serde::Serialize;
@@ -155,8 +156,12 @@ impl Inspector<'_> {
                     .ok()
                     .flatten()
                     .and_then(|r| r.report);
-                let at_start =
-                    at_start.unwrap_or_else(|| Report::unverified("it has not been verified"));
+                let at_start = at_start.unwrap_or_else(|| {
+                    Report::unverified(Unverified::new(
+                        Cause::Unreadable,
+                        "it has not been verified",
+                    ))
+                });
                 let unverified = at_start.unverified.iter().chain(&now.unverified);
                 let unverified = unverified
                     .map(|reason| format!("unverified: {reason}"))

@@ -23,7 +23,7 @@ const SETTLING: Duration = Duration::from_secs(1);
 
 impl LayerKeeper {
     pub async fn watch(self: Arc<Self>) {
-        self.check_all().await;
+        self.check_all();
         // A node without layers never gets past this.
         let first = self.layers.next_to_watch().await;
         // A layer takes up to three of the shim's descriptors, and the usual soft limit is 1,024.
@@ -71,7 +71,7 @@ impl LayerKeeper {
         let table = AsyncFd::with_interest(File::open(MOUNTINFO)?, Interest::PRIORITY)?;
         loop {
             sleep(SETTLING).await;
-            if let Err(refusal) = self.check_doubtful() {
+            if let Err(refusal) = self.check_unsound() {
                 warn!(reason = refusal.to_string(), "cannot check the FUSE layers");
             }
             table.ready(Interest::PRIORITY).await?.clear_ready();

@@ -1,0 +1,82 @@
+//! What a removal costs does not depend on how many other containers there are.
+
+use std::fs;
+
+use cri_shim_proto::cri::ListContainersResponse;
+use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
+use serde_json::json;
+
+use crate::edits::{POLICY, REMOVE, containerd, field};
+use crate::rig::{promptly, until};
+use crate::verification::run_with_plan;
+
+const DIRECTORIES: [&str; 4] = ["run/plans", "run/bindings", "run/receipts", "state/plans"];
+
+#[derive(Debug, Default, PartialEq)]
+struct Work {
+    /// The files that were read or written, and the directories that were listed.
+    opened: usize,
+    deleted: usize,
+    statuses_asked_for: usize,
+}
+
+/// Removes two containers in turn. The second one's end shows that the first one's pass has ended.
+async fn work_of_two_removals(count: usize) -> Work {
+    let mut rig = containerd(POLICY).await;
+    let plan = json!({"cpus": {"allowed": "0"}});
+    let mut containers = Vec::new();
+    for index in 0..count {
+        let (listed, status) = run_with_plan(&rig, &format!("c{index}"), &plan);
+        rig.answer("ContainerStatus", &status);
+        containers.push(listed);
+    }
+    let mut list = ListContainersResponse { containers };
+    rig.answer("ListContainers", &list);
+    let copies = Vec::from_iter(list.containers.iter().map(|container| {
+        let token = &container.labels["cri-shim/plan"];
+        rig.path(&format!("state/plans/{token}.json"))
+    }));
+    rig.kill_and_restart_shim().await;
+    // The first pass copies each plan when it has verified its container.
+    until(|| copies.iter().all(|copy| fs::exists(copy).unwrap())).await;
+
+    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).unwrap();
+    for directory in DIRECTORIES {
+        let events = AddWatchFlags::IN_OPEN | AddWatchFlags::IN_DELETE;
+        inotify.add_watch(&rig.path(directory), events).unwrap();
+    }
+    let statuses_before = rig.times_asked("ContainerStatus");
+    for copy in &copies[..2] {
+        let removed = list.containers.remove(0);
+        rig.answer("ListContainers", &list);
+        let request = field(1, removed.id.as_bytes());
+        rig.relay(REMOVE, &request, b"").await;
+        promptly(|| !copy.exists()).await;
+    }
+
+    let mut work = Work {
+        statuses_asked_for: rig.times_asked("ContainerStatus") - statuses_before,
+        ..Work::default()
+    };
+    while let Ok(events) = inotify.read_events() {
+        for event in events {
+            if event.mask.contains(AddWatchFlags::IN_DELETE) {
+                work.deleted += 1;
+            } else {
+                work.opened += 1;
+            }
+        }
+    }
+    work
+}
+
+#[tokio::test]
+async fn a_removal_deletes_its_own_files_and_verifies_nothing() {
+    let expected = Work {
+        opened: 0,
+        deleted: 2 * DIRECTORIES.len(),
+        statuses_asked_for: 0,
+    };
+    assert_eq!(work_of_two_removals(25).await, expected);
+    assert_eq!(work_of_two_removals(250).await, expected);
+}
