@@ -1,55 +1,65 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
-	"slices"
 	"sync"
 	"time"
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
-const (
-	// The kubelet's default limit.
-	burstPods = 110
-	// Each route goes first once. A round takes minutes.
-	burstRounds = 2
-)
+// The kubelet's default limit.
+const burstPods = 110
 
-// compareBursts starts a node's pods all at once, through the shim and natively in turn.
+// compareBursts starts a node's pods all at once, natively and then through the shim.
 func compareBursts(found samples, args []string) {
 	n := joinContainerd(args)
-	// One more, which runs before the burst and is what the status calls ask about.
+	meter := n.meterWrapper()
+	defer meter.events.Close()
+	// One more pod runs before the burst, and is what the status calls ask about.
 	count := sized(burstPods) + 1
-	var first pod
-	order := []bool{true, false}
-	for range sized(burstRounds) {
-		for _, native := range order {
-			n.bootTwice(found, n.prepare(first, count, native), native)
-			first += pod(count)
-		}
-		slices.Reverse(order)
-	}
+	meter.point(meter.runc)
+	n.bootTwice(found, n.prepare(0, count, true), nil)
+	meter.point(meter.wrapper)
+	n.bootTwice(found, n.prepare(pod(count), count, false), meter)
 }
 
 // bootTwice starts the pods on a warm node, stops them, and starts them again as after a reboot.
-// No shim runs in a native turn, where its background work would count against the runtime.
-func (n realNode) bootTwice(found samples, pods []*realPod, native bool) {
+// Without a meter the turn is native. No shim runs then, whose work would count against the runtime.
+func (n realNode) bootTwice(found samples, pods []*realPod, meter *wrapperMeter) {
+	native := meter == nil
 	name, r := "native", &n.direct
 	if !native {
 		name, r = "cri-shim", &n.shim
 		n.startShim()
 		defer n.stopShim()
 	}
+	cpu := func() (shim, wrapper, all time.Duration) {
+		if !native {
+			shim, wrapper = n.shim.proxy.cpu(), meter.cpu()
+		}
+		return shim, wrapper, cpuOfAllOthers()
+	}
 	bystander, rest := pods[0], pods[1:]
 	burst := func(start string) {
 		prefix := "burst/" + start + "/" + name
 		var took time.Duration
+		shimBefore, wrapperBefore, allBefore := cpu()
 		// A native turn asks twice as well, so that both turns carry the same load.
 		slowest := slowestStatus([]route{*r, n.direct}, bystander, func() {
 			took = timed(func() { inParallel(rest, len(rest), r.start) })
 		})
+		shim, wrapper, all := cpu()
+		shim -= shimBefore
+		wrapper -= wrapperBefore
+		if !native && wrapper == 0 {
+			check(errors.New("the wrapper did not run"))
+		}
+		found.add(prefix+"/shim-cpu", micros(shim))
+		found.add(prefix+"/wrapper-cpu", micros(wrapper))
+		found.add(prefix+"/runtime-cpu", micros(all-allBefore-shim-wrapper))
 		found.add(prefix+"/time", micros(took))
 		found.add(prefix+"/status", micros(slowest[0]))
 		found.add(prefix+"/direct-status", micros(slowest[1]))

@@ -59,6 +59,13 @@ func (r route) start(p *realPod) {
 	p.containerID = r.launch(p.CreateContainerRequest)
 }
 
+// remove takes the pod away in the kubelet's three steps.
+func (r route) remove(p *realPod) {
+	r.stopSandbox(p.PodSandboxId)
+	must(r.RemoveContainer(ctx, &cri.RemoveContainerRequest{ContainerId: p.containerID}))
+	must(r.RemovePodSandbox(ctx, &cri.RemovePodSandboxRequest{PodSandboxId: p.PodSandboxId}))
+}
+
 // editNatively asks for the edits as a current kubelet does. The range lies outside the shim's pool.
 func editNatively(p pod, request *cri.CreateContainerRequest) {
 	ids := []*cri.IDMapping{{HostId: 1<<30 + uint32(p)<<16, Length: 1 << 16}}

@@ -33,12 +33,15 @@ func main() {
 	log.SetFlags(log.Lshortfile)
 	flag.Parse()
 	parts := map[string]func(samples, []string){
-		"proxies": compareProxies,
-		"burst":   compareBursts,
-		"idle":    measureIdle,
-		"memory":  measureMemory,
-		"growth":  measureGrowth,
-		"stub":    serveStub,
+		"proxies":        compareProxies,
+		"burst":          compareBursts,
+		"idle":           onFullNode(idle),
+		"churn":          onFullNode(churn),
+		"idle-and-churn": onFullNode(idle, churn),
+		"removal":        measureRemoval,
+		"memory":         measureMemory,
+		"growth":         measureGrowth,
+		"stub":           serveStub,
 	}
 	part, known := parts[flag.Arg(0)]
 	if !known {

@@ -3,17 +3,19 @@ package main
 import (
 	"sync"
 	"sync/atomic"
+	"syscall"
 
 	cri "k8s.io/cri-api/pkg/apis/runtime/v1"
 )
 
 // measureMemory reads the anonymous memory of a shim on a full node, after each tenth of a million
-// calls.
+// calls. Before each tenth, a reload has every container verified, as each minute would.
 func measureMemory(found samples, _ []string) {
 	n := startStubNode(".")
 	defer n.stop()
 	traffic := nodeTraffic(n)
 	for range 10 {
+		check(n.shim.proxy.Process.Signal(syscall.SIGHUP))
 		traffic.turn(n.shim)
 		found.add("memory", n.shim.proxy.memory("RssAnon"))
 	}
@@ -21,7 +23,7 @@ func measureMemory(found samples, _ []string) {
 
 // nodeTraffic fills the node, and returns a load of 100,000 calls. Half are Version and half
 // ContainerStatus. One in 2,000 lists all containers, and one in 10,000 replaces a container,
-// after which the shim compares its files with the runtime's lists.
+// after which the shim runs its collectors.
 func nodeTraffic(n *node) load {
 	pods := sized(fullNode)
 	id, _ := n.shim.fill(0, pods)

@@ -32,18 +32,41 @@ func (p *process) stop(signal syscall.Signal) {
 
 // cpu is the user and system time of all its threads, and of its children, living or waited for.
 func (p *process) cpu() time.Duration {
-	total := must(ownCPU(p.Process.Pid))
-	_, afterName, _ := strings.Cut(must(proc(p.Process.Pid, "stat")), ") ")
-	fields := strings.Fields(afterName)
-	const childrenUser, childrenSystem, tick = 13, 14, 10 * time.Millisecond
-	ticks := must(strconv.Atoi(fields[childrenUser])) + must(strconv.Atoi(fields[childrenSystem]))
+	total := must(cpuWithEndedChildren(p.Process.Pid))
 	for _, child := range p.children() {
 		// A child may have ended since it was listed.
 		if used, err := ownCPU(child); err == nil {
 			total += used
 		}
 	}
-	return total + time.Duration(ticks)*tick
+	return total
+}
+
+// cpuOfAllOthers is the time of every process in this PID namespace but this program's own.
+func cpuOfAllOthers() (total time.Duration) {
+	for _, entry := range must(os.ReadDir("/proc")) {
+		pid, err := strconv.Atoi(entry.Name())
+		if err != nil || pid == os.Getpid() {
+			continue
+		}
+		if used, err := cpuWithEndedChildren(pid); err == nil {
+			total += used
+		}
+	}
+	return total
+}
+
+// cpuWithEndedChildren adds the children that the process has waited for, in whole ticks.
+func cpuWithEndedChildren(pid int) (time.Duration, error) {
+	stat, err := proc(pid, "stat")
+	if err != nil {
+		return 0, err
+	}
+	fields := strings.Fields(stat[strings.LastIndex(stat, ")")+1:])
+	const childrenUser, childrenSystem, tick = 13, 14, 10 * time.Millisecond
+	ticks := must(strconv.Atoi(fields[childrenUser])) + must(strconv.Atoi(fields[childrenSystem]))
+	own, err := ownCPU(pid)
+	return own + time.Duration(ticks)*tick, err
 }
 
 // ownCPU reads the clock that clock_getcpuclockid(3) would name. It leaves out children.

@@ -9,7 +9,7 @@ import (
 )
 
 // compareProxies puts every proxy in front of the same stub. Its arguments are the directory of the
-// rivals' configurations, and the programs socat, haproxy, nginx and grpc-proxy.
+// other proxies' configurations, and the programs socat, haproxy, nginx and grpc-proxy.
 func compareProxies(found samples, args []string) {
 	configs, socat, haproxy, nginx, goProxy := args[0], args[1], args[2], args[3], args[4]
 	n := startStubNode(".")
@@ -24,9 +24,9 @@ func compareProxies(found samples, args []string) {
 		"nginx":   exec.Command(nginx, "-p", scratch(), "-e", "stderr", "-c", filepath.Join(configs, "nginx.conf")),
 		"go":      exec.Command(goProxy, "go.sock", "runtime.sock"),
 	} {
-		rival := start(name, command)
-		defer rival.stop(syscall.SIGKILL)
-		routes = append(routes, dial(name, name+".sock", rival))
+		other := start(name, command)
+		defer other.stop(syscall.SIGKILL)
+		routes = append(routes, dial(name, name+".sock", other))
 	}
 	// A map's order differs from run to run; the rounds' must not.
 	slices.SortFunc(routes, func(a, b route) int { return strings.Compare(a.name, b.name) })

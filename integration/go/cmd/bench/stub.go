@@ -87,6 +87,18 @@ func (s *stub) RunPodSandbox(_ context.Context, request *cri.RunPodSandboxReques
 	return &cri.RunPodSandboxResponse{PodSandboxId: id}, nil
 }
 
+// StopPodSandbox changes nothing, since the removal follows at once.
+func (*stub) StopPodSandbox(context.Context, *cri.StopPodSandboxRequest) (*cri.StopPodSandboxResponse, error) {
+	return &cri.StopPodSandboxResponse{}, nil
+}
+
+func (s *stub) RemovePodSandbox(_ context.Context, request *cri.RemovePodSandboxRequest) (*cri.RemovePodSandboxResponse, error) {
+	s.Lock()
+	defer s.Unlock()
+	delete(s.sandboxes, request.PodSandboxId)
+	return &cri.RemovePodSandboxResponse{}, nil
+}
+
 func (s *stub) PodSandboxStatus(_ context.Context, request *cri.PodSandboxStatusRequest) (*cri.PodSandboxStatusResponse, error) {
 	s.Lock()
 	defer s.Unlock()

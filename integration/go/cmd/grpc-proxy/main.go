@@ -1,5 +1,5 @@
 // A transparent gRPC proxy on github.com/siderolabs/grpc-proxy, tuned for the least cost per call.
-// It is one of the benchmark's rivals.
+// The benchmark compares the shim with it.
 //
 //	grpc-proxy LISTEN_SOCKET RUNTIME_SOCKET
 package main

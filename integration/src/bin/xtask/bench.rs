@@ -13,7 +13,7 @@ use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
-use clap::{Args, ValueEnum};
+use clap::Args;
 use cri_shim_integration::host;
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::Containerd;
@@ -25,7 +25,7 @@ use crate::{package, root};
 
 #[derive(Args)]
 pub(crate) struct Options {
-    /// The parts to run; all by default, which takes about a quarter of an hour
+    /// The parts to run; all by default, which takes about ten minutes
     parts: Vec<Part>,
     /// Measure nothing, and report the samples.json of an earlier run
     #[arg(long, value_name = "FILE", conflicts_with = "parts")]
@@ -81,10 +81,7 @@ fn load(file: &Path) -> Result<Samples> {
 
 /// Also returns the names of the parts that failed. The others' figures are still worth having.
 fn measure_all(options: &Options) -> Result<(Samples, Vec<String>)> {
-    let parts = match &options.parts[..] {
-        [] => Part::value_variants(),
-        some => some,
-    };
+    let parts = Part::schedule(&options.parts);
     let sudo = root::prefix()?;
     let product = match env::var_os(BIN_DIR_VARIABLE) {
         Some(dir) => dir.into(),
@@ -92,7 +89,10 @@ fn measure_all(options: &Options) -> Result<(Samples, Vec<String>)> {
     };
     programs::build()?;
     if parts.contains(&Part::Proxies) {
-        programs::rivals()?;
+        programs::other_proxies()?;
+    }
+    if parts.contains(&Part::Removal) {
+        programs::strace()?;
     }
     if parts.iter().any(|part| part.needs_containerd()) {
         host::provision()?;

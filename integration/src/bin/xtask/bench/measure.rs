@@ -19,10 +19,16 @@ use super::programs;
 pub(super) enum Part {
     /// Small calls and lists, through each proxy
     Proxies,
-    /// 110 pods started at once on containerd, and status calls meanwhile
+    /// 110 pods started at once on containerd, and the CPU time of that
     Burst,
     /// CPU time on an idle node with 250 pods on containerd
     Idle,
+    /// CPU time on that node while a pod is replaced each second
+    Churn,
+    /// Both of those, on one node
+    IdleAndChurn,
+    /// File operations for one removal, at 25 and at 250 containers
+    Removal,
     /// Memory at 250 pods, over a million calls
     Memory,
     /// Time and memory at 2,500 pods, against 250
@@ -30,17 +36,35 @@ pub(super) enum Part {
 }
 
 impl Part {
+    /// The parts to run for those that were asked for, or for all. Two of them can share a node.
+    pub(super) fn schedule(asked: &[Self]) -> Vec<Self> {
+        let mut parts = match asked {
+            [] => Self::value_variants().to_vec(),
+            some => some.to_vec(),
+        };
+        if parts.contains(&Self::Idle) && parts.contains(&Self::Churn) {
+            parts.retain(|part| ![Self::Idle, Self::Churn, Self::IdleAndChurn].contains(part));
+            parts.push(Self::IdleAndChurn);
+        }
+        parts
+    }
+
     pub(super) fn name(self) -> String {
-        format!("{self:?}").to_lowercase()
+        let value = self.to_possible_value().unwrap_or_default();
+        value.get_name().to_owned()
     }
 
     pub(super) fn needs_containerd(self) -> bool {
-        matches!(self, Self::Burst | Self::Idle)
+        matches!(
+            self,
+            Self::Burst | Self::Idle | Self::Churn | Self::IdleAndChurn
+        )
     }
 
     /// Returns the samples, as JSON. Needs root.
     pub(super) fn measure(self, smoke: bool) -> Result<String> {
-        let (disk, tmpfs) = (scratch("/var/tmp")?, scratch("/dev/shm")?);
+        let disk = scratch("/var/tmp")?;
+        let tmpfs = scratch("/dev/shm")?;
         let (reserved, _) = fixtures::reserve_first_cpu()?;
         let mut bench = Command::new(programs::output_dir().join("bench"));
         bench.current_dir(&disk).arg("-tmpfs").arg(tmpfs.path());
@@ -51,13 +75,19 @@ impl Part {
         bench.arg(format!("-shared-cpus={}", cpus_after_the_first()?));
         bench.args(smoke.then_some("-smoke")).arg(self.name());
         if self == Self::Proxies {
-            let rivals = programs::rivals()?;
-            bench.env("LD_LIBRARY_PATH", env::join_paths(rivals.libraries)?);
+            let other_proxies = programs::other_proxies()?;
+            bench.env("LD_LIBRARY_PATH", env::join_paths(other_proxies.libraries)?);
             bench.arg(workspace::root().join("integration/bench"));
-            bench.args(rivals.programs);
+            bench.args(other_proxies.programs);
+        }
+        if self == Self::Removal {
+            bench.arg(programs::strace()?);
         }
         let samples = if self.needs_containerd() {
-            let node = Node::start(Setup::CONTAINERD_2)?;
+            let node = Node::start(match self {
+                Self::Burst => Setup::CONTAINERD_2.with_wrapper(),
+                _ => Setup::CONTAINERD_2,
+            })?;
             // The benchmark starts a shim of its own, which it can restart and account for.
             node.kill_shim();
             bench.arg(BUSYBOX).arg(node.path(""));
@@ -69,7 +99,7 @@ impl Part {
     }
 }
 
-/// Short, for socket paths. Traversable, for the mapped ids of pods.
+/// Its name is short, for socket paths, and the mapped ids of pods may traverse it.
 fn scratch(parent: &str) -> Result<TempDir> {
     let mut builder = tempfile::Builder::new();
     builder.prefix("cri-bench-");
@@ -77,7 +107,7 @@ fn scratch(parent: &str) -> Result<TempDir> {
     Ok(builder.tempdir_in(parent)?)
 }
 
-/// As the kernel words a list of CPUs.
+/// Returns them as the kernel words a list of CPUs.
 fn cpus_after_the_first() -> Result<String> {
     let cpus = fixtures::online_cpus()?;
     let runs = cpus[1..].chunk_by(|low, high| low + 1 == *high);

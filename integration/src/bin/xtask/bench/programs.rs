@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use cri_shim_integration::process::Run;
-use cri_shim_integration::tools::{apt, cached, go};
+use cri_shim_integration::tools::{apt, cached, go, on_path};
 use cri_shim_integration::workspace;
 
 pub(super) fn output_dir() -> PathBuf {
@@ -20,14 +20,18 @@ pub(super) fn build() -> Result<()> {
     go.args(["./cmd/bench", "./cmd/grpc-proxy"]).run()
 }
 
-pub(super) struct Rivals {
+pub(super) fn strace() -> Result<PathBuf> {
+    on_path("strace").context("strace is not on PATH: install it, or leave out the part `removal`")
+}
+
+pub(super) struct OtherProxies {
     /// socat, HAProxy, nginx and the Go proxy.
     pub(super) programs: [PathBuf; 4],
     pub(super) libraries: Vec<PathBuf>,
 }
 
-/// Always Debian's builds, never those on PATH, since the committed configurations are for them.
-pub(super) fn rivals() -> Result<Rivals> {
+/// These are Debian's builds and never those on PATH, since the configurations are for Debian's.
+pub(super) fn other_proxies() -> Result<OtherProxies> {
     let packages = [
         "haproxy",
         "liblua5.3-0",
@@ -46,7 +50,7 @@ pub(super) fn rivals() -> Result<Rivals> {
     // One directory in each is named for the architecture.
     let parents = ["lib", "usr/lib"].map(|dir| fs::read_dir(root.join(dir)));
     let directories = parents.into_iter().flatten().flatten().flatten();
-    Ok(Rivals {
+    Ok(OtherProxies {
         programs: [
             root.join("usr/bin/socat"),
             root.join("usr/sbin/haproxy"),

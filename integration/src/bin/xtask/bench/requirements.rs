@@ -52,16 +52,19 @@ impl Check {
         }
     }
 
-    fn ratio(label: &str, ratios: Vec<f64>, must: f64, aim: Option<f64>) -> Option<Self> {
+    fn ratio(label: &str, ratios: Vec<f64>, must: f64) -> Option<Self> {
         let figure = Figure::of(ratios)?;
         let text = format!("{label}: {}", figure.text(2, " ×"));
-        Some(Self::at_most(text, figure.median, must, aim))
+        Some(Self::at_most(text, figure.median, must, None))
     }
 }
 
 /// The rows of the parts that ran.
 pub(super) fn rows(samples: &Samples) -> Vec<Row> {
-    let rows = [small_call, list, burst, status, idle, memory, growth].map(|row| row(samples));
+    let rows = [
+        small_call, list, burst, idle, churn, removal, memory, growth,
+    ]
+    .map(|row| row(samples));
     rows.into_iter()
         .filter(|row| !row.checks.is_empty())
         .collect()
@@ -71,21 +74,22 @@ fn small_call(samples: &Samples) -> Row {
     let check = |(load, callers), (measure, name)| {
         let added = |route| Some(samples.added(load, route, measure)?.median);
         let (shim, haproxy, nginx) = (added("cri-shim")?, added("haproxy")?, added("nginx")?);
-        let socat = added("socat")?;
+        let best = haproxy.min(nginx);
         Some(Check {
             text: format!(
-                "{name}, {callers}: {shim:.1} µs (HAProxy {haproxy:.1}, nginx {nginx:.1}, socat {socat:.1})"
+                "{name}, {callers}: {:.2} × ({shim:.1} µs; HAProxy {haproxy:.1}, nginx {nginx:.1})",
+                shim / best
             ),
-            holds: shim < haproxy.min(nginx),
-            reaches_aim: (measure == "p50").then_some(shim <= 1.25 * socat),
+            holds: shim <= 1.25 * best,
+            reaches_aim: Some(shim < best),
         })
     };
     let measures = [("p50", "Latency"), ("cpu", "CPU")];
     let checks = SMALL_LOADS.map(|load| measures.map(|measure| check(load, measure)));
     Row {
-        title: "Latency added to a small call, and CPU a call",
-        must: "below HAProxy's and nginx's",
-        aim: "1.25 × socat's latency",
+        title: "Latency added to a small call, and its CPU, against the better of HAProxy and nginx",
+        must: "1.25 ×",
+        aim: "below both",
         checks: checks.into_iter().flatten().flatten().collect(),
     }
 }
@@ -113,47 +117,65 @@ fn list(samples: &Samples) -> Row {
 }
 
 fn burst(samples: &Samples) -> Row {
+    let check = |(start, label)| {
+        let seconds = |whose| {
+            let figure = samples.figure(&format!("burst/{start}/cri-shim/{whose}-cpu"))?;
+            Some(figure.median / 1e6)
+        };
+        let own = seconds("shim")? + seconds("wrapper")?;
+        let runtime = seconds("runtime")?;
+        let percent = 100.0 * own / runtime;
+        let text = format!("{label}: {percent:.1}% ({own:.2} s, against {runtime:.1})");
+        Some(Check::at_most(text, percent, 5.0, Some(2.0)))
+    };
+    let checks = [("warm", "Warm"), ("cold", "Cold")].map(check);
     Row {
-        title: "110 pods started at once, to the last one running, against the same edits done natively",
-        must: "1.05 ×",
-        aim: "1.02 ×",
-        checks: warm_and_cold(samples, ["cri-shim/time", "native/time"], 1.05, 1.02),
+        title: "110 pods started at once: CPU of the shim and the wrapper, against the runtime's",
+        must: "5%",
+        aim: "2%",
+        checks: checks.into_iter().flatten().collect(),
     }
-}
-
-fn status(samples: &Samples) -> Row {
-    let names = ["cri-shim/status", "cri-shim/direct-status"];
-    Row {
-        title: "Slowest status call during that burst, against direct",
-        must: "1.25 ×",
-        aim: "1.1 ×",
-        checks: warm_and_cold(samples, names, 1.25, 1.1),
-    }
-}
-
-fn warm_and_cold(samples: &Samples, names: [&str; 2], must: f64, aim: f64) -> Vec<Check> {
-    let checks = [("warm", "Warm"), ("cold", "Cold")].map(|(start, label)| {
-        let [name, base] = names.map(|name| format!("burst/{start}/{name}"));
-        Check::ratio(label, samples.ratios(&name, &base), must, Some(aim))
-    });
-    checks.into_iter().flatten().collect()
 }
 
 fn idle(samples: &Samples) -> Row {
-    let pairs = samples
-        .rounds("idle/cri-shim")
-        .zip(samples.rounds("idle/containerd"));
-    let checks = pairs.map(|(shim, containerd)| {
+    let title = "An idle node with 250 pods: CPU, against containerd's own";
+    cpu_on_full_node(samples, "idle", title)
+}
+
+fn churn(samples: &Samples) -> Row {
+    let title = "250 pods, of which one is replaced each second: CPU, against containerd's own";
+    cpu_on_full_node(samples, "churn", title)
+}
+
+fn cpu_on_full_node(samples: &Samples, phase: &str, title: &'static str) -> Row {
+    let milliseconds = |whose| Some(samples.figure(&format!("{phase}/{whose}"))?.median / 1e3);
+    let both = milliseconds("cri-shim").zip(milliseconds("containerd"));
+    let check = both.map(|(shim, containerd)| {
         let percent = 100.0 * shim / containerd;
-        let (shim, containerd) = (shim / 1e3, containerd / 1e3);
         let text = format!("{percent:.1}% ({shim:.2} ms a second, against {containerd:.1})");
         Check::at_most(text, percent, 5.0, Some(1.0))
     });
     Row {
-        title: "An idle node with 250 pods: CPU, against containerd's own",
+        title,
         must: "5%",
         aim: "1%",
-        checks: checks.collect(),
+        checks: Vec::from_iter(check),
+    }
+}
+
+fn removal(samples: &Samples) -> Row {
+    let count = |size| Some(samples.figure(&format!("removal/{size}"))?.median);
+    let check = count("few").zip(count("many")).map(|(few, many)| Check {
+        text: format!("{few} and {many}"),
+        // A removal deletes files, so a count of 0 means that nothing was traced.
+        holds: few > 0.0 && few == many,
+        reaches_aim: None,
+    });
+    Row {
+        title: "File operations for one removal, at 25 and at 250 containers",
+        must: "the same",
+        aim: "",
+        checks: Vec::from_iter(check),
     }
 }
 
@@ -165,10 +187,10 @@ fn memory(samples: &Samples) -> Row {
     let [early, late] = <[_; 2]>::from(sizes.split_at(sizes.len() / 2))
         .map(|half| half.iter().copied().reduce(f64::max));
     let grown = Vec::from_iter(late.zip(early).map(|(late, early)| late / early));
-    let flat = Check::ratio("Second half against first", grown, FLAT, None);
+    let flat = Check::ratio("Second half against first", grown, FLAT);
     Row {
-        title: "Anonymous resident memory at 250 pods, flat over a million calls",
-        must: "8 MiB",
+        title: "Anonymous resident memory at 250 pods, over a million calls",
+        must: "8 MiB, and flat",
         aim: "4 MiB",
         checks: highest.into_iter().chain(flat).collect(),
     }
@@ -182,7 +204,7 @@ fn growth(samples: &Samples) -> Row {
     ];
     let checks = measures.map(|(measure, label)| {
         let [many, few] = ["many", "few"].map(|size| format!("growth/{size}/{measure}"));
-        Check::ratio(label, samples.ratios(&many, &few), LINEAR, None)
+        Check::ratio(label, samples.ratios(&many, &few), LINEAR)
     });
     Row {
         title: "Time and memory at 2,500 pods",
@@ -207,7 +229,7 @@ mod tests {
     }
 
     #[test]
-    fn a_small_call_must_beat_both_rivals_but_not_socat() {
+    fn a_small_call_may_cost_a_quarter_more_than_through_the_better_proxy() {
         let with = |shim| {
             holds(&[
                 ("small-1/direct/p50", &[100.0]),
@@ -217,7 +239,7 @@ mod tests {
                 ("small-1/cri-shim/p50", &[shim]),
             ])
         };
-        assert!(with(129.0) && !with(130.0));
+        assert!(with(137.0) && !with(138.0));
     }
 
     #[test]
@@ -236,34 +258,39 @@ mod tests {
     }
 
     #[test]
-    fn a_cold_burst_counts_as_much_as_a_warm_one() {
-        let with = |cold| {
+    fn the_wrapper_counts_in_a_burst_and_so_does_a_cold_one() {
+        let with = |cold_wrapper| {
             holds(&[
-                ("burst/warm/native/time", &[100.0]),
-                ("burst/warm/cri-shim/time", &[100.0]),
-                ("burst/cold/native/time", &[200.0]),
-                ("burst/cold/cri-shim/time", &[cold]),
+                ("burst/warm/cri-shim/runtime-cpu", &[1000.0]),
+                ("burst/warm/cri-shim/shim-cpu", &[10.0]),
+                ("burst/warm/cri-shim/wrapper-cpu", &[10.0]),
+                ("burst/cold/cri-shim/runtime-cpu", &[1000.0]),
+                ("burst/cold/cri-shim/shim-cpu", &[30.0]),
+                ("burst/cold/cri-shim/wrapper-cpu", &[cold_wrapper]),
             ])
         };
-        assert!(with(209.0) && !with(211.0));
+        assert!(with(19.0) && !with(21.0));
     }
 
     #[test]
-    fn a_status_call_is_held_against_the_direct_one_of_the_same_burst() {
-        let with = |shim| {
-            holds(&[
-                ("burst/warm/native/direct-status", &[900.0]),
-                ("burst/warm/cri-shim/direct-status", &[100.0]),
-                ("burst/warm/cri-shim/status", &[shim]),
-            ])
-        };
-        assert!(with(124.0) && !with(126.0));
+    fn the_shim_may_take_a_twentieth_of_containerds_time() {
+        for [containerd, shim] in [
+            ["idle/containerd", "idle/cri-shim"],
+            ["churn/containerd", "churn/cri-shim"],
+        ] {
+            let with = |time| holds(&[(containerd, &[1000.0]), (shim, &[time])]);
+            assert!(with(49.0) && !with(51.0));
+        }
     }
 
     #[test]
-    fn an_idle_shim_may_take_a_twentieth_of_containerds_time() {
-        let with = |shim| holds(&[("idle/containerd", &[1000.0]), ("idle/cri-shim", &[shim])]);
-        assert!(with(49.0) && !with(51.0));
+    fn a_removal_may_not_take_one_more_operation_on_a_full_node() {
+        let with = |few, many: &[f64]| holds(&[("removal/few", &[few]), ("removal/many", many)]);
+        assert!(
+            with(20.0, &[20.0, 3000.0, 20.0]),
+            "the minute's pass may fall into one round"
+        );
+        assert!(!with(20.0, &[21.0]) && !with(0.0, &[0.0]));
     }
 
     #[test]

@@ -43,9 +43,10 @@ impl Figure {
     pub(super) fn text(self, decimals: usize, unit: &str) -> String {
         let [low, median, high] =
             [self.low, self.median, self.high].map(|x| format!("{x:.decimals$}"));
-        match low == high {
-            true => format!("{median}{unit}"),
-            false => format!("{median}{unit} ({low} to {high})"),
+        if low == high {
+            format!("{median}{unit}")
+        } else {
+            format!("{median}{unit} ({low} to {high})")
         }
     }
 }

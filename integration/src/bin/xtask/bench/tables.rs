@@ -18,9 +18,12 @@ fn print_requirements(rows: &[Row]) {
         let Row {
             title, must, aim, ..
         } = row;
-        let measured = row.checks.iter().map(|check| match check.holds {
-            true => check.text.clone(),
-            false => format!("**{}**", check.text),
+        let measured = row.checks.iter().map(|check| {
+            if check.holds {
+                check.text.clone()
+            } else {
+                format!("**{}**", check.text)
+            }
         });
         let measured = Vec::from_iter(measured).join("<br>");
         let reaches = match (row.holds(), row.reaches_aim()) {
@@ -38,9 +41,10 @@ fn print_bursts(samples: &Samples) {
         return;
     }
     println!(
-        "| 110 pods at once | To the last one running, in s | Slowest status call, in ms | A direct one beside it |"
+        "| 110 pods at once | To the last one running, in s | Slowest status call, in ms | A direct one beside it | \
+         The runtime's CPU, in s | The shim's | The wrapper's |"
     );
-    println!("|---|---|---|---|");
+    println!("|---|---|---|---|---|---|---|");
     for start in ["warm", "cold"] {
         for route in ["native", "cri-shim"] {
             let cell = |measure, micros: f64, decimals| {
@@ -52,7 +56,9 @@ fn print_bursts(samples: &Samples) {
             };
             let time = cell("time", 1e6, 1);
             let [proxied, direct] = ["status", "direct-status"].map(|name| cell(name, 1e3, 0));
-            println!("| {route}, {start} | {time} | {proxied} | {direct} |");
+            let cpu = ["runtime-cpu", "shim-cpu", "wrapper-cpu"].map(|name| cell(name, 1e6, 2));
+            let cpu = cpu.join(" | ");
+            println!("| {route}, {start} | {time} | {proxied} | {direct} | {cpu} |");
         }
     }
     println!();
