@@ -7,6 +7,7 @@ pub mod cpu;
 pub mod devices;
 pub mod drift;
 pub mod gc;
+pub mod mountinfo;
 pub mod pods;
 pub mod pull;
 pub mod qos;

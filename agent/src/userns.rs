@@ -4,6 +4,7 @@ pub mod admission;
 pub mod capabilities;
 pub mod high_ids;
 pub mod host_paths;
+pub mod id_map;
 pub mod id_range;
 pub mod image_ids;
 pub mod layers;

@@ -4,7 +4,7 @@ use std::cell::{Cell, RefCell};
 use std::fs::File;
 use std::io::Read;
 
-use cri_shim_agent::userns::{IdMapping, container_id};
+use cri_shim_agent::userns::{IdMapping, container_id, id_map};
 use fuser::Request;
 use nix::sched::{CloneFlags, unshare};
 use rustix::fs::{Gid, Mode, Uid};
@@ -205,9 +205,5 @@ pub(crate) fn read_proc(pid: u32, name: &str) -> Result<String> {
 
 /// Any user has all capabilities in a user namespace of its own making, but only one id there.
 fn has_all_ids(uid_map: &str, mapping: &IdMapping) -> bool {
-    let numbers = uid_map.split_whitespace().map(|number| number.parse().ok());
-    numbers.eq(mapping
-        .uids
-        .iter()
-        .flat_map(|span| [span.container, span.host, span.count].map(Some)))
+    id_map::parse(uid_map).is_ok_and(|spans| spans == mapping.uids)
 }

@@ -5,7 +5,8 @@ use std::io::{self, Read};
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use cri_shim_agent::cpu::CpuSet;
-use cri_shim_agent::userns::{IdSpan, layers};
+use cri_shim_agent::mountinfo::{self, Line};
+use cri_shim_agent::userns::{IdSpan, id_map, layers};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat, openat2, readlinkat};
 use nix::sys::stat::Mode;
@@ -34,12 +35,16 @@ impl Process {
         )?)
     }
 
-    fn read(&self, name: &str) -> io::Result<String> {
+    fn read_bytes(&self, name: &str) -> io::Result<Vec<u8>> {
         // These files state no size, and without room the reading would begin with 32 bytes.
         let mut bytes = Vec::with_capacity(8 << 10);
         File::from(self.open_entry(name, OFlag::O_RDONLY)?).read_to_end(&mut bytes)?;
-        // Lossy, because mountinfo holds paths, which need not be UTF-8.
-        Ok(String::from_utf8_lossy(&bytes).into_owned())
+        Ok(bytes)
+    }
+
+    /// The text is lossy, because the name of a process or a cgroup need not be UTF-8.
+    fn read(&self, name: &str) -> io::Result<String> {
+        Ok(String::from_utf8_lossy(&self.read_bytes(name)?).into_owned())
     }
 
     /// A process gives up its root before its mounts go, so this vouches for all earlier reads.
@@ -54,18 +59,8 @@ impl Process {
 
     /// The lines of `uid_map` or `gid_map`.
     pub(crate) fn id_map(&self, name: &str) -> io::Result<Vec<IdSpan>> {
-        let span = |line: &str| {
-            let numbers: Result<Vec<u32>, _> = line.split_whitespace().map(str::parse).collect();
-            match numbers.as_deref() {
-                Ok(&[container, host, count]) => Ok(IdSpan {
-                    container,
-                    host,
-                    count,
-                }),
-                _ => Err(io::Error::other(format!("{name} holds {line:?}"))),
-            }
-        };
-        self.read(name)?.lines().map(span).collect()
+        id_map::parse(&self.read(name)?)
+            .map_err(|line| io::Error::other(format!("{name} holds {line:?}")))
     }
 
     /// The host ids on the line `Uid` or `Gid` of its status.
@@ -116,7 +111,7 @@ impl Process {
     }
 
     pub(crate) fn mounts(&self) -> io::Result<MountTable> {
-        self.read("mountinfo").map(MountTable)
+        self.read_bytes("mountinfo").map(MountTable)
     }
 }
 
@@ -133,45 +128,36 @@ fn status_line(status: &str, name: &str) -> io::Result<String> {
     Ok(value.trim().to_owned())
 }
 
-pub(crate) struct MountTable(String);
+pub(crate) struct MountTable(Vec<u8>);
 
 impl MountTable {
     pub(crate) fn own() -> io::Result<Self> {
-        let table = fs::read("/proc/self/mountinfo")?;
-        Ok(Self(String::from_utf8_lossy(&table).into_owned()))
+        fs::read("/proc/self/mountinfo").map(Self)
     }
 
     /// The line of the mount that holds `file`.
-    fn line_of(&self, file: &File) -> io::Result<&str> {
+    fn line_of(&self, file: &File) -> io::Result<Line<'_>> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
-        let mount_id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
-        let line = self
-            .0
-            .lines()
-            .find(|line| line.split(' ').next() == mount_id.map(str::trim));
+        let id = mountinfo::mount_id(&info);
+        let line = mountinfo::lines(&self.0).find(|line| Some(line.id) == id);
         line.ok_or_else(|| io::Error::other("its mount is not in mountinfo"))
     }
 
     pub(crate) fn options_of(&self, file: &File) -> io::Result<&str> {
-        Ok(self.line_of(file)?.split(' ').nth(5).unwrap_or_default())
+        Ok(self.line_of(file)?.options)
     }
 
     pub(crate) fn is_id_mapped(&self, file: &File) -> io::Result<bool> {
-        let options = self.options_of(file)?;
-        Ok(options.split(',').any(|option| option == "idmapped"))
+        Ok(self.line_of(file)?.is_id_mapped())
     }
 
-    /// Those of the filesystem that holds `file`, such as an overlay's directories.
+    /// The options of the filesystem that holds `file`, such as an overlay's directories.
     pub(crate) fn filesystem_options(&self, file: &File) -> io::Result<Vec<String>> {
-        let options = self.line_of(file)?.rsplit(' ').next().unwrap_or_default();
-        let unescaped = options
-            .split(',')
-            .map(|option| option.replace("\\040", " "));
-        Ok(unescaped.collect())
+        let options = self.line_of(file)?.filesystem_options();
+        Ok(options.map(|option| option.display().to_string()).collect())
     }
 
     pub(crate) fn is_layer(&self, file: &File) -> io::Result<bool> {
-        let superblock = self.line_of(file)?.split(" - ").nth(1).unwrap_or_default();
-        Ok(superblock.split(' ').next() == Some(layers::FILESYSTEM))
+        Ok(self.line_of(file)?.filesystem() == layers::FILESYSTEM)
     }
 }

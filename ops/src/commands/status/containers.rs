@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use cri_shim_agent::cpu::CpuSet;
 use cri_shim_agent::drift::{Cause, Unverified};
+use cri_shim_agent::userns::id_map;
 use cri_shim_oci::{Plan, Report, RunDir, RuntimeId};
 use cri_shim_proto::cri::{ContainerState, PodSandboxState};
 use serde::Serialize;
@@ -195,6 +196,5 @@ impl Inspector<'_> {
 
 fn host_ids(pid: u32) -> Option<String> {
     let map = fs::read_to_string(format!("/proc/{pid}/uid_map")).ok()?;
-    let mut numbers = map.split_whitespace().skip(1);
-    Some(format!("{}:{}", numbers.next()?, numbers.next()?))
+    Some(id_map::parse(&map).ok()?.first()?.to_string())
 }

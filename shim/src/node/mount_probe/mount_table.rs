@@ -1,9 +1,10 @@
-//! The node's mounts. From `/proc`, which unlike `statfs` answers without a filesystem's help.
+//! The node's mounts. They come from `/proc`, which unlike `statfs` answers without a filesystem's help.
 
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use cri_shim_agent::mountinfo::{self, Line};
 use cri_shim_agent::userns::layers::below::MountBelow;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, open, statx};
 
@@ -18,7 +19,7 @@ pub(super) struct Mount {
     /// The directory of the filesystem that is mounted.
     pub(super) root: PathBuf,
     pub(super) point: PathBuf,
-    /// Such as `ro` and `nosuid`, of the mount or its filesystem.
+    /// The mount's options, such as `nosuid`, and its filesystem's `ro` or `rw`.
     options: String,
     /// A bind mount joins that of the mount which it is made from.
     pub(super) peer_group: Option<String>,
@@ -28,12 +29,13 @@ pub(super) struct Mount {
 }
 
 impl MountTable {
+    /// The paths are lossy, since they travel and are stored as JSON.
     pub fn read() -> io::Result<Self> {
         Ok(Self::parse(&String::from_utf8_lossy(&fs::read(MOUNTINFO)?)))
     }
 
     pub(super) fn parse(table: &str) -> Self {
-        Self(table.lines().filter_map(Mount::parse).collect())
+        Self(mountinfo::lines(table.as_bytes()).map(Mount::new).collect())
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &Mount> {
@@ -42,11 +44,8 @@ impl MountTable {
 
     pub(super) fn mount_of(&self, file: &OwnedFd) -> io::Result<&Mount> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
-        let id = info.lines().find_map(|line| line.strip_prefix("mnt_id:"));
-        let mount = self
-            .0
-            .iter()
-            .find(|mount| Some(&*mount.id) == id.map(str::trim));
+        let id = mountinfo::mount_id(&info);
+        let mount = self.iter().find(|mount| Some(&*mount.id) == id);
         mount.ok_or_else(|| io::Error::other("its mount is not in mountinfo"))
     }
 
@@ -133,34 +132,25 @@ impl MountTable {
 }
 
 impl Mount {
-    fn parse(line: &str) -> Option<Self> {
-        let (mount, superblock) = line.split_once(" - ")?;
-        let fields = Vec::from_iter(mount.split(' '));
-        let [id, parent, device, root, point, options, ref tags @ ..] = fields[..] else {
-            return None;
-        };
-        let mut superblock = superblock.split(' ');
-        let filesystem = superblock.next()?;
-        let source = unescape(superblock.next().unwrap_or_default());
-        let access = superblock.next().and_then(|all| all.split(',').next());
-        let peer_group = tags.iter().find_map(|tag| tag.split_once(':'));
+    fn new(line: Line<'_>) -> Self {
+        let access = line.filesystem_options().next().unwrap_or_default();
         let mut mount = Self {
-            id: id.into(),
-            parent: parent.into(),
-            device: device.into(),
-            root: unescape(root).into(),
-            point: unescape(point).into(),
-            options: format!("{options},{}", access.unwrap_or_default()),
-            peer_group: peer_group.map(|(_, group)| group.into()),
-            filesystem: filesystem.into(),
-            source,
-            is_id_mapped: options.contains("idmapped"),
+            id: line.id.into(),
+            parent: line.parent.into(),
+            device: line.device.into(),
+            root: line.root(),
+            point: line.point(),
+            options: format!("{},{}", line.options, access.display()),
+            peer_group: line.peer_group.map(Into::into),
+            filesystem: line.filesystem().into(),
+            source: line.source().display().to_string(),
+            is_id_mapped: line.is_id_mapped(),
         };
         // NFS gives `/` as the root of every mount, and the directory as part of the source.
         if let Some((_, directory)) = mount.source.split_once(":/").filter(|_| mount.is_nfs()) {
             mount.root = Path::new("/").join(directory);
         }
-        Some(mount)
+        mount
     }
 
     pub(super) fn has_option(&self, option: &str) -> bool {
@@ -194,16 +184,4 @@ impl Mount {
         let mut chain = std::iter::successors(Some(self), parent).take(all.len());
         !is_covered && !chain.any(is_hidden)
     }
-}
-
-fn unescape(text: &str) -> String {
-    let escapes = [
-        ("\\040", " "),
-        ("\\011", "\t"),
-        ("\\012", "\n"),
-        ("\\043", "#"),
-        ("\\134", "\\"),
-    ];
-    let replace = |text: String, (escape, plain)| text.replace(escape, plain);
-    escapes.into_iter().fold(text.into(), replace)
 }
