@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, Parser, Subcommand};
 use cri_shim_daemon::daemon;
 use cri_shim_daemon::node::mount_probe;
-use cri_shim_daemon::state::layers;
+use cri_shim_fuse::program as serve_volume;
 use cri_shim_ops::commands::{cdi, config, doctor, explain, explain_error, install, status};
 use cri_shim_ops::fleet;
 
@@ -36,8 +36,8 @@ enum Command {
     ExplainError(explain_error::Args),
     #[command(name = mount_probe::COMMAND, hide = true)]
     ProbeMounts(mount_probe::Args),
-    #[command(name = layers::COMMAND, hide = true)]
-    ServeVolume(layers::Args),
+    #[command(name = serve_volume::COMMAND, hide = true)]
+    ServeVolume(serve_volume::Args),
     /// List CDI devices and check their spec files
     Cdi(cdi::Args),
     /// Put the shim between this node's kubelet and its runtime
@@ -60,7 +60,7 @@ fn main() -> ExitCode {
         Command::Config(args) => config::run(args),
         Command::ExplainError(args) => explain_error::run(args),
         Command::ProbeMounts(args) => mount_probe::run(&args),
-        Command::ServeVolume(args) => layers::run(args),
+        Command::ServeVolume(args) => serve_volume::run(args),
         Command::Cdi(args) => cdi::run(args),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall(&args),

@@ -1,4 +1,4 @@
-//! What Cargo cannot check: imports run one way among the daemon's modules, and `agent` does no I/O.
+//! What Cargo cannot check: imports run one way among a crate's modules, and `agent` does no I/O.
 #![cfg(test)]
 
 use std::collections::BTreeSet;
@@ -65,14 +65,19 @@ fn imports_are_found_however_they_are_written() {
 
 #[test]
 fn a_module_imports_only_those_declared_after_it() {
-    let src = root().join("shim/src");
+    for name in ["shim", "fuse", "hosting"] {
+        check_module_order(&root().join(name).join("src"));
+    }
+}
+
+fn check_module_order(src: &Path) {
     let lib = fs::read_to_string(src.join("lib.rs")).unwrap();
     let modules = Vec::from_iter(lib.lines().filter_map(|line| {
         line.trim_start_matches("pub ")
             .strip_prefix("mod ")?
             .strip_suffix(';')
     }));
-    assert!(modules.len() > 10, "{modules:?}");
+    assert!(modules.len() > 5, "{modules:?}");
     for (rank, module) in modules.iter().enumerate() {
         let files = [
             sources(&src.join(format!("{module}.rs"))),
@@ -80,7 +85,7 @@ fn a_module_imports_only_those_declared_after_it() {
         ]
         .concat();
         for (file, text) in files {
-            let depth = file.strip_prefix(&src).unwrap().iter().count() - 1;
+            let depth = file.strip_prefix(src).unwrap().iter().count() - 1;
             let imported = imports(
                 text.split("#[cfg(test)]\nmod tests {").next().unwrap(),
                 depth,

@@ -6,37 +6,55 @@
 //!
 //! It caches no names and no attributes, since only the client below knows when another pod has
 //! changed them. One open above is one open below, and its reads, writes and locks go through that.
+//!
+//! Each module imports only those that are declared after it; `cli/tests/structure.rs` sees to that.
 
-mod below;
-mod caller;
-mod description;
-mod handles;
-mod ids;
-mod kernel;
-mod leases;
-mod listing;
-mod lock_table;
+pub mod program;
+
+mod fuse_mount;
+
+mod part;
+
 mod mount;
-mod node;
+
+mod server;
+
+mod protocol;
+
+mod requests;
+
+mod volume;
+
+mod handles;
+mod kernel;
+mod listing;
 mod nodes;
 mod open_file;
-mod originals;
-mod protocol;
-mod requests;
-mod retries;
 mod rights;
-mod server;
-mod shifted;
 mod sweeps;
-mod system_call;
-mod volume;
 mod waiters;
+
+mod leases;
+mod node;
+mod shifted;
+mod system_call;
 mod workers;
+
+mod caller;
+mod lock_table;
+mod originals;
+mod retries;
+
+mod description;
+
+mod below;
+mod ids;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use self::mount::{CAPABILITIES, DEVICE, mount, unmount};
-pub use self::server::{Mounted, Settings};
+pub use self::fuse_mount::{FuseMount, Process, SHARED_DIR, Spec};
+pub use self::mount::{CAPABILITIES, DEVICE};
+pub use self::part::Part;
 
 type Result<T> = rustix::io::Result<T>;
 

@@ -29,7 +29,7 @@ pub const CAPABILITIES: CapabilitySet = OVER_FILES
 /// Shows `source` at the mount point, with its owners shifted by the mapping.
 ///
 /// It drops capabilities, so it must run before any other thread starts.
-pub fn mount(source: &Path, settings: Settings) -> io::Result<Mounted> {
+pub(crate) fn mount(source: &Path, settings: Settings) -> io::Result<Mounted> {
     confine()?;
     DirBuilder::new()
         .recursive(true)
@@ -123,7 +123,7 @@ fn flags_above(below: StatVfsMountFlags) -> MsFlags {
 
 /// Aborts the layer's connection, so that every call that waits for it fails, even if its process
 /// cannot die. It is no error if nothing is mounted there.
-pub fn unmount(mount_point: &Path) -> io::Result<()> {
+pub(crate) fn unmount(mount_point: &Path) -> io::Result<()> {
     let flags = UnmountFlags::FORCE | UnmountFlags::DETACH | UnmountFlags::NOFOLLOW;
     match rustix::mount::unmount(mount_point, flags) {
         Ok(()) | Err(Errno::INVAL | Errno::NOENT) => Ok(()),

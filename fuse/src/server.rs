@@ -23,15 +23,15 @@ use crate::volume::Volume;
 use crate::workers::Workers;
 
 /// What a layer is told, besides its volume.
-pub struct Settings {
+pub(crate) struct Settings {
     /// It must not exist yet.
-    pub mount_point: PathBuf,
-    pub mapping: IdMapping,
+    pub(crate) mount_point: PathBuf,
+    pub(crate) mapping: IdMapping,
     /// A file that holds, between NUL bytes, the names on the way to the pod's mounts within this
     /// volume. It may be missing, and it grows while the layer runs.
-    pub nested_names: PathBuf,
+    pub(crate) nested_names: PathBuf,
     /// A directory for lock files, which all layers of the node share and only root can enter.
-    pub shared_dir: PathBuf,
+    pub(crate) shared_dir: PathBuf,
 }
 
 /// A layer that is mounted, and has not yet answered the kernel's greeting.
@@ -47,7 +47,7 @@ pub(crate) struct Handover {
 }
 
 /// A layer that the kernel has greeted, and whose requests wait for [`Mounted::serve`].
-pub struct Mounted {
+pub(crate) struct Mounted {
     session: Session<Protocol>,
     volume: &'static Volume,
 }
@@ -84,7 +84,7 @@ pub(crate) fn start(handover: Handover) -> io::Result<Mounted> {
 
 impl Mounted {
     /// Returns when nothing has the layer mounted any more.
-    pub fn serve(self) -> io::Result<()> {
+    pub(crate) fn serve(self) -> io::Result<()> {
         let volume = self.volume;
         let sweeper = thread::Builder::new().name("sweeper".into());
         sweeper.spawn(move || sweep(volume))?;

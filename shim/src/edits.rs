@@ -26,8 +26,8 @@ use crate::error::CallError;
 use crate::machine::Machine;
 use crate::node::runtime::{Labels, Runtime};
 use crate::state::cpus::ExclusiveCpus;
+use crate::state::fuse_mounts::FuseMounts;
 use crate::state::id_ranges::IdRanges;
-use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 use crate::state::pool::Pool;
@@ -37,7 +37,7 @@ pub struct Edits {
     all: Vec<Arc<dyn Edit>>,
     pub id_ranges: Arc<IdRanges>,
     pub cpus: Arc<ExclusiveCpus>,
-    pub layers: Arc<Layers>,
+    pub fuse_mounts: Arc<FuseMounts>,
 }
 
 impl Edits {
@@ -49,11 +49,11 @@ impl Edits {
     ) -> Self {
         let id_ranges = Arc::new(IdRanges::new(config, runtime));
         let cpus = Arc::new(ExclusiveCpus::new(runtime, plans));
-        let layers = Arc::new(Layers::new(config, runtime));
+        let fuse_mounts = Arc::new(FuseMounts::new(config, runtime));
         let all: Vec<Arc<dyn Edit>> = vec![
             // First, while the request's mounts still have the positions that they were sent in.
-            Arc::new(userns::Userns::new(&id_ranges, &layers, runtime)),
-            Arc::new(cdi::Cdi::new(&config.cdi, &layers)),
+            Arc::new(userns::Userns::new(&id_ranges, &fuse_mounts, runtime)),
+            Arc::new(cdi::Cdi::new(&config.cdi, &fuse_mounts)),
             Arc::new(swap::LimitedSwap::new(machine)),
             Arc::new(cpu::Cpu::new(machine, &cpus)),
         ];
@@ -61,7 +61,7 @@ impl Edits {
             all,
             id_ranges,
             cpus,
-            layers,
+            fuse_mounts,
         }
     }
 

@@ -2,8 +2,8 @@
 
 mod background;
 mod cpuset_conflicts;
+mod fuse_mounts;
 mod image;
-mod layers;
 mod limits;
 mod lost_namespace;
 mod reconcile;
@@ -12,8 +12,8 @@ mod verify;
 
 pub use self::background::Background;
 pub use self::cpuset_conflicts::CpusetConflicts;
+pub use self::fuse_mounts::FuseMountKeeper;
 pub use self::image::ImageCheck;
-pub use self::layers::LayerKeeper;
 pub use self::limits::Limits;
 pub use self::lost_namespace::LostNamespaces;
 pub use self::reconcile::Reconciler;

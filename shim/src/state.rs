@@ -5,8 +5,8 @@
 pub mod collector;
 pub mod cpus;
 mod file_lock;
+pub mod fuse_mounts;
 pub mod id_ranges;
-pub mod layers;
 pub mod pending;
 pub mod plans;
 pub mod pool;

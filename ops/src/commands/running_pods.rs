@@ -18,7 +18,7 @@ use cri_shim_daemon::machine::Machine;
 use cri_shim_daemon::node::pod_watch::PodWatch;
 use cri_shim_daemon::node::runtime::{Profile, Runtime};
 use cri_shim_daemon::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
-use cri_shim_daemon::state::layers::LayerDirectory;
+use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
 use cri_shim_daemon::state::pending::Reservation;
 
 #[derive(Serialize)]
@@ -110,7 +110,7 @@ impl<'a> Judge<'a> {
             Ok(plan) => pod.sandbox.assign(plan.range),
             Err(refusal) => return Ok(Some(refusal.to_string())),
         }
-        let layers = LayerDirectory::new(self.config);
+        let layers = FuseMountDirectory::new(self.config);
         for listed in containers {
             let Some((status, info)) = self.runtime.inspect(&listed.id).await? else {
                 continue;

@@ -10,19 +10,19 @@ use tokio::time::{Instant, sleep_until, timeout, timeout_at};
 use tonic::Code;
 use tracing::warn;
 
-use crate::enforce::LayerKeeper;
+use crate::enforce::FuseMountKeeper;
 use crate::error::CallError;
 use crate::proxy::{Reply, UnaryCall};
 use crate::threads::DISK;
 
 /// A runtime kills what still runs after ten seconds. A process that outlasts that is waiting for a
 /// layer whose server hangs, and only the layer's end frees it.
-const LAYERS_FIRST_AFTER: Duration = Duration::from_secs(20);
+const ABORT_AFTER: Duration = Duration::from_secs(20);
 /// The answer does not depend on the shim's state, so it waits no longer than this for it.
 const END_TIMEOUT: Duration = Duration::from_secs(45);
 
 pub struct StopPodSandbox {
-    pub layer_keeper: Arc<LayerKeeper>,
+    pub fuse_mount_keeper: Arc<FuseMountKeeper>,
 }
 
 impl StopPodSandbox {
@@ -39,17 +39,17 @@ impl StopPodSandbox {
             let _ = answer.send(());
         }
         if code == Code::Ok {
-            let keeper = Arc::clone(&self.layer_keeper);
+            let keeper = Arc::clone(&self.fuse_mount_keeper);
             wait_for(async move { keeper.end_those_of(&id).await }).await;
         }
         Ok(reply?)
     }
 
     async fn abort_unless_answered(self: Arc<Self>, id: String, answered: oneshot::Receiver<()>) {
-        let deadline = Instant::now() + LAYERS_FIRST_AFTER;
+        let deadline = Instant::now() + ABORT_AFTER;
         if !matches!(timeout_at(deadline, answered).await, Ok(Ok(()))) {
             sleep_until(deadline).await;
-            wait_for(async move { self.layer_keeper.abort_those_of(&id).await }).await;
+            wait_for(async move { self.fuse_mount_keeper.abort_those_of(&id).await }).await;
         }
     }
 }

@@ -8,7 +8,7 @@ use crate::config::LiveConfig;
 use crate::cri::{Facts, Pulls};
 use crate::edits::Edits;
 use crate::enforce::{
-    Background, CpusetConflicts, LayerKeeper, Limits, LostNamespaces, Reconciler, Verifier,
+    Background, CpusetConflicts, FuseMountKeeper, Limits, LostNamespaces, Reconciler, Verifier,
 };
 use crate::machine::Machine;
 use crate::node::capabilities::HandlerCapabilities;
@@ -35,7 +35,7 @@ pub(super) struct Enforcers {
     pub(super) verifier: Arc<Verifier>,
     pub(super) cpuset_conflicts: Arc<CpusetConflicts>,
     pub(super) lost_namespaces: Arc<LostNamespaces>,
-    pub(super) layer_keeper: Arc<LayerKeeper>,
+    pub(super) fuse_mount_keeper: Arc<FuseMountKeeper>,
 }
 
 impl Parts {
@@ -78,7 +78,7 @@ impl Parts {
             limits: self.enforcers.limits.clone(),
             verifier: self.enforcers.verifier.clone(),
             cpuset_conflicts: self.enforcers.cpuset_conflicts.clone(),
-            layer_keeper: self.enforcers.layer_keeper.clone(),
+            fuse_mount_keeper: self.enforcers.fuse_mount_keeper.clone(),
             background: self.background.clone(),
             has_listed: Default::default(),
             saw_no_plans: Default::default(),
@@ -137,9 +137,9 @@ impl Enforcers {
             runtime: facts.runtime.clone(),
             background: background.clone(),
         });
-        let layer_keeper = Arc::new(LayerKeeper {
+        let fuse_mount_keeper = Arc::new(FuseMountKeeper {
             runtime: facts.runtime.clone(),
-            layers: facts.edits.layers.clone(),
+            fuse_mounts: facts.edits.fuse_mounts.clone(),
             background: background.clone(),
             unsound: Default::default(),
         });
@@ -148,7 +148,7 @@ impl Enforcers {
             verifier,
             cpuset_conflicts,
             lost_namespaces,
-            layer_keeper,
+            fuse_mount_keeper,
         }
     }
 }

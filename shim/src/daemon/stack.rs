@@ -70,9 +70,9 @@ fn route_stops_and_removals(router: &mut Router, parts: &Parts, runtime: &Upstre
     let unread = then_collect.service(pass_through(runtime.clone()));
 
     // A stop is read only to end the pod's FUSE layers, and a compressed one cannot be read.
-    let layers = parts.facts.edits.layers.clone();
+    let fuse_mounts = parts.facts.edits.fuse_mounts.clone();
     let is_read = move |request: &Request| {
-        layers.may_exist() && !request.headers().contains_key("grpc-encoding")
+        fuse_mounts.may_exist() && !request.headers().contains_key("grpc-encoding")
     };
     let read = then_collect
         .layer(layers::refusals_to_statuses())
@@ -176,7 +176,7 @@ fn update(parts: &Parts) -> Method {
 
 fn stop_sandbox(parts: &Parts) -> Method {
     let method = StopPodSandbox {
-        layer_keeper: parts.enforcers.layer_keeper.clone(),
+        fuse_mount_keeper: parts.enforcers.fuse_mount_keeper.clone(),
     };
     service(Arc::new(method), StopPodSandbox::call)
 }

@@ -26,7 +26,7 @@ use crate::config::{self, Config, Mode};
 use crate::error::CallError;
 use crate::node::mount_probe;
 use crate::node::runtime::HandlerKind;
-use crate::state::layers::Layers;
+use crate::state::fuse_mounts::FuseMounts;
 use crate::state::pending::Reservation;
 
 /// NVIDIA's runtime writes the specs of these names itself, as it starts the container.
@@ -34,11 +34,11 @@ const MADE_UP_BY_NVIDIA: &str = "runtime.nvidia.com/";
 
 pub(super) struct Cdi {
     registry: Mutex<Registry>,
-    layers: Arc<Layers>,
+    layers: Arc<FuseMounts>,
 }
 
 impl Cdi {
-    pub(super) fn new(config: &config::Cdi, layers: &Arc<Layers>) -> Self {
+    pub(super) fn new(config: &config::Cdi, layers: &Arc<FuseMounts>) -> Self {
         Self {
             registry: Mutex::new(Registry::new(config.spec_dirs.clone())),
             layers: Arc::clone(layers),

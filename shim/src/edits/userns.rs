@@ -33,14 +33,14 @@ use crate::config::{Config, Mode};
 use crate::error::CallError;
 use crate::node::runtime::{Family, Labels, Runtime};
 use crate::node::sandboxes::sent_mapping;
+use crate::state::fuse_mounts::FuseMounts;
 use crate::state::id_ranges::{Applicant, IdRanges, pod_key};
-use crate::state::layers::Layers;
 use crate::state::pending::Reservation;
 use crate::state::pool::Pool;
 
 pub(super) struct Userns {
     ranges: Arc<IdRanges>,
-    layers: Arc<Layers>,
+    layers: Arc<FuseMounts>,
     runtime: Arc<Runtime>,
 }
 
@@ -89,7 +89,7 @@ pub(super) fn range_if_enforced(pod: &Pod) -> Option<IdRange> {
 impl Userns {
     pub(super) fn new(
         ranges: &Arc<IdRanges>,
-        layers: &Arc<Layers>,
+        layers: &Arc<FuseMounts>,
         runtime: &Arc<Runtime>,
     ) -> Self {
         Self {

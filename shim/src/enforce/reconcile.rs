@@ -16,7 +16,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 
 use super::unreadable_plan::UnreadablePlans;
-use super::{Background, CpusetConflicts, LayerKeeper, Limits, Verifier};
+use super::{Background, CpusetConflicts, FuseMountKeeper, Limits, Verifier};
 use crate::config::{Config, LiveConfig};
 use crate::edits::Edits;
 use crate::error::CallError;
@@ -41,7 +41,7 @@ pub struct Reconciler {
     pub limits: Arc<Limits>,
     pub verifier: Arc<Verifier>,
     pub cpuset_conflicts: Arc<CpusetConflicts>,
-    pub layer_keeper: Arc<LayerKeeper>,
+    pub fuse_mount_keeper: Arc<FuseMountKeeper>,
     pub background: Background,
     /// Whether a pass has seen the runtime's containers yet.
     pub has_listed: AtomicBool,
@@ -53,7 +53,7 @@ pub struct Reconciler {
 impl Reconciler {
     pub async fn run(self: Arc<Self>) {
         DISK.spawn(remove_unfinished_files(self.config.get()));
-        SERVICES.spawn(Arc::clone(&self.layer_keeper).watch());
+        SERVICES.spawn(Arc::clone(&self.fuse_mount_keeper).watch());
         // A container that was made while the API server was away then gets its limits soon.
         let late_facts = self.pods.after_each_miss(|| self.background.verify_soon());
         join3(self.run_passes(), self.share_freed_cpus(), late_facts).await;
@@ -84,8 +84,8 @@ impl Reconciler {
     /// The jobs of a pass begin together, and so share one snapshot of the runtime.
     async fn collect(self: &Arc<Self>) {
         let allocations = self.collect_allocations();
-        if self.edits.layers.may_exist() {
-            self.layer_keeper.collect();
+        if self.edits.fuse_mounts.may_exist() {
+            self.fuse_mount_keeper.collect();
         }
         let plans = Arc::clone(self).collect_plans();
         join(allocations, self.background.job("plans".into(), plans)).await;
@@ -93,8 +93,8 @@ impl Reconciler {
 
     async fn collect_and_verify(self: &Arc<Self>) {
         let allocations = self.collect_allocations();
-        if self.edits.layers.may_exist() {
-            self.layer_keeper.check_all();
+        if self.edits.fuse_mounts.may_exist() {
+            self.fuse_mount_keeper.check_all();
         }
         let this = Arc::clone(self);
         let copies = async move { this.plans.sweep_copies(&this.runtime).await };

@@ -7,14 +7,14 @@ use super::Findings;
 use super::node::Node;
 use crate::commands::running_pods;
 use crate::install::live;
-use cri_shim_daemon::state::layers::LayerDirectory;
+use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
 
 pub(super) fn releases(node: &Node) -> Result<Findings> {
     let Ok(runtime) = &node.runtime else {
         return Ok(Findings::skipped());
     };
     let mut findings = Findings::new("no pod has a FUSE layer of an earlier release");
-    let faulty = LayerDirectory::new(&node.config).faulty_sandboxes()?;
+    let faulty = FuseMountDirectory::new(&node.config).faulty_sandboxes()?;
     if faulty.is_empty() {
         return Ok(findings);
     }

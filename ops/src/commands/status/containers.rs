@@ -15,7 +15,7 @@ use crate::commands::running_pods::{Judge, Stale, is_unisolated, must_be_isolate
 use cri_shim_daemon::config::{Config, Mode};
 use cri_shim_daemon::machine::Machine;
 use cri_shim_daemon::node::runtime::{Labels, Runtime};
-use cri_shim_daemon::state::layers::{FAULTY, LayerDirectory};
+use cri_shim_daemon::state::fuse_mounts::{FAULTY, FuseMountDirectory};
 use cri_shim_daemon::state::plans::{Planned, Plans};
 
 #[derive(Default, Serialize)]
@@ -63,7 +63,7 @@ impl Inspector<'_> {
             Judge::new(self.config, runtime, &profile)?,
             Found::default(),
         );
-        let faulty = LayerDirectory::new(self.config).faulty_sandboxes();
+        let faulty = FuseMountDirectory::new(self.config).faulty_sandboxes();
         let faulty = faulty.map_err(|error| Status::internal(error.to_string()))?;
         for sandbox in runtime.sandboxes().await? {
             let metadata = sandbox.metadata.clone().unwrap_or_default();

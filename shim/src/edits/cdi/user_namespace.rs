@@ -12,13 +12,13 @@ use tracing::warn;
 use super::nodes;
 use crate::edits::Pod;
 use crate::error::CallError;
-use crate::state::layers::Layers;
+use crate::state::fuse_mounts::FuseMounts;
 
 /// A container that has a user namespace.
 pub(super) struct Isolated<'a> {
     pub(super) pod: &'a Pod,
     pub(super) container: &'a ContainerConfig,
-    pub(super) layers: &'a Arc<Layers>,
+    pub(super) layers: &'a Arc<FuseMounts>,
     /// Whether the wrapper will find the devices' edits in the OCI spec.
     pub(super) has_wrapper: bool,
 }

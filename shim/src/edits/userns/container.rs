@@ -16,14 +16,14 @@ use crate::edits::Pod;
 use crate::error::CallError;
 use crate::node::runtime::{Family, Runtime};
 use crate::node::sandboxes::{mapping, sent_mapping};
-use crate::state::layers::Layers;
+use crate::state::fuse_mounts::FuseMounts;
 
 /// A container follows its sandbox, whatever the mode, the policy or the state is by now.
 pub(super) async fn plan(
     runtime: &Runtime,
     pod: &Pod,
     container: &ContainerConfig,
-    layers: &Arc<Layers>,
+    layers: &Arc<FuseMounts>,
 ) -> Result<Option<UserNamespace>, CallError> {
     let (range, sent) = (
         pod.sandbox.range,
@@ -95,7 +95,7 @@ async fn plan_mounts(
     runtime: &Runtime,
     pod: &Pod,
     container: &ContainerConfig,
-    layers: &Arc<Layers>,
+    layers: &Arc<FuseMounts>,
     mapping: IdMapping,
     mapping_of: impl Fn(&Mount) -> Option<IdMapping>,
 ) -> Result<UserNamespace, CallError> {

@@ -15,7 +15,7 @@ use crate::edits::Pod;
 use crate::error::CallError;
 use crate::node::mount_probe::{self, Finding};
 use crate::node::runtime::Runtime;
-use crate::state::layers::LayerDirectory;
+use crate::state::fuse_mounts::FuseMountDirectory;
 
 /// Takes the node's own files out of the plan's id-mapped mounts, and refuses those that the pod may
 /// not have.
@@ -157,7 +157,7 @@ impl Judge<'_> {
         }
         let mut containers = self.runtime.containers().await?;
         containers.retain(|container| container.pod_sandbox_id == self.pod.sandbox.id);
-        let layers = LayerDirectory::new(&self.pod.policy);
+        let layers = FuseMountDirectory::new(&self.pod.policy);
         for container in containers {
             let status = self.runtime.container(&container.id).await?;
             let mut mounts = status.iter().flat_map(|status| &status.mounts);

@@ -13,7 +13,7 @@ use cri_shim_proto::cri::{ContainerConfig, Mount};
 use crate::edits::Pod;
 use crate::error::CallError;
 use crate::node::mount_probe::Finding;
-use crate::state::layers::{Layers, Part, Spec, Wanted};
+use crate::state::fuse_mounts::{FuseMounts, Part, Spec, Wanted};
 
 /// A mount that is to come through a layer.
 pub(super) struct Chosen<'a> {
@@ -53,7 +53,7 @@ pub(super) fn choose<'a>(
 
 /// Starts those that the pod lacks, and puts their mounts in the place of the volumes.
 pub(super) async fn provide(
-    layers: &Arc<Layers>,
+    layers: &Arc<FuseMounts>,
     pod: &Pod,
     container: &ContainerConfig,
     chosen: Vec<Chosen<'_>>,

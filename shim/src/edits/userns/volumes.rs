@@ -16,7 +16,7 @@ use super::layers;
 use crate::edits::{IMAGINED_REMOTE, Pod};
 use crate::error::CallError;
 use crate::node::mount_probe::{self, Finding, TIMEOUT, Verdict};
-use crate::state::layers::Layers;
+use crate::state::fuse_mounts::FuseMounts;
 
 /// Whether the wrapper is to do the mapping. Refuses `volumes` that nobody would map.
 pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<bool, CallError> {
@@ -186,7 +186,7 @@ pub(super) fn check_owners(
 
 /// Gives a layer to a `mount` that is not in the request, and returns the path to mount instead.
 pub(in crate::edits) async fn layer_for(
-    all: &Arc<Layers>,
+    all: &Arc<FuseMounts>,
     pod: &Pod,
     container: &ContainerConfig,
     mount: &Mount,

@@ -5,17 +5,14 @@
 
 use std::ffi::OsStr;
 use std::path::PathBuf;
-use std::process::{ExitCode, Stdio};
+use std::process::Stdio;
 use std::time::Duration;
 use std::{env, io};
 
+use cri_shim_fuse::FuseMount;
+use cri_shim_fuse::program::COMMAND;
 use tokio::process::{Child, Command};
 use tokio::time::timeout;
-
-use super::{Layer, parts};
-
-/// The hidden subcommand that they run.
-pub const COMMAND: &str = "serve-volume";
 
 /// An unmount waits for no filesystem, so only for systemd.
 const UNMOUNT_TIMEOUT: Duration = Duration::from_secs(30);
@@ -47,64 +44,28 @@ const SERVER_PROPERTIES: [&str; 7] = [
     "After=network-online.target remote-fs.target",
 ];
 
-#[derive(clap::Args)]
-pub struct Args {
-    /// The layer's directory
-    dir: PathBuf,
-    /// With --unmount, those of further layers
-    #[arg(requires = "unmount")]
-    others: Vec<PathBuf>,
-    /// Take its mounts away instead
-    #[arg(long)]
-    unmount: bool,
-    /// Bind this part of its volume instead
-    #[arg(long, conflicts_with = "unmount")]
-    bind: Vec<String>,
-}
-
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
-    let layer = Layer { dir: args.dir };
-    if args.unmount {
-        let others = args.others.into_iter().map(|dir| Layer { dir });
-        // One failure must not keep the rest mounted.
-        let mut result = Ok(());
-        for layer in others.chain([layer]) {
-            for point in layer.mount_points()? {
-                result = result.and(cri_shim_fuse::unmount(&point));
-            }
-        }
-        result?;
-    } else if !args.bind.is_empty() {
-        parts::bind_all(&layer, &args.bind)?;
-    } else {
-        // A layer that has lost a thread must end, so that its containers get a new one.
-        std::panic::set_hook(Box::new(|panic| {
-            eprintln!("cri-shim: {panic}");
-            std::process::exit(1);
-        }));
-        layer.serve()?;
-    }
-    Ok(ExitCode::SUCCESS)
-}
-
 /// The child ends in failure if the layer could not be started. Its success says nothing.
-pub(super) fn serve(layer: &Layer) -> io::Result<Child> {
-    let name = layer.dir.file_name().unwrap_or_default().display();
+pub(super) fn serve(fuse_mount: &FuseMount) -> io::Result<Child> {
+    let name = fuse_mount.dir.file_name().unwrap_or_default().display();
     let mut options = vec![format!("--unit=cri-shim-volume-{name}")];
     options.extend(SERVER_PROPERTIES.map(|property| format!("--property={property}")));
-    spawn(&options, &[layer.dir.as_os_str()])
+    spawn(&options, &[fuse_mount.dir.as_os_str()])
 }
 
-pub(super) fn bind(layer: &Layer, points: &[PathBuf]) -> io::Result<Child> {
-    let mut args = vec![layer.dir.as_os_str()];
+pub(super) fn bind(fuse_mount: &FuseMount, points: &[PathBuf]) -> io::Result<Child> {
+    let mut args = vec![fuse_mount.dir.as_os_str()];
     for name in points.iter().filter_map(|point| point.file_name()) {
         args.extend(["--bind".as_ref(), name]);
     }
     spawn(&["--wait".into()], &args)
 }
 
-pub(super) async fn unmount(layers: &[&Layer]) -> io::Result<()> {
-    let mut args = Vec::from_iter(layers.iter().map(|layer| layer.dir.as_os_str()));
+pub(super) async fn unmount(fuse_mounts: &[&FuseMount]) -> io::Result<()> {
+    let mut args = Vec::from_iter(
+        fuse_mounts
+            .iter()
+            .map(|fuse_mount| fuse_mount.dir.as_os_str()),
+    );
     args.push("--unmount".as_ref());
     let child = spawn(&["--wait".into()], &args)?;
     timeout(UNMOUNT_TIMEOUT, wait(child)).await?

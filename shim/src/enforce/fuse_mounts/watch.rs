@@ -14,18 +14,18 @@ use tokio::io::unix::AsyncFd;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::LayerKeeper;
+use super::FuseMountKeeper;
 use crate::node::mount_probe::MOUNTINFO;
-use crate::state::layers::Layer;
+use crate::state::fuse_mounts::{FuseMount, pidfd};
 
 /// Each container's start changes the mounts, and a driver may take two steps to mount anew.
 const SETTLING: Duration = Duration::from_secs(1);
 
-impl LayerKeeper {
+impl FuseMountKeeper {
     pub async fn watch(self: Arc<Self>) {
         self.check_all();
         // A node without layers never gets past this.
-        let first = self.layers.next_to_watch().await;
+        let first = self.fuse_mounts.next_to_watch().await;
         // A layer takes up to three of the shim's descriptors, and the usual soft limit is 1,024.
         let maximum = getrlimit(Resource::Nofile).maximum;
         let current = maximum;
@@ -38,25 +38,25 @@ impl LayerKeeper {
         tokio::join!(self.watch_processes(first), mounts);
     }
 
-    async fn watch_processes(self: &Arc<Self>, mut new: HashSet<Layer>) {
+    async fn watch_processes(self: &Arc<Self>, mut new: HashSet<FuseMount>) {
         let mut watched = HashSet::new();
         let mut deaths = FuturesUnordered::new();
         loop {
-            for layer in new.drain() {
-                if watched.insert(layer.clone()) {
-                    deaths.push(death(layer));
+            for fuse_mount in new.drain() {
+                if watched.insert(fuse_mount.clone()) {
+                    deaths.push(death(fuse_mount));
                 }
             }
             tokio::select! {
-                more = self.layers.next_to_watch() => new = more,
+                more = self.fuse_mounts.next_to_watch() => new = more,
                 Some(first) = deaths.next() => {
                     let mut dead = HashSet::from([first]);
                     while let Some(Some(further)) = deaths.next().now_or_never() {
                         dead.insert(further);
                     }
-                    watched.retain(|layer| !dead.contains(layer));
-                    let mut all = self.layers.all().unwrap_or_default();
-                    all.retain(|listed| dead.contains(&listed.layer));
+                    watched.retain(|fuse_mount| !dead.contains(fuse_mount));
+                    let mut all = self.fuse_mounts.all().unwrap_or_default();
+                    all.retain(|listed| dead.contains(&listed.fuse_mount));
                     all.iter().for_each(|listed| self.check_soon(listed.sandbox_id()));
                 }
             }
@@ -80,9 +80,9 @@ impl LayerKeeper {
 }
 
 /// Returns at once for a layer without a process.
-async fn death(layer: Layer) -> Layer {
+async fn death(fuse_mount: FuseMount) -> FuseMount {
     loop {
-        match layer.process() {
+        match pidfd(&fuse_mount) {
             Ok(Some(process)) => drop(process.readable().await),
             Ok(None) => {}
             Err(_) => {
@@ -90,6 +90,6 @@ async fn death(layer: Layer) -> Layer {
                 continue;
             }
         }
-        return layer;
+        return fuse_mount;
     }
 }

@@ -8,7 +8,10 @@
 //! | `ending` | nothing; from when it exists, the layer may neither start nor be joined |
 //! | `nested` | the names on the way to mounts within the volume |
 //! | `mount` | the volume, with its ids shifted |
-//! | `part-*`, `binding*` | see [`super::parts`] |
+//! | `part-<id>` | a part of the volume, bound there |
+//! | `part-<id>.json` | its [`Part`] |
+//! | `binding` | nothing; the process that binds parts holds a lock on it |
+//! | `binding-error` | why that process has failed |
 
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -24,11 +27,13 @@ use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{FlockType, Pid, PidfdFlags, fcntl_getlk, pidfd_open};
 use serde::{Deserialize, Serialize};
-use tokio::io::unix::AsyncFd;
 
-/// Beside the layers' directories. It holds the lock files that they share.
-pub(super) const SHARED_DIR: &str = "locks";
+use crate::part::{self, Part};
+
+/// This directory lies beside those of the layers. It holds the lock files that they share.
+pub const SHARED_DIR: &str = "locks";
 const SPEC: &str = "layer.json";
+const OUTCOME: &str = "outcome";
 const ENDING: &str = "ending";
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -54,12 +59,20 @@ impl Spec {
     }
 }
 
+/// A layer has at most one of each.
+#[derive(Clone, Copy)]
+pub enum Process {
+    Server,
+    Binder,
+}
+
+/// The manual calls it a FUSE layer.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Layer {
+pub struct FuseMount {
     pub dir: PathBuf,
 }
 
-impl Layer {
+impl FuseMount {
     pub fn mount_point(&self) -> PathBuf {
         self.dir.join("mount")
     }
@@ -69,17 +82,25 @@ impl Layer {
         Path::new(host_path).parent() == Some(&self.dir)
     }
 
-    pub(super) fn spec(&self) -> Result<Option<Spec>, StateError> {
+    pub fn spec(&self) -> Result<Option<Spec>, StateError> {
         state_file::read(&self.dir.join(SPEC))
     }
 
-    pub(super) fn prepare(&self, spec: &Spec) -> Result<(), StateError> {
+    pub fn prepare(&self, spec: &Spec) -> Result<(), StateError> {
         state_file::create_dir(&self.dir)?;
         state_file::write(&self.dir.join(SPEC), spec)
     }
 
-    pub(super) fn add_nested(&self, paths: &[PathBuf]) -> io::Result<()> {
-        let file = self.dir.join("nested");
+    pub(crate) fn shared_dir(&self) -> PathBuf {
+        self.dir.with_file_name(SHARED_DIR)
+    }
+
+    pub(crate) fn nested_names(&self) -> PathBuf {
+        self.dir.join("nested")
+    }
+
+    pub fn add_nested(&self, paths: &[PathBuf]) -> io::Result<()> {
+        let file = self.nested_names();
         let known = fs::read(&file).unwrap_or_default();
         let mut new = Vec::new();
         for name in paths.iter().flatten().map(OsStrExt::as_bytes) {
@@ -94,13 +115,19 @@ impl Layer {
             .write_all(&new)
     }
 
-    pub(super) fn outcome(&self) -> Option<String> {
-        fs::read_to_string(self.dir.join("outcome")).ok()
+    pub fn outcome(&self) -> Option<String> {
+        fs::read_to_string(self.dir.join(OUTCOME)).ok()
+    }
+
+    pub(crate) fn write_outcome(&self, failure: &str) -> io::Result<()> {
+        let unfinished = self.dir.join("outcome.new");
+        fs::write(&unfinished, failure)?;
+        fs::rename(unfinished, self.dir.join(OUTCOME))
     }
 
     /// Returns for how long it has been ending. A full disk must not keep a layer alive, so a
     /// failure is no error.
-    pub(super) fn mark_ending(&self) -> Duration {
+    pub fn mark_ending(&self) -> Duration {
         let file = self.dir.join(ENDING);
         let _ = File::create_new(&file);
         let age = || file.metadata().ok()?.modified().ok()?.elapsed().ok();
@@ -112,13 +139,13 @@ impl Layer {
     }
 
     pub fn is_alive(&self) -> io::Result<bool> {
-        Ok(holder(&self.dir.join("lock"))?.is_some())
+        Ok(holder(&self.lock_file(Process::Server))?.is_some())
     }
 
     /// A process that has been killed lives on while one of its threads waits for a filesystem,
     /// which may be its own mount. It answers nothing then, and its first thread is a zombie.
     pub fn is_serving(&self) -> io::Result<bool> {
-        let Some(pid) = holder(&self.dir.join("lock"))? else {
+        let Some(pid) = holder(&self.lock_file(Process::Server))? else {
             return Ok(false);
         };
         match fs::read_to_string(format!("/proc/{}/status", pid.as_raw_nonzero())) {
@@ -127,56 +154,61 @@ impl Layer {
         }
     }
 
-    /// A pidfd of its process, if that lives. It becomes readable when the process ends.
-    pub fn process(&self) -> io::Result<Option<AsyncFd<OwnedFd>>> {
-        process_holding(&self.dir.join("lock"))
+    /// Returns a pidfd if that process lives. It becomes readable when the process ends.
+    pub fn pidfd(&self, process: Process) -> io::Result<Option<OwnedFd>> {
+        let lock = self.lock_file(process);
+        let Some(pid) = holder(&lock)? else {
+            return Ok(None);
+        };
+        let pidfd = pidfd_open(pid, PidfdFlags::NONBLOCK);
+        // The holder is asked for again, since the pid may have gone to another process in between.
+        if holder(&lock)? != Some(pid) {
+            return Ok(None);
+        }
+        Ok(Some(pidfd?))
+    }
+
+    fn lock_file(&self, process: Process) -> PathBuf {
+        self.dir.join(match process {
+            Process::Server => "lock",
+            Process::Binder => "binding",
+        })
+    }
+
+    /// Writes down what is to be bound, and returns the mount points.
+    pub fn prepare_parts(&self, parts: &[&Part]) -> io::Result<Vec<PathBuf>> {
+        part::write_all(&self.dir, parts)
+    }
+
+    pub fn binding_error(&self) -> PathBuf {
+        self.dir.join("binding-error")
     }
 
     /// `mount` and those of the parts, as far as they exist. None of them is looked into.
-    pub(super) fn mount_points(&self) -> io::Result<Vec<PathBuf>> {
+    pub fn mount_points(&self) -> io::Result<Vec<PathBuf>> {
         let mut paths = state_file::list(&self.dir).map_err(io::Error::other)?;
-        paths.retain(|path| *path == self.mount_point() || super::parts::is_mount_point(path));
+        paths.retain(|path| *path == self.mount_point() || part::is_mount_point(path));
         Ok(paths)
     }
 
     /// It fails while one is mounted. It never descends, so it cannot reach a volume's files.
-    pub(super) fn remove_mount_points(&self) -> io::Result<()> {
+    pub fn remove_mount_points(&self) -> io::Result<()> {
         (self.mount_points()?.iter()).try_for_each(|path| remove_entry(path))
     }
 
-    /// Of one without mount points.
-    pub(super) fn remove(&self) -> io::Result<()> {
-        // First, since a process that starts late may no longer find `ending`.
+    /// Removes the directory, which must have no mount points.
+    pub fn remove(&self) -> io::Result<()> {
+        // The spec goes first, since a process that starts late may no longer find `ending`.
         remove_entry(&self.dir.join(SPEC))?;
         let rest = state_file::list(&self.dir).map_err(io::Error::other)?;
         rest.iter().try_for_each(|path| remove_entry(path))?;
         remove_entry(&self.dir)
     }
 
-    /// In the layer's own process.
-    pub(super) fn serve(&self) -> anyhow::Result<()> {
-        let _lock = self.hold("lock")?;
-        let mounted = self.spec().map_err(io::Error::other).and_then(|spec| {
-            let spec = spec.ok_or(io::ErrorKind::NotFound)?;
-            let settings = cri_shim_fuse::Settings {
-                mount_point: self.mount_point(),
-                mapping: spec.mapping,
-                nested_names: self.dir.join("nested"),
-                shared_dir: self.dir.with_file_name(SHARED_DIR),
-            };
-            cri_shim_fuse::mount(&spec.source, settings)
-        });
-        let unfinished = self.dir.join("outcome.new");
-        let why = mounted.as_ref().err().map(ToString::to_string);
-        fs::write(&unfinished, why.unwrap_or_default())?;
-        fs::rename(unfinished, self.dir.join("outcome"))?;
-        Ok(mounted?.serve()?)
-    }
-
     /// Locks a file for a process of this layer. The shim marks the layer before it looks for
     /// locks, so either it finds this process, or this process finds the mark.
-    pub(super) fn hold(&self, name: &str) -> io::Result<File> {
-        let lock = File::create(self.dir.join(name))?;
+    pub(crate) fn lock_as(&self, process: Process) -> io::Result<File> {
+        let lock = File::create(self.lock_file(process))?;
         fcntl_lock(&lock, FlockOperation::NonBlockingLockExclusive)?;
         if self.is_ending() {
             return Err(io::Error::other("it is being ended"));
@@ -192,24 +224,8 @@ fn holder(lock: &Path) -> io::Result<Option<Pid>> {
     }
 }
 
-#[expect(
-    deprecated,
-    reason = "it is sound for an OwnedFd, and its successor is unsafe"
-)]
-pub(super) fn process_holding(lock: &Path) -> io::Result<Option<AsyncFd<OwnedFd>>> {
-    let Some(pid) = holder(lock)? else {
-        return Ok(None);
-    };
-    let process = pidfd_open(pid, PidfdFlags::NONBLOCK);
-    // Asked again, since the pid may have gone to another process in between.
-    if holder(lock)? != Some(pid) {
-        return Ok(None);
-    }
-    AsyncFd::new(process?).map(Some)
-}
-
 /// Removes a file or an empty directory, if there is one.
-pub(super) fn remove_entry(path: &Path) -> io::Result<()> {
+pub(crate) fn remove_entry(path: &Path) -> io::Result<()> {
     let removed = match fs::remove_dir(path) {
         Err(error) if error.kind() == io::ErrorKind::NotADirectory => fs::remove_file(path),
         removed => removed,

@@ -19,12 +19,12 @@ use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::mount_probe::MountTable;
 use crate::node::runtime::Runtime;
-use crate::state::layers::{self, Layer, Layers, Listed, Part};
+use crate::state::fuse_mounts::{self, FuseMount, FuseMounts, Listed, Part};
 use crate::sync::lock;
 
-pub struct LayerKeeper {
+pub struct FuseMountKeeper {
     pub runtime: Arc<Runtime>,
-    pub layers: Arc<Layers>,
+    pub fuse_mounts: Arc<FuseMounts>,
     pub background: Background,
     /// The sandboxes that had a layer which was not sound, when all were last checked.
     pub unsound: Mutex<HashSet<Option<String>>>,
@@ -46,9 +46,9 @@ fn internal(error: io::Error) -> CallError {
 }
 
 fn condition(listed: &Listed, table: &MountTable) -> io::Result<Condition> {
-    Ok(if listed.layer.is_ending() {
+    Ok(if listed.fuse_mount.is_ending() {
         Condition::Ending
-    } else if !listed.layer.is_serving()? {
+    } else if !listed.fuse_mount.is_serving()? {
         Condition::Dead
     } else if listed.spec.is_none() {
         Condition::Ownerless
@@ -76,7 +76,7 @@ fn follows(mount: &Mount, listed: &Listed, table: &MountTable) -> bool {
         && has_other_mounts(listed, table, &within)
 }
 
-impl LayerKeeper {
+impl FuseMountKeeper {
     /// Checks the pods that have stopped, and those whose layers are not sound.
     pub(super) fn check_all(self: &Arc<Self>) {
         let this = Arc::clone(self);
@@ -91,7 +91,7 @@ impl LayerKeeper {
             for id in lock(&this.unsound).iter() {
                 this.check_soon(id.as_deref());
             }
-            this.check_stopped(&this.layers.all()?).await
+            this.check_stopped(&this.fuse_mounts.all()?).await
         };
         drop(self.background.job("unneeded layers".into(), work));
     }
@@ -111,12 +111,12 @@ impl LayerKeeper {
 
     /// Returns all layers. The runtime is asked nothing about the sound ones.
     fn check_unsound(self: &Arc<Self>) -> Result<Vec<Listed>, CallError> {
-        let all = self.layers.all()?;
+        let all = self.fuse_mounts.all()?;
         let mut unsound = HashSet::new();
         if !all.is_empty() {
             let table = MountTable::read().map_err(internal)?;
             for listed in &all {
-                self.layers.have_watched(&listed.layer);
+                self.fuse_mounts.have_watched(&listed.fuse_mount);
                 if condition(listed, &table).ok() != Some(Condition::Sound) {
                     unsound.insert(listed.sandbox_id().map(str::to_owned));
                 }
@@ -139,8 +139,8 @@ impl LayerKeeper {
     }
 
     async fn check(&self, sandbox_id: Option<&str>) -> Result<(), CallError> {
-        let lock = self.layers.lock(sandbox_id.unwrap_or_default()).await;
-        let own = self.layers.of(sandbox_id)?;
+        let lock = self.fuse_mounts.lock(sandbox_id.unwrap_or_default()).await;
+        let own = self.fuse_mounts.of(sandbox_id)?;
         let table = MountTable::read().map_err(internal)?;
         let conditions = own.iter().map(|listed| condition(listed, &table));
         let conditions: Vec<_> = conditions.collect::<Result<_, _>>().map_err(internal)?;
@@ -152,7 +152,7 @@ impl LayerKeeper {
         if let Some(id) = sandbox_id {
             let snapshot = self.runtime.snapshot().await?;
             if !snapshot.live_sandboxes().await?.contains(id) {
-                return end(own.into_iter().map(|listed| listed.layer).collect()).await;
+                return end(own.into_iter().map(|listed| listed.fuse_mount).collect()).await;
             }
         }
         checked.retain(|&(_, condition)| condition != Condition::Sound);
@@ -160,11 +160,11 @@ impl LayerKeeper {
             return Ok(());
         }
 
-        let mut left = self.layers.containers(sandbox_id).await?;
+        let mut left = self.fuse_mounts.containers(sandbox_id).await?;
         let has_lost = |mount: &Mount| {
             let found = checked
                 .iter()
-                .find(|(listed, _)| listed.layer.serves(&mount.host_path));
+                .find(|(listed, _)| listed.fuse_mount.serves(&mount.host_path));
             match found? {
                 (_, Condition::Dead) => Some("whose FUSE layer has died"),
                 (listed, Condition::Replaced) if follows(mount, listed, &table) => {
@@ -177,17 +177,18 @@ impl LayerKeeper {
         let dead = checked
             .iter()
             .filter(|(_, condition)| *condition == Condition::Dead);
-        let dead = Vec::from_iter(dead.map(|(listed, _)| listed.layer.clone()));
+        let dead = Vec::from_iter(dead.map(|(listed, _)| listed.fuse_mount.clone()));
         // Without its mounts no container that is yet to start can, and one that waits for it dies.
-        let (stopped, killed) = tokio::join!(join_all(Vec::from_iter(stops)), layers::kill(&dead));
+        let (stopped, killed) =
+            tokio::join!(join_all(Vec::from_iter(stops)), fuse_mounts::kill(&dead));
         let mut has_stopped = stopped.iter().map(|result| matches!(result, Ok(true)));
         left.retain(|_| has_stopped.next() != Some(true));
 
         let mut unneeded = Vec::new();
-        for &(Listed { layer, .. }, condition) in &checked {
+        for &(Listed { fuse_mount, .. }, condition) in &checked {
             let mut mounts = left.iter().flat_map(|status| &status.mounts);
-            if condition == Condition::Ending || !mounts.any(|m| layer.serves(&m.host_path)) {
-                unneeded.push(layer.clone());
+            if condition == Condition::Ending || !mounts.any(|m| fuse_mount.serves(&m.host_path)) {
+                unneeded.push(fuse_mount.clone());
             }
         }
         let ended = end(unneeded).await;
@@ -220,9 +221,9 @@ impl LayerKeeper {
             return Ok(());
         };
         // The first attempt takes no lock, since a create may hold it while it waits for a layer.
-        let _ = end(self.layers_of(&sandbox_id)?).await;
-        let _lock = self.layers.lock(&sandbox_id).await;
-        end(self.layers_of(&sandbox_id)?).await
+        let _ = end(self.fuse_mounts_of(&sandbox_id)?).await;
+        let _lock = self.fuse_mounts.lock(&sandbox_id).await;
+        end(self.fuse_mounts_of(&sandbox_id)?).await
     }
 
     /// Ends the layers of a sandbox whose stop hangs or was given up. The runtime may never get to
@@ -231,13 +232,15 @@ impl LayerKeeper {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };
-        let own = self.layers_of(&sandbox_id)?;
+        let own = self.fuse_mounts_of(&sandbox_id)?;
         let ended = self.end_those_of(&sandbox_id).await;
         let has_lost = |mount: &Mount| {
-            let is_served = own.iter().any(|layer| layer.serves(&mount.host_path));
+            let is_served = own
+                .iter()
+                .any(|fuse_mount| fuse_mount.serves(&mount.host_path));
             is_served.then_some("whose FUSE layer was ended to stop its pod")
         };
-        let containers = self.layers.containers(Some(&sandbox_id)).await?;
+        let containers = self.fuse_mounts.containers(Some(&sandbox_id)).await?;
         let stops = containers.iter().map(|one| self.stop_if(one, &has_lost));
         let stopped = join_all(Vec::from_iter(stops)).await;
         ended.and(stopped.into_iter().try_for_each(|result| result.map(drop)))
@@ -245,7 +248,7 @@ impl LayerKeeper {
 
     /// The one sandbox with layers whose id begins so. crictl sends a prefix.
     fn sandbox_named(&self, prefix: &str) -> Result<Option<String>, CallError> {
-        let all = self.layers.all()?;
+        let all = self.fuse_mounts.all()?;
         let owners = all.iter().filter_map(Listed::sandbox_id);
         let matches = |id: &&str| !prefix.is_empty() && id.starts_with(prefix);
         let matching: HashSet<_> = owners.filter(matches).collect();
@@ -255,15 +258,18 @@ impl LayerKeeper {
         })
     }
 
-    fn layers_of(&self, sandbox_id: &str) -> Result<Vec<Layer>, CallError> {
-        let own = self.layers.of(Some(sandbox_id))?;
-        Ok(own.into_iter().map(|listed| listed.layer).collect())
+    fn fuse_mounts_of(&self, sandbox_id: &str) -> Result<Vec<FuseMount>, CallError> {
+        let own = self.fuse_mounts.of(Some(sandbox_id))?;
+        Ok(own.into_iter().map(|listed| listed.fuse_mount).collect())
     }
 }
 
-async fn end(layers: Vec<Layer>) -> Result<(), CallError> {
-    for layer in layers.iter().filter(|layer| !layer.is_ending()) {
-        info!(dir = ?layer.dir, "ending a FUSE layer");
+async fn end(fuse_mounts: Vec<FuseMount>) -> Result<(), CallError> {
+    for fuse_mount in fuse_mounts
+        .iter()
+        .filter(|fuse_mount| !fuse_mount.is_ending())
+    {
+        info!(dir = ?fuse_mount.dir, "ending a FUSE layer");
     }
-    layers::end(&layers).await.map_err(internal)
+    fuse_mounts::end(&fuse_mounts).await.map_err(internal)
 }

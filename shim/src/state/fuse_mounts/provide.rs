@@ -9,20 +9,20 @@ use std::{fs, io, slice};
 use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::layers::admit;
 use cri_shim_agent::userns::layers::below::volume_name;
+use cri_shim_fuse::Process;
 use cri_shim_oci::PlanToken;
 use cri_shim_proto::cri::ContainerState;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep};
 use tracing::{info, warn};
 
-use super::layer::process_holding;
-use super::{Layer, Layers, Listed, Part, Spec, end, launch, parts};
+use super::{FuseMount, FuseMounts, Listed, Part, Spec, end, launch};
 use crate::activity::waiting_for;
 use crate::error::CallError;
 use crate::sync::lock;
 use crate::threads::DISK;
 
-/// For a layer to start, and for its parts to be bound.
+/// A layer has this long to start, and as long for its parts to be bound.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One mount of a container.
@@ -30,7 +30,7 @@ pub struct Wanted {
     /// How a refusal names it.
     pub name: String,
     pub spec: Spec,
-    /// `None` for the whole volume.
+    /// This is `None` for the whole volume.
     pub part: Option<Part>,
     /// The container's other mounts within this one, relative to the volume.
     pub nested: Vec<PathBuf>,
@@ -66,7 +66,7 @@ fn distinct(wanted: &[Wanted]) -> Vec<&Wanted> {
     distinct
 }
 
-impl Layers {
+impl FuseMounts {
     /// The path to give the runtime for each of `wanted`, which are of one sandbox.
     pub async fn provide(self: &Arc<Self>, wanted: Vec<Wanted>) -> Result<Vec<PathBuf>, CallError> {
         let Some(sandbox_id) = wanted.first().map(|first| first.spec.sandbox_id.clone()) else {
@@ -74,7 +74,7 @@ impl Layers {
         };
         let (answer, answered) = oneshot::channel();
         let this = Arc::clone(self);
-        // A task of its own, so that a layer is started whole or not at all if the caller hangs up.
+        // This is a task of its own, so that a layer is started whole or not at all if the caller hangs up.
         DISK.spawn(async move {
             let _lock = this.lock(&sandbox_id).await;
             let is_awaited = || !answer.is_closed();
@@ -109,14 +109,14 @@ impl Layers {
             if !is_awaited() {
                 return Err(Refusal::unavailable("the call was cancelled").into());
             }
-            let layer = match found {
-                Some(layer) => layer,
+            let fuse_mount = match found {
+                Some(fuse_mount) => fuse_mount,
                 None => self.start(first).await?,
             };
-            self.have_watched(&layer);
+            self.have_watched(&fuse_mount);
             let members = wanted.iter().zip(&mut paths);
             let members = members.filter(|(member, _)| member.spec == first.spec);
-            let joined = join(&layer, members.collect()).await;
+            let joined = join(&fuse_mount, members.collect()).await;
             joined.map_err(|error| first.refusal(error))?;
         }
         Ok(paths)
@@ -130,24 +130,24 @@ impl Layers {
         own: &[Listed],
         wanted: &[Wanted],
     ) -> Result<(), CallError> {
-        let rival = |listed: &Listed| {
+        let overlapping = |listed: &Listed| {
             let spec = listed.spec.as_ref().filter(|spec| spec.is_faulty())?;
             let wanted = wanted.iter().find(|wanted| wanted.overlaps(spec))?;
-            let is_alive = listed.layer.is_alive().unwrap_or(true);
-            is_alive.then(|| (listed.layer.clone(), &wanted.name))
+            let is_alive = listed.fuse_mount.is_alive().unwrap_or(true);
+            is_alive.then(|| (listed.fuse_mount.clone(), &wanted.name))
         };
-        let (faulty, names): (Vec<_>, Vec<_>) = own.iter().filter_map(rival).unzip();
+        let (faulty, names): (Vec<_>, Vec<_>) = own.iter().filter_map(overlapping).unzip();
         if faulty.is_empty() {
             return Ok(());
         }
         let mut running = self.containers(Some(sandbox_id)).await?;
         running.retain(|status| status.state() != ContainerState::ContainerCreated);
-        for (layer, name) in faulty.iter().zip(names) {
+        for (fuse_mount, name) in faulty.iter().zip(names) {
             let mut mounts = running.iter().flat_map(|status| &status.mounts);
-            if mounts.any(|mount| layer.serves(&mount.host_path)) {
+            if mounts.any(|mount| fuse_mount.serves(&mount.host_path)) {
                 return Err(Refusal::failed_precondition(format!(
                     "another container of its pod has its volume {name} through a FUSE layer of \
-                 an earlier release, which can lose data"
+                     an earlier release, which can lose data"
                 ))
                 .way_out("re-create the pod")
                 .into());
@@ -161,9 +161,9 @@ impl Layers {
         killed.map_err(|error| Refusal::internal(format!("a FUSE layer: {error}")).into())
     }
 
-    async fn start(&self, wanted: &Wanted) -> Result<Layer, CallError> {
+    async fn start(&self, wanted: &Wanted) -> Result<FuseMount, CallError> {
         let token = PlanToken::random().map_err(|error| wanted.refusal(error))?;
-        let layer = Layer {
+        let fuse_mount = FuseMount {
             dir: self.directory.path.join(token.to_string()),
         };
         self.may_exist.store(true, Ordering::Relaxed);
@@ -171,32 +171,32 @@ impl Layers {
             let _admission = lock(&self.admission);
             // Other pods may have started some since this one was admitted.
             admit(1, 0, self.directory.list()?.len())?;
-            layer.prepare(&wanted.spec)?;
+            fuse_mount.prepare(&wanted.spec)?;
         }
-        if let Err(error) = serve(&layer).await {
-            if let Err(error) = end::end(slice::from_ref(&layer)).await {
-                warn!(%error, dir = ?layer.dir, "cannot end a FUSE layer yet");
+        if let Err(error) = serve(&fuse_mount).await {
+            if let Err(error) = end::end(slice::from_ref(&fuse_mount)).await {
+                warn!(%error, dir = ?fuse_mount.dir, "cannot end a FUSE layer yet");
             }
-            self.have_watched(&layer);
+            self.have_watched(&fuse_mount);
             return Err(wanted.refusal(error));
         }
-        info!(source = ?wanted.spec.source, dir = ?layer.dir, "started a FUSE layer");
-        Ok(layer)
+        info!(source = ?wanted.spec.source, dir = ?fuse_mount.dir, "started a FUSE layer");
+        Ok(fuse_mount)
     }
 }
 
-async fn find_running(own: &[Listed], spec: &Spec) -> io::Result<Option<Layer>> {
-    for Listed { layer, .. } in own.iter().filter(|own| own.spec.as_deref() == Some(spec)) {
-        if !layer.is_ending() && layer.outcome().is_some_and(|why| why.is_empty()) {
-            if layer.is_serving()? {
-                return Ok(Some(layer.clone()));
+async fn find_running(own: &[Listed], spec: &Spec) -> io::Result<Option<FuseMount>> {
+    for Listed { fuse_mount, .. } in own.iter().filter(|own| own.spec.as_deref() == Some(spec)) {
+        if !fuse_mount.is_ending() && fuse_mount.outcome().is_some_and(|why| why.is_empty()) {
+            if fuse_mount.is_serving()? {
+                return Ok(Some(fuse_mount.clone()));
             }
             // It has died. Its directory tells which containers must be stopped.
             continue;
         }
         // It is ending, or a shim was killed while it started.
-        end::end(slice::from_ref(layer)).await?;
-        if layer.is_alive()? {
+        end::end(slice::from_ref(fuse_mount)).await?;
+        if fuse_mount.is_alive()? {
             return Err(still_waits());
         }
     }
@@ -207,13 +207,13 @@ fn still_waits() -> io::Error {
     io::Error::other("an earlier attempt still waits for the filesystem; repair its server")
 }
 
-async fn serve(layer: &Layer) -> io::Result<()> {
-    // A task of its own, which also reaps a layer that is the shim's own child.
-    let mut child = Some(tokio::spawn(launch::wait(launch::serve(layer)?)));
+async fn serve(fuse_mount: &FuseMount) -> io::Result<()> {
+    // This is a task of its own, which also reaps a layer that is the shim's own child.
+    let mut child = Some(tokio::spawn(launch::wait(launch::serve(fuse_mount)?)));
     let deadline = Instant::now() + TIMEOUT;
     loop {
         let ended = child.take_if(|child| child.is_finished());
-        match layer.outcome() {
+        match fuse_mount.outcome() {
             Some(why) if why.is_empty() => return Ok(()),
             Some(why) => return Err(io::Error::other(why)),
             None => {}
@@ -221,44 +221,44 @@ async fn serve(layer: &Layer) -> io::Result<()> {
         if let Some(ended) = ended {
             ended.await??;
         }
-        pause(layer, deadline).await?;
+        pause(fuse_mount, deadline).await?;
     }
 }
 
 /// Sets the path of each member.
-async fn join(layer: &Layer, members: Vec<(&Wanted, &mut PathBuf)>) -> io::Result<()> {
+async fn join(fuse_mount: &FuseMount, members: Vec<(&Wanted, &mut PathBuf)>) -> io::Result<()> {
     let mut to_bind = Vec::new();
     for (member, path) in members {
-        layer.add_nested(&member.nested)?;
+        fuse_mount.add_nested(&member.nested)?;
         match &member.part {
             Some(part) => to_bind.push((part, path)),
-            None => *path = layer.mount_point(),
+            None => *path = fuse_mount.mount_point(),
         }
     }
     if to_bind.is_empty() {
         return Ok(());
     }
-    if process_holding(&layer.dir.join(parts::LOCK))?.is_some() {
-        end::kill_binder(layer)?;
+    if fuse_mount.pidfd(Process::Binder)?.is_some() {
+        end::kill_binder(fuse_mount)?;
         return Err(still_waits());
     }
     let (parts, paths): (Vec<_>, Vec<_>) = to_bind.into_iter().unzip();
-    let points = parts::prepare(layer, &parts)?;
-    bind(layer, &points).await?;
+    let points = fuse_mount.prepare_parts(&parts)?;
+    bind(fuse_mount, &points).await?;
     for (path, point) in paths.into_iter().zip(points) {
         *path = point;
     }
     Ok(())
 }
 
-async fn bind(layer: &Layer, points: &[PathBuf]) -> io::Result<()> {
-    let error_file = layer.dir.join(parts::ERROR);
+async fn bind(fuse_mount: &FuseMount, points: &[PathBuf]) -> io::Result<()> {
+    let error_file = fuse_mount.binding_error();
     let _ = fs::remove_file(&error_file);
-    let child = tokio::spawn(launch::wait(launch::bind(layer, points)?));
+    let child = tokio::spawn(launch::wait(launch::bind(fuse_mount, points)?));
     let deadline = Instant::now() + TIMEOUT;
     while !child.is_finished() {
-        if let Err(error) = pause(layer, deadline).await {
-            end::kill_binder(layer)?;
+        if let Err(error) = pause(fuse_mount, deadline).await {
+            end::kill_binder(fuse_mount)?;
             return Err(error);
         }
     }
@@ -266,8 +266,8 @@ async fn bind(layer: &Layer, points: &[PathBuf]) -> io::Result<()> {
     child.await?.map_err(explain)
 }
 
-async fn pause(layer: &Layer, deadline: Instant) -> io::Result<()> {
-    if layer.is_ending() || !layer.dir.exists() {
+async fn pause(fuse_mount: &FuseMount, deadline: Instant) -> io::Result<()> {
+    if fuse_mount.is_ending() || !fuse_mount.dir.exists() {
         return Err(io::Error::other("its pod is being stopped"));
     }
     if Instant::now() >= deadline {

@@ -4,26 +4,25 @@ use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
+use cri_shim_fuse::{FuseMount, Part, SHARED_DIR, Spec};
 use cri_shim_oci::{StateError, state_file};
 
-use super::layer::{Layer, SHARED_DIR, Spec};
-use super::parts::Part;
 use crate::config::Config;
 use crate::sync::lock;
 
 /// Why a pod with a layer of [`Spec::is_faulty`] must be made again.
 pub const FAULTY: &str = "its FUSE layer is of an earlier release, which can lose data";
 
-pub struct LayerDirectory {
+pub struct FuseMountDirectory {
     pub(super) path: PathBuf,
     /// A spec never changes, so each is read once.
-    specs: Mutex<HashMap<Layer, Arc<Spec>>>,
+    specs: Mutex<HashMap<FuseMount, Arc<Spec>>>,
 }
 
 #[derive(Clone)]
 pub struct Listed {
-    pub layer: Layer,
-    /// `None` if it cannot be read.
+    pub fuse_mount: FuseMount,
+    /// This is `None` if it cannot be read.
     pub spec: Option<Arc<Spec>>,
 }
 
@@ -33,9 +32,9 @@ impl Listed {
     }
 }
 
-impl LayerDirectory {
+impl FuseMountDirectory {
     pub fn new(config: &Config) -> Self {
-        // Beside `run_dir`, so that wiping that leaves the mounts alone.
+        // It lies beside `run_dir`, so that wiping that leaves the mounts alone.
         let mut path = config.run_dir.components().as_path().as_os_str().to_owned();
         path.push("-volumes");
         Self {
@@ -49,21 +48,22 @@ impl LayerDirectory {
         let mut dirs = state_file::list(&self.path)?;
         dirs.retain(|dir| !dir.ends_with(SHARED_DIR));
         let read = |dir| {
-            let layer = Layer { dir };
-            let known = specs.get(&layer).cloned();
-            let spec = known.or_else(|| layer.spec().ok()?.map(Arc::new));
-            Listed { layer, spec }
+            let fuse_mount = FuseMount { dir };
+            let known = specs.get(&fuse_mount).cloned();
+            let spec = known.or_else(|| fuse_mount.spec().ok()?.map(Arc::new));
+            Listed { fuse_mount, spec }
         };
         let all = Vec::from_iter(dirs.into_iter().map(read));
-        let readable = |listed: &Listed| Some((listed.layer.clone(), listed.spec.clone()?));
+        let readable = |listed: &Listed| Some((listed.fuse_mount.clone(), listed.spec.clone()?));
         *specs = all.iter().filter_map(readable).collect();
         Ok(all)
     }
 
     /// The sandboxes in which a faulty layer runs.
     pub fn faulty_sandboxes(&self) -> Result<BTreeSet<String>, StateError> {
-        let faulty = |Listed { layer, spec }| {
-            let spec = spec.filter(|spec| spec.is_faulty() && layer.is_alive().unwrap_or(true))?;
+        let faulty = |Listed { fuse_mount, spec }| {
+            let spec =
+                spec.filter(|spec| spec.is_faulty() && fuse_mount.is_alive().unwrap_or(true))?;
             Some(spec.sandbox_id.clone())
         };
         Ok(self.list()?.into_iter().filter_map(faulty).collect())
@@ -75,9 +75,9 @@ impl LayerDirectory {
         let Some(dir) = (host_path.parent()).filter(|dir| dir.parent() == Some(&self.path)) else {
             return Some(host_path.into());
         };
-        let layer = Layer { dir: dir.into() };
-        if host_path == layer.mount_point() {
-            return Some(layer.spec().ok()??.source);
+        let fuse_mount = FuseMount { dir: dir.into() };
+        if host_path == fuse_mount.mount_point() {
+            return Some(fuse_mount.spec().ok()??.source);
         }
         Some(Part::at(host_path)?.original)
     }

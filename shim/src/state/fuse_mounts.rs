@@ -1,4 +1,6 @@
-//! The FUSE layers of this node. A pod has one for each volume that the kernel cannot id-map, and
+//! The FUSE mounts of this node, which the manual calls FUSE layers.
+//!
+//! A pod has one for each volume that the kernel cannot id-map, and
 //! all its containers and subPaths share it.
 //!
 //! Each is a process of its own that outlives the shim, so all that is known of it is in its
@@ -7,46 +9,42 @@
 mod directory;
 mod end;
 mod launch;
-mod layer;
-mod parts;
 mod provide;
 
 use std::collections::HashSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
+pub use cri_shim_fuse::{FuseMount, Part, Spec};
 use cri_shim_oci::StateError;
 use cri_shim_proto::cri::{ContainerState, ContainerStatus};
 use tokio::sync::Notify;
 use tonic::Status;
 
-pub use self::directory::{FAULTY, LayerDirectory, Listed};
-pub use self::end::{end, kill};
-pub use self::launch::{Args, COMMAND, run};
-pub use self::layer::{Layer, Spec};
-pub use self::parts::Part;
+pub use self::directory::{FAULTY, FuseMountDirectory, Listed};
+pub use self::end::{end, kill, pidfd};
 pub use self::provide::Wanted;
 use crate::config::Config;
 use crate::node::runtime::Runtime;
 use crate::sync::{Guard, KeyedLocks, lock};
 
-pub struct Layers {
-    directory: LayerDirectory,
+pub struct FuseMounts {
+    directory: FuseMountDirectory,
     runtime: Arc<Runtime>,
     by_sandbox: KeyedLocks<String>,
-    /// Held from counting the layers until a new one has its spec, and for each listing. So the
+    /// This is held from counting the layers until a new one has its spec, and for each listing. So the
     /// limits hold, and a new layer is never taken for one that has lost its spec.
     admission: Mutex<()>,
     /// Once set it stays set, so that a node without layers never looks.
     may_exist: AtomicBool,
-    to_watch: Mutex<HashSet<Layer>>,
+    to_watch: Mutex<HashSet<FuseMount>>,
     has_more_to_watch: Notify,
 }
 
-impl Layers {
+impl FuseMounts {
     pub fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
         Self {
-            directory: LayerDirectory::new(config),
+            directory: FuseMountDirectory::new(config),
             runtime: Arc::clone(runtime),
             by_sandbox: KeyedLocks::default(),
             admission: Mutex::default(),
@@ -67,7 +65,7 @@ impl Layers {
         Ok(all)
     }
 
-    /// With `None`, those whose spec cannot be read.
+    /// With `None`, it returns those whose spec cannot be read.
     pub fn of(&self, sandbox_id: Option<&str>) -> Result<Vec<Listed>, StateError> {
         let mut all = self.all()?;
         all.retain(|listed| listed.sandbox_id() == sandbox_id);
@@ -80,12 +78,12 @@ impl Layers {
     }
 
     /// It is no error if the layer is watched already.
-    pub fn have_watched(&self, layer: &Layer) {
-        lock(&self.to_watch).insert(layer.clone());
+    pub fn have_watched(&self, fuse_mount: &FuseMount) {
+        lock(&self.to_watch).insert(fuse_mount.clone());
         self.has_more_to_watch.notify_one();
     }
 
-    pub async fn next_to_watch(&self) -> HashSet<Layer> {
+    pub async fn next_to_watch(&self) -> HashSet<FuseMount> {
         self.has_more_to_watch.notified().await;
         std::mem::take(&mut lock(&self.to_watch))
     }
