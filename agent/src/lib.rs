@@ -6,15 +6,23 @@ pub mod annotations;
 pub mod cpu;
 pub mod devices;
 pub mod drift;
+pub mod facts;
 pub mod gc;
 pub mod mountinfo;
+pub mod plan;
 pub mod pods;
+pub mod policy;
 pub mod pull;
 pub mod qos;
 pub mod quantity;
 pub mod refusal;
+pub mod runtime;
+pub mod sandbox;
 pub mod swap;
 pub mod text;
 pub mod userns;
 
 pub use refusal::Refusal;
+
+/// Labels or annotations.
+pub type Labels = std::collections::BTreeMap<String, String>;

@@ -14,19 +14,19 @@ pub(crate) fn edit_config(
     if plan.needs_wrapper() {
         array_at(config, &["mounts"])?.retain(|mount| mount["destination"] != TRIPWIRE);
     }
-    plan.applied()
+    crate::plan::applied(plan)
         .rev()
         .try_for_each(|part| part.edit_config(config, target))
 }
 
 pub(crate) fn edit_update(resources: &mut Value, plan: &Plan) -> Result<(), Malformed> {
-    plan.applied()
+    crate::plan::applied(plan)
         .rev()
         .try_for_each(|part| part.edit_update(resources))
 }
 
 pub(crate) fn edit_process(process: &mut Value, plan: &Plan) -> Result<(), Malformed> {
-    plan.applied()
+    crate::plan::applied(plan)
         .rev()
         .try_for_each(|part| part.edit_process(process))
 }

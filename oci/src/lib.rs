@@ -16,7 +16,8 @@ pub mod wrapper;
 
 pub use cdi_edits::inject_cdi;
 pub use cgroups::Cgroups;
-pub use oci_runtime::OciRuntime;
+pub use cri_shim_agent::runtime::OciRuntime;
+pub use oci_runtime::oci_runtime_of;
 pub use plan::Plan;
 pub use run_dir::{BadName, DEFAULT_RUN_DIR, PlanError, PlanToken, Receipt, RunDir, RuntimeId};
 pub use state_file::StateError;

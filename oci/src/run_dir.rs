@@ -129,7 +129,7 @@ impl RunDir {
 
     pub fn plan(&self, token: PlanToken) -> Result<Plan, PlanError> {
         let path = self.plan_path(token);
-        Plan::read(&path)?.ok_or(PlanError::Missing(path))
+        crate::plan::read(&path)?.ok_or(PlanError::Missing(path))
     }
 
     /// Records that container `id` is to get the plan. A container's plan never changes its name.

@@ -73,11 +73,6 @@ pub trait StateFile: Serialize + DeserializeOwned {
     /// The newest that is read. Raise it when an older release would misread the file.
     const VERSION: u32;
     const LIFETIME: Lifetime;
-
-    /// The one that this content is written as.
-    fn version(&self) -> u32 {
-        Self::VERSION
-    }
 }
 
 /// Turns "no such file" into `None`.
@@ -119,7 +114,8 @@ pub(crate) fn read_up_to<T: DeserializeOwned>(
 
 /// Writes a root-only file beside `path` and renames it into place.
 pub fn write<T: StateFile>(path: &Path, content: &T) -> Result<(), StateError> {
-    let (version, lifetime) = (content.version(), T::LIFETIME);
+    let version = T::VERSION;
+    let lifetime = T::LIFETIME;
     let write = || -> io::Result<()> {
         let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
         let versioned = Versioned { version, content };

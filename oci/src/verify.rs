@@ -78,7 +78,7 @@ impl Report {
             return Self::unverified(Unverified::unknown_handler());
         }
         let mut report = Self::read_limits(plan, container.cgroups_path, cgroups);
-        if plan.applied().any(|part| part.shows_in_process())
+        if crate::plan::applied(plan).any(|part| part.shows_in_process())
             && let Err(unverified) = report.read_process(plan, container, cgroups)
         {
             report.unverified.push(unverified.about("the process"));
@@ -100,7 +100,7 @@ impl Report {
     ) -> Self {
         let cgroup = Cgroup { cgroups, path };
         let mut report = Self::default();
-        for part in plan.applied().filter(|part| wanted(part.name())) {
+        for part in crate::plan::applied(plan).filter(|part| wanted(part.name())) {
             let what = format!("its cgroup for {}", part.name());
             report.check(&what, |report| part.verify_cgroup(&cgroup, report));
         }
@@ -133,7 +133,7 @@ impl Report {
             cgroups,
             path: container.cgroups_path,
         };
-        for part in plan.applied().filter(|part| part.shows_in_process()) {
+        for part in crate::plan::applied(plan).filter(|part| part.shows_in_process()) {
             let what = format!("its process for {}", part.name());
             self.check(&what, |report| {
                 part.verify_process(&process, &cgroup, report)

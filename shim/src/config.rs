@@ -12,7 +12,8 @@ mod userns;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use cri_shim_agent::cpu::CpuSet;
+pub use cri_shim_agent::policy::{Cpu, CpuPolicy, Mode, Policy, Swap, SwapBehavior, Userns};
+pub use cri_shim_agent::runtime::RuntimeOverrides;
 use cri_shim_oci::DEFAULT_RUN_DIR;
 use serde::Deserialize;
 
@@ -22,7 +23,7 @@ pub use self::lapse::state_every_policy_key;
 pub use self::last_good::NOT_ENFORCED_MARK;
 pub use self::live::LiveConfig;
 pub use self::sockets::SocketFlags;
-pub use self::userns::{IsolationPolicy, Userns};
+pub use self::userns::IsolationPolicy;
 
 pub const DEFAULT_FILE: &str = "/etc/cri-shim/config.toml";
 pub const DEFAULT_SOCKET: &str = "/run/cri-shim/cri-shim.sock";
@@ -76,35 +77,6 @@ impl Default for Config {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Mode {
-    Enforce,
-    /// Log what `Enforce` would do, and change nothing.
-    Audit,
-    Off,
-}
-
-impl Mode {
-    pub fn name(self) -> &'static str {
-        match self {
-            Self::Enforce => "enforce",
-            Self::Audit => "audit",
-            Self::Off => "off",
-        }
-    }
-}
-
-/// What the runtime does by itself, where detection gets it wrong.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct RuntimeOverrides {
-    pub cdi: Option<bool>,
-    pub user_namespaces: Option<bool>,
-    pub id_mapped_mounts: Option<bool>,
-    pub user_namespaces_host_network: Option<bool>,
-}
-
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Cdi {
@@ -146,38 +118,6 @@ impl Pods {
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-pub struct Swap {
-    pub mode: Option<Mode>,
-    pub behavior: SwapBehavior,
-    pub override_agent: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-pub enum SwapBehavior {
-    #[default]
-    LimitedSwap,
-    NoSwap,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
-pub struct Cpu {
-    pub mode: Option<Mode>,
-    pub policy: CpuPolicy,
-    pub reserved: CpuSet,
-    pub full_pcpus_only: bool,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum CpuPolicy {
-    #[default]
-    None,
-    Static,
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
-#[serde(default, deny_unknown_fields)]
 pub struct Pulls {
     pub mode: Option<Mode>,
     pub backoff: bool,
@@ -195,6 +135,19 @@ impl Config {
         match section.unwrap_or(self.mode) {
             Mode::Audit if self.enforces_audited => Mode::Enforce,
             mode => mode,
+        }
+    }
+
+    /// The keys that decide what pods and containers get.
+    pub fn policy(&self) -> Policy {
+        Policy {
+            mode: self.mode,
+            cdi_mode: self.cdi.mode,
+            userns: self.userns.clone(),
+            swap: self.swap.clone(),
+            cpu: self.cpu.clone(),
+            allows_host_network: self.runtime.user_namespaces_host_network == Some(true),
+            reads_manifests: self.pods.kubeconfig.is_some(),
         }
     }
 
@@ -245,7 +198,7 @@ impl Config {
                 );
             }
         }
-        self.userns.check()?;
+        userns::check(&self.userns)?;
         self.hosting.check()
     }
 }

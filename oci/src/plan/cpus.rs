@@ -7,28 +7,10 @@ use nix::sched::{self, sched_getaffinity, sched_setaffinity};
 use nix::unistd::Pid;
 use serde_json::Value;
 
-use super::{Applied, Part, Target};
+use super::{Applied, Target};
 use crate::Report;
 use crate::json::{Malformed, object_at};
 use crate::verify::{Cgroup, Process};
-
-impl Part for Cpus {
-    fn name(&self) -> &'static str {
-        "cpu"
-    }
-
-    fn is_limit(&self) -> bool {
-        true
-    }
-
-    fn fits_format_1(&self) -> bool {
-        true
-    }
-
-    fn is_edit(&self) -> bool {
-        self.is_imposed()
-    }
-}
 
 impl Applied for Cpus {
     fn edit_config(&self, config: &mut Value, _: &Target<'_>) -> Result<(), Malformed> {

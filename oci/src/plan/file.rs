@@ -6,38 +6,29 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::{Part, Plan};
+use super::Plan;
 use crate::state_file::{self, Lifetime, StateError, StateFile};
 
 impl StateFile for Plan {
     const VERSION: u32 = 2;
     const LIFETIME: Lifetime = Lifetime::UntilReboot;
-
-    fn version(&self) -> u32 {
-        match self.parts().all(Part::fits_format_1) {
-            true => 1,
-            false => Self::VERSION,
-        }
-    }
 }
 
-impl Plan {
-    pub(crate) fn read(path: &Path) -> Result<Option<Self>, StateError> {
-        let Some(stored) = state_file::read_up_to::<Value>(Self::VERSION, path)? else {
-            return Ok(None);
-        };
-        let damaged = |cause| StateError::Damaged {
+pub(crate) fn read(path: &Path) -> Result<Option<Plan>, StateError> {
+    let Some(stored) = state_file::read_up_to::<Value>(Plan::VERSION, path)? else {
+        return Ok(None);
+    };
+    let damaged = |cause| StateError::Damaged {
+        path: path.to_owned(),
+        cause,
+    };
+    let plan = Plan::deserialize(&stored).map_err(damaged)?;
+    match unknown_part(&stored, &serde_json::to_value(&plan).map_err(damaged)?) {
+        Some(part) => Err(StateError::UnknownPart {
             path: path.to_owned(),
-            cause,
-        };
-        let plan = Self::deserialize(&stored).map_err(damaged)?;
-        match unknown_part(&stored, &serde_json::to_value(&plan).map_err(damaged)?) {
-            Some(part) => Err(StateError::UnknownPart {
-                path: path.to_owned(),
-                part,
-            }),
-            None => Ok(Some(plan)),
-        }
+            part,
+        }),
+        None => Ok(Some(plan)),
     }
 }
 

@@ -1,41 +1,13 @@
-//! What each part of a plan can do. The wrapper, verification, the metrics and `explain` know a
-//! part by this alone.
+//! What the wrapper and verification need of each part of a plan.
 
-use std::{fmt, io};
+use std::io;
 
+use cri_shim_agent::plan::Part;
 use serde_json::Value;
 
 use crate::json::Malformed;
 use crate::verify::{Cgroup, Process};
 use crate::{Report, RuntimeId};
-
-/// Its text is one line for the log, `status` and `explain`.
-pub trait Part: fmt::Display {
-    /// The label `feature` of the metrics.
-    fn name(&self) -> &'static str;
-
-    /// Whether the container would be another without it. If not, it only verifies.
-    fn is_edit(&self) -> bool;
-
-    /// Whether `cri_shim_edits_total` counts it.
-    fn is_counted(&self) -> bool {
-        self.is_edit()
-    }
-
-    fn needs_wrapper(&self) -> bool {
-        false
-    }
-
-    /// Whether it is a value in the container's cgroup, which is kept as planned while it runs.
-    fn is_limit(&self) -> bool {
-        false
-    }
-
-    /// The wrapper of format version 1 skips what it does not know. It must refuse the plan instead.
-    fn fits_format_1(&self) -> bool {
-        false
-    }
-}
 
 /// The container whose `config.json` is edited.
 pub(crate) struct Target<'a> {

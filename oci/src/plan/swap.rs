@@ -6,28 +6,10 @@ use cri_shim_agent::swap::{SWAP_MAX, Swap, SwapControl};
 use nix::unistd::{SysconfVar, sysconf};
 use serde_json::Value;
 
-use super::{Applied, Part, Target};
+use super::{Applied, Target};
 use crate::Report;
 use crate::json::{Malformed, object_at};
 use crate::verify::Cgroup;
-
-impl Part for Swap {
-    fn name(&self) -> &'static str {
-        "swap"
-    }
-
-    fn is_limit(&self) -> bool {
-        true
-    }
-
-    fn fits_format_1(&self) -> bool {
-        true
-    }
-
-    fn is_edit(&self) -> bool {
-        self.is_imposed()
-    }
-}
 
 impl Applied for Swap {
     fn edit_config(&self, config: &mut Value, _: &Target<'_>) -> Result<(), Malformed> {

@@ -1,18 +1,16 @@
-//! The part of a plan that puts a container into its pod's user namespace, volumes included.
+//! A container's user namespace and id-mapped volumes, in its OCI documents and in the kernel.
 
-use std::collections::BTreeMap;
+use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
-use std::{fmt, io};
 
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::{IdMapping, IdSpan, host_id};
 use nix::sys::stat::{SFlag, fstat};
-use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Applied, HostMounts, Parity, Part, Target};
+use super::{Applied, Target, UserNamespace, adjustments};
 use crate::json::{Malformed, array_at};
 use crate::verify::{Cgroup, Process};
 use crate::{Report, RuntimeId};
@@ -23,131 +21,19 @@ pub const LOST_USER_NAMESPACE: &str = "the runtime has lost its pod's user names
 /// Files that containerd binds into every container. Its 2.x maps them; 1.7 does not.
 const SANDBOX_FILES: [&str; 3] = ["/etc/hostname", "/etc/hosts", "/etc/resolv.conf"];
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct UserNamespace {
-    #[serde(flatten)]
-    pub mapping: IdMapping,
-    /// The shim supplies the range, so the request must be rewritten to carry it.
-    pub assigned: bool,
-    /// The id-mapped mounts, by their path in the container.
-    pub mounts: Vec<MappedMount>,
-    /// The runtime cannot map mounts, so the wrapper does.
-    pub mounts_by_wrapper: bool,
-    /// The mounts of the node's own files, which the pod may read and must not be root on.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub unmapped: Vec<String>,
-    /// The mounts that the kernel cannot id-map, and that a FUSE layer serves.
-    #[serde(default, skip_serializing_if = "Vec::is_empty")]
-    pub layered: Vec<String>,
-    /// The runtime would shift the owners of the image's volumes twice, so the wrapper steps in.
-    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
-    pub unmaps_image_volumes: bool,
-    #[serde(flatten)]
-    pub parity: Parity,
-    #[serde(flatten)]
-    pub host_mounts: HostMounts,
-    /// What takes the place of the request's host paths: where a link leads, or a layer's mount.
-    /// Only the request needs it.
-    #[serde(skip)]
-    pub real_paths: BTreeMap<String, String>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct MappedMount {
-    pub path: String,
-    #[serde(flatten)]
-    pub mapping: IdMapping,
-}
-
-impl UserNamespace {
-    /// Whether this `config.json` puts its container into a user namespace of these ids.
-    pub fn is_in(&self, config: &Value) -> bool {
-        let linux = &config["linux"];
-        let mut namespaces = linux["namespaces"].as_array().into_iter().flatten();
-        let Some(user) = namespaces.find(|namespace| namespace["type"] == "user") else {
-            return false;
-        };
-        let agrees = |key: &str, spans| match &linux[key] {
-            // One that is joined has its ids already.
-            Value::Null => user["path"].is_string(),
-            stated => *stated == oci_mappings(spans),
-        };
-        agrees("uidMappings", &self.mapping.uids) && agrees("gidMappings", &self.mapping.gids)
-    }
-
-    /// Whether the wrapper repairs what the runtime gets wrong in a user namespace. A pod outside the
-    /// policy that has asked the kubelet for one gets what the runtime gives such pods.
-    pub(crate) fn is_repaired(&self) -> bool {
-        self.assigned || self.host_mounts.locks_read_only
-    }
-
-    pub fn changes_request(&self) -> bool {
-        self.assigned
-            || self.mounts_by_wrapper
-            || !self.unmapped.is_empty()
-            || !self.layered.is_empty()
-            || !self.real_paths.is_empty()
-            || !self.parity.image_volumes.is_empty()
-            || self.parity.tun.is_some()
-    }
-}
-
-impl fmt::Display for UserNamespace {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let chooser = if self.assigned { "shim" } else { "agent" };
-        let ids = joined(&self.mapping.uids, ", ");
-        write!(f, "host ids {ids} (from the {chooser})")?;
-        if !self.unmapped.is_empty() {
-            write!(f, ", unmapped {}", joined(&self.unmapped, ", "))?;
-        }
-        if !self.host_mounts.device_mounts.is_empty() {
-            let paths = joined(&self.host_mounts.device_mounts, ", ");
-            write!(f, ", own device nodes at {paths}")?;
-        }
-        if !self.layered.is_empty() {
-            write!(f, ", through a FUSE layer {}", joined(&self.layered, ", "))?;
-        }
-        if self.mounts.is_empty() {
-            return self.parity.fmt(f);
-        }
-        let mapper = if self.mounts_by_wrapper {
-            "wrapper"
-        } else {
-            "runtime"
-        };
-        let paths = joined(self.mounts.iter().map(|mount| &mount.path), ", ");
-        write!(f, ", id-mapped {paths} (by the {mapper}){}", self.parity)
-    }
-}
-
-impl Part for UserNamespace {
-    fn name(&self) -> &'static str {
-        "userns"
-    }
-
-    fn fits_format_1(&self) -> bool {
-        !self.unmaps_image_volumes
-            && self.layered.is_empty()
-            && !self.parity.needs_wrapper()
-            && !self.host_mounts.needs_wrapper()
-            && self.parity.tun.is_none()
-            && (!self.mounts_by_wrapper || self.unmapped.is_empty())
-    }
-
-    fn is_edit(&self) -> bool {
-        self.changes_request() || self.needs_wrapper()
-    }
-
-    fn is_counted(&self) -> bool {
-        true
-    }
-
-    fn needs_wrapper(&self) -> bool {
-        self.mounts_by_wrapper
-            || self.unmaps_image_volumes
-            || self.parity.needs_wrapper()
-            || self.host_mounts.needs_wrapper()
-    }
+/// Whether this `config.json` puts its container into the planned user namespace.
+pub fn is_in_config(planned: &UserNamespace, config: &Value) -> bool {
+    let linux = &config["linux"];
+    let mut namespaces = linux["namespaces"].as_array().into_iter().flatten();
+    let Some(user) = namespaces.find(|namespace| namespace["type"] == "user") else {
+        return false;
+    };
+    let agrees = |key: &str, spans| match &linux[key] {
+        // One that is joined has its ids already.
+        Value::Null => user["path"].is_string(),
+        stated => *stated == oci_mappings(spans),
+    };
+    agrees("uidMappings", &planned.mapping.uids) && agrees("gidMappings", &planned.mapping.gids)
 }
 
 impl Applied for UserNamespace {
@@ -161,11 +47,11 @@ impl Applied for UserNamespace {
         if self.is_repaired() {
             super::runtime_files::hand_over(config, self);
         }
-        self.parity.edit_config(config)
+        adjustments::edit_config(&self.adjustments, config)
     }
 
     fn edit_process(&self, process: &mut Value) -> Result<(), Malformed> {
-        self.parity.edit_process(process, &[])
+        adjustments::edit_process(&self.adjustments, process, &[])
     }
 
     fn prepare_to_exec(&self) -> io::Result<()> {
@@ -208,7 +94,7 @@ impl Applied for UserNamespace {
                 ));
             }
         }
-        self.parity.verify(process, mapping, report)?;
+        adjustments::verify(&self.adjustments, process, mapping, report)?;
         let mounts = process.mounts()?;
         for path in &self.layered {
             let served = process.find(path)?.map(|file| mounts.is_layer(&file));

@@ -22,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::json::{Malformed, array_at};
-use crate::plan::Parity;
+use crate::plan::Adjustments;
 use crate::verify::Process;
 
 /// Any directory would do: the tmpfs covers it only in a mount namespace of one thread.
@@ -45,7 +45,7 @@ pub struct DeviceNode {
 }
 
 /// Takes the planned devices out of `config`. Their rules in the device cgroup stay.
-pub(super) fn take(config: &mut Value, parity: &Parity) -> Result<Vec<DeviceNode>, Malformed> {
+pub(super) fn take(config: &mut Value, parity: &Adjustments) -> Result<Vec<DeviceNode>, Malformed> {
     if parity.devices.is_empty() && parity.device_directories.is_empty() {
         return Ok(Vec::new());
     }
@@ -186,10 +186,10 @@ mod tests {
         let device = |path: &str| json!({"path": path, "type": "c", "major": 60});
         let devices = ["/dev/dri/card0", "/dev/drive", "/dev/a", "/dev/dri/x/y"].map(device);
         let mut config = json!({"linux": {"devices": devices}});
-        let parity = Parity {
+        let parity = Adjustments {
             devices: vec!["/dev/a".into()],
             device_directories: vec!["/dev/dri/".into()],
-            ..Parity::default()
+            ..Adjustments::default()
         };
         let nodes = take(&mut config, &parity).unwrap();
         let paths = Vec::from_iter(nodes.iter().map(|node| node.path.as_str()));

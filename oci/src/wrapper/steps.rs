@@ -79,7 +79,7 @@ impl Steps<'_> {
     /// The plan of a running container. If it is lost, probes and resizes must go on working.
     fn plan_if_readable(&self) -> Option<Plan> {
         let stored = || self.run_dir.plan(self.run_dir.binding(self.id).ok()??).ok();
-        stored().or_else(|| Plan::read(&self.own_copy()?).ok()?)
+        stored().or_else(|| crate::plan::read(&self.own_copy()?).ok()?)
     }
 
     /// Of the parts that every exec and update needs. The OCI runtime removes it with the container.
@@ -110,7 +110,7 @@ impl Steps<'_> {
         let config = edit_file(&self.config_path(), |config| {
             documents::edit_config(config, &plan, &target)?;
             if let Some(planned) = &plan.user_namespace {
-                device_nodes = device_nodes::take(config, &planned.parity)?;
+                device_nodes = device_nodes::take(config, &planned.adjustments)?;
             }
             Ok(())
         })?;
@@ -124,7 +124,8 @@ impl Steps<'_> {
             device_nodes.extend(of_mounts.map_err(Error::DeviceNodes)?);
             self.lock_read_only_mounts(planned)?;
         }
-        (plan.applied().try_for_each(|part| part.prepare_to_exec())).map_err(Error::Stdio)?;
+        (crate::plan::applied(&plan).try_for_each(|part| part.prepare_to_exec()))
+            .map_err(Error::Stdio)?;
         let cgroups_path = config["linux"]["cgroupsPath"].as_str().unwrap_or_default();
         let label = config["linux"]["mountLabel"].as_str();
         let receipt = Receipt {
@@ -246,7 +247,7 @@ impl Steps<'_> {
     fn exec(&self) -> Result<(), Error> {
         if let (Some(path), Some(plan)) = (&self.line.process, self.plan_if_readable()) {
             edit_file(path, |process| documents::edit_process(process, &plan))?;
-            for part in plan.applied() {
+            for part in crate::plan::applied(&plan) {
                 // A probe that cannot reopen its output is better than one that cannot run.
                 let _ = part.prepare_to_exec();
             }
@@ -295,7 +296,7 @@ fn set_domain_name_directly(config: &mut Value) -> Result<(), Malformed> {
 /// A CRI-O that has restarted leaves it out of the containers of pods that ran before.
 fn require_user_namespace(config: &Value, plan: &Plan) -> Result<(), Error> {
     match &plan.user_namespace {
-        Some(planned) if !planned.is_in(config) => {
+        Some(planned) if !crate::plan::is_in_config(planned, config) => {
             Err(Error::LostUserNamespace(plan.container.clone()))
         }
         _ => Ok(()),

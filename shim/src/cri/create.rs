@@ -122,7 +122,10 @@ fn report(plan: &Plan) {
 
 /// Tells the pod's owner what a container cannot do in its user namespace.
 fn report_losses(pod: &Pod, plan: &Plan, of_image: &[String]) {
-    let planned = plan.user_namespace.iter().flat_map(|ns| &ns.parity.losses);
+    let planned = plan
+        .user_namespace
+        .iter()
+        .flat_map(|ns| &ns.adjustments.losses);
     let losses = joined(of_image.iter().chain(planned), "; ");
     if losses.is_empty() {
         return;

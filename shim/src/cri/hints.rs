@@ -91,7 +91,10 @@ fn upgrade(reply: &mut Reply) -> Result<(), Status> {
 
 /// Adds the shim's own finding to a runtime's complaint about devices that were left to it.
 fn devices(reply: &mut Reply, plan: &Plan) -> Result<(), Status> {
-    let doubt = plan.devices.as_ref().and_then(|d| d.doubt.as_ref());
+    let doubt = plan
+        .devices
+        .as_ref()
+        .and_then(|d| d.likely_failure.as_ref());
     let is_about_devices = |text: &str| text.contains("CDI") || text.contains("/dev/");
     match (doubt, reply.error_text()) {
         (Some(doubt), Some(text)) if is_about_devices(&text) => {

@@ -129,7 +129,7 @@ impl Edit for Cdi {
                     names,
                     injected_by: Injector::Runtime,
                     edits: nvidias_control_node(),
-                    doubt: unreadable,
+                    likely_failure: unreadable,
                     mounts: MountMapping::default(),
                 });
                 return Ok(());
@@ -150,7 +150,7 @@ impl Edit for Cdi {
             names,
             injected_by,
             edits,
-            doubt: unreadable.filter(|_| injected_by == Injector::Runtime),
+            likely_failure: unreadable.filter(|_| injected_by == Injector::Runtime),
             mounts: MountMapping::default(),
         };
         if let Some(namespace) = &mut plan.user_namespace {

@@ -177,7 +177,7 @@ impl Edit for Userns {
     ) -> Result<(), CallError> {
         plan.user_namespace = container::plan(&self.runtime, pod, container, &self.layers).await?;
         if let Some(planned) = &mut plan.user_namespace {
-            planned.parity.losses.extend(security::loss(pod));
+            planned.adjustments.losses.extend(security::loss(pod));
             image_volumes::plan(&self.runtime, pod, container, planned).await?;
         } else if is_enforced(pod) && !pod.dry_run && matches!(reason(pod), Ok(Some(_))) {
             warn!(

@@ -45,7 +45,9 @@ impl LostNamespaces {
             return Ok(());
         };
         let spec = &info["runtimeSpec"];
-        if status.state() != ContainerState::ContainerCreated || planned.is_in(spec) {
+        if status.state() != ContainerState::ContainerCreated
+            || cri_shim_oci::plan::is_in_config(planned, spec)
+        {
             return Ok(());
         }
         if let Err(status) = self.runtime.remove(id).await {

@@ -13,7 +13,7 @@ use tokio::time::timeout;
 use tracing::info;
 
 use super::mount_probe::{self, Verdict};
-use super::runtime::{HandlerKind, Profile, Runtime};
+use super::runtime::{HandlerKind, Profile, Runtime, maps_mounts};
 use crate::config::{LiveConfig, Mode};
 use crate::sync::lock;
 use crate::threads::DISK;
@@ -109,12 +109,14 @@ async fn examine(runtime: &Profile, handler: &str, run_dir: &Path) -> Result<(),
     if runtime.handler_kind(handler) == HandlerKind::Unknown {
         return Err("it is not runc or crun".into());
     }
-    if runtime.wrapper_run_dir(handler) != Some(run_dir) {
+    let wrapper = runtime.wrapper(handler);
+    let Some(wrapper) = wrapper.filter(|wrapper| wrapper.run_dir == run_dir) else {
         return Err("it does not call cri-shim-oci with this run_dir".into());
-    }
-    match runtime.wrapped_runtime_maps(handler).await {
-        Some((_, true)) => {}
-        Some((binary, false)) => {
+    };
+    match maps_mounts(&wrapper.link).await {
+        Some(true) => {}
+        Some(false) => {
+            let binary = &wrapper.oci_runtime;
             return Err(format!("{binary:?} predates runc 1.2 and crun 1.9"));
         }
         None => return Err("its OCI runtime does not answer `features`".into()),

@@ -15,10 +15,7 @@ use std::process::Stdio;
 use std::sync::Mutex;
 use std::time::Duration;
 
-use cri_shim_agent::userns::high_ids::Ownership;
-use cri_shim_agent::userns::host_paths::Source;
-use cri_shim_agent::userns::layers;
-use serde::{Deserialize, Serialize};
+pub use cri_shim_agent::facts::{Finding, Verdict};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
@@ -26,15 +23,13 @@ use tokio::time::timeout;
 
 pub use self::child::{Args, run};
 pub use self::mount_table::{MOUNTINFO, MountTable};
-use self::origin::Origin;
 use crate::activity::waiting_for;
 use crate::sync::lock;
 use crate::threads::DISK;
 
 /// The hidden subcommand that the child runs.
 pub const COMMAND: &str = "probe-mounts";
-/// For one path's look-up, which a healthy filesystem answers in milliseconds.
-pub const TIMEOUT: Duration = Duration::from_secs(5);
+pub const TIMEOUT: Duration = cri_shim_agent::facts::PROBE_TIMEOUT;
 
 /// Bounds the children, stuck ones included. A question waits for one as long as for a path.
 static CHILDREN: Semaphore = Semaphore::const_new(64);
@@ -42,85 +37,6 @@ static CHILDREN: Semaphore = Semaphore::const_new(64);
 static STUCK: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 /// One child stays for the next container, since starting it takes milliseconds.
 static IDLE: Mutex<Option<Prober>> = Mutex::new(None);
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Verdict {
-    Mappable,
-    /// With the type of the filesystem.
-    Unsupported(String),
-    /// It would take a FUSE layer, behind which this filesystem loses data.
-    UploadsByProcess(String),
-    AlreadyMapped,
-    KernelTooOld,
-    Hung,
-    /// With the reason why the kernel could not be asked.
-    Unknown(String),
-}
-
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Finding {
-    /// It is a directory or a program, on a mount that is `noexec`.
-    pub forbids_programs: bool,
-    pub verdict: Verdict,
-    /// What a FUSE layer would serve, if it takes one.
-    pub origin: Result<Origin, String>,
-    pub ownership: Option<Ownership>,
-    /// The filesystems that are mounted below it.
-    pub submounts: Vec<(PathBuf, Verdict)>,
-    /// Or why that is not known.
-    pub source: Result<Source, String>,
-}
-
-impl Verdict {
-    /// Whether the kernel says no, and a FUSE layer can serve the filesystem.
-    pub fn takes_a_layer(&self) -> bool {
-        match self {
-            Self::Unsupported(filesystem) => layers::can_serve(filesystem),
-            verdict => *verdict == Self::AlreadyMapped,
-        }
-    }
-
-    pub fn can_be_shifted(&self) -> bool {
-        *self == Self::Mappable || self.takes_a_layer()
-    }
-}
-
-impl Finding {
-    /// Whether one of its filesystems needs a FUSE layer, and all of them can be served by it.
-    pub fn takes_a_layer(&self) -> bool {
-        let below = self.submounts.iter().map(|(_, verdict)| verdict);
-        let mut all = below.chain([&self.verdict]);
-        self.source.is_ok()
-            && all.clone().any(Verdict::takes_a_layer)
-            && all.all(Verdict::can_be_shifted)
-    }
-
-    fn hung() -> Self {
-        Self {
-            forbids_programs: false,
-            verdict: Verdict::Hung,
-            origin: Err(String::new()),
-            ownership: None,
-            submounts: Vec::new(),
-            source: Err("it does not answer".into()),
-        }
-    }
-
-    fn unknown(reason: String) -> Self {
-        Self {
-            forbids_programs: false,
-            verdict: Verdict::Unknown(reason.clone()),
-            origin: Err(String::new()),
-            ownership: None,
-            submounts: Vec::new(),
-            source: Err(reason),
-        }
-    }
-
-    fn is_hung(&self) -> bool {
-        self.verdict == Verdict::Hung
-    }
-}
 
 /// One finding for each path.
 pub async fn ask(paths: Vec<PathBuf>) -> Vec<Finding> {

@@ -4,7 +4,6 @@ mod downloads;
 mod handler;
 mod listing;
 mod oci_features;
-mod profile;
 mod rootfs;
 mod sandbox;
 
@@ -12,6 +11,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
+pub use cri_shim_agent::Labels;
+pub use cri_shim_agent::runtime::{Family, HandlerKind, Profile, release};
 use cri_shim_oci::RuntimeId;
 use cri_shim_proto::cri::image_service_client::ImageServiceClient;
 use cri_shim_proto::cri::runtime_service_client::RuntimeServiceClient;
@@ -22,16 +23,14 @@ use tonic::{Code, Status};
 use tracing::info;
 
 pub use self::downloads::Downloads;
-pub use self::handler::{HandlerKind, kind_of};
-pub use self::profile::{Family, Profile, release};
+pub use self::handler::kind_of;
+pub use self::oci_features::maps_mounts;
 pub use self::rootfs::Rootfs;
 pub use self::sandbox::CRI_O_HANDLER;
 use super::snapshot::{RuntimeSnapshot, Snapshots};
 use crate::config::RuntimeOverrides;
 use crate::proxy::Upstream;
 use crate::sync::lock;
-
-pub type Labels = BTreeMap<String, String>;
 
 pub struct Runtime {
     peer: Peer,
@@ -124,7 +123,9 @@ impl Runtime {
             &info_document(&status.info, "config"),
             status.features.unwrap_or_default(),
             self.overrides,
+            handler::of_binary,
         ));
+        oci_features::forget();
         info!(
             name = profile.name,
             cdi = profile.newest_cdi_spec.is_some(),

@@ -79,7 +79,7 @@ async fn a_verification_without_descriptors_is_repeated() {
             names: Vec::new(),
             injected_by: Injector::Runtime,
             edits: Default::default(),
-            doubt: None,
+            likely_failure: None,
             mounts: Default::default(),
         }),
         verifiable: true,

@@ -158,7 +158,7 @@ impl Handler {
             name: name.into(),
             is_default: name == profile.default_handler,
             version: version_of(&binary).await,
-            maps_mounts: profile.maps_mounts(&binary).await == Some(true),
+            maps_mounts: cri_shim_daemon::node::runtime::maps_mounts(&binary).await == Some(true),
             binary,
             wrapper,
             oci_runtime,

@@ -86,7 +86,7 @@ fn effects(container: &Explained, node: &NodeFacts) -> Vec<String> {
         lines.extend(
             plan.devices
                 .iter()
-                .filter_map(|devices| devices.doubt.clone()),
+                .filter_map(|devices| devices.likely_failure.clone()),
         );
         lines.extend(plan.unenforced.iter().cloned());
     }

@@ -52,7 +52,7 @@ impl Isolated<'_> {
                 Route::IdMapped => planned.id_mapped.push(path),
                 Route::Unmapped => planned.unmapped.push(path),
                 Route::Reduced(what) => {
-                    namespace.parity.losses.push(format!("{what} {path}"));
+                    namespace.adjustments.losses.push(format!("{what} {path}"));
                     planned.unmapped.push(path);
                 }
                 Route::Layer => {
@@ -159,7 +159,7 @@ impl Isolated<'_> {
             return unaided;
         }
         devices.injected_by = Injector::CriFields;
-        devices.doubt = None;
+        devices.likely_failure = None;
         Mapper::Shim
     }
 }

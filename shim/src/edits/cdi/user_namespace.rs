@@ -39,8 +39,8 @@ impl Isolated<'_> {
             .device_nodes
             .iter()
             .any(|node| node.path == TUN);
-        if has_tun && namespace.parity.tun == Some(Tun::Mounted) {
-            namespace.parity.tun = None;
+        if has_tun && namespace.adjustments.tun == Some(Tun::Mounted) {
+            namespace.adjustments.tun = None;
         }
         if pod.oci_runtime() != Some(OciRuntime::Crun) {
             self.plan_nodes(devices, namespace, is_ours)?;
@@ -57,7 +57,7 @@ impl Isolated<'_> {
         namespace: &mut UserNamespace,
         is_ours: bool,
     ) -> Result<(), CallError> {
-        let (edits, parity) = (&devices.edits, &mut namespace.parity);
+        let (edits, parity) = (&devices.edits, &mut namespace.adjustments);
         let renamed = nodes::renamed(edits);
         if self.has_wrapper && (is_ours || renamed.is_some()) {
             parity.devices.extend(nodes::not_bindable(edits));
@@ -72,7 +72,7 @@ impl Isolated<'_> {
                     let (pod, container) = (self.pod.name(), self.container.name());
                     warn!(pod, container, fault, "a CDI device may not work");
                 }
-                devices.doubt.get_or_insert(fault);
+                devices.likely_failure.get_or_insert(fault);
             }
             None if is_ours => parity.losses.extend(nodes::losses(edits)),
             None => {}

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use cri_shim_agent::Refusal;
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::IdMapping;
-use cri_shim_oci::plan::{HostMounts, MappedMount, Parity, UserNamespace};
+use cri_shim_oci::plan::{Adjustments, HostMounts, MappedMount, UserNamespace};
 use cri_shim_proto::cri::{ContainerConfig, Mount};
 
 use super::{
@@ -116,7 +116,7 @@ async fn plan_mounts(
         unmapped: Vec::new(),
         layered: Vec::new(),
         unmaps_image_volumes: false,
-        parity: Parity::default(),
+        adjustments: Adjustments::default(),
         host_mounts: HostMounts::default(),
         real_paths: BTreeMap::new(),
     };
@@ -155,10 +155,10 @@ async fn plan_mounts(
         let with_submounts = with_submounts
             .map(|(mount, _)| mount.container_path.clone())
             .collect();
-        plan.parity = parity::of_container(pod, container, with_submounts).await?;
+        plan.adjustments = parity::of_container(pod, container, with_submounts).await?;
         volumes::check_owners(pod, &mounts, &findings, &mut plan)?;
     }
-    plan.parity.losses.extend(lost.unwrap_or_default());
+    plan.adjustments.losses.extend(lost.unwrap_or_default());
     layers::provide(layers, pod, container, layered, &mut plan).await?;
     Ok(plan)
 }

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use cri_shim_agent::Refusal;
 use cri_shim_oci::OciRuntime;
-use cri_shim_oci::plan::{Parity, TUN, Tun};
+use cri_shim_oci::plan::{Adjustments, TUN, Tun};
 use cri_shim_proto::cri::ContainerConfig;
 
 use super::parity::needs_wrapper;
@@ -20,7 +20,7 @@ use crate::node::mount_probe;
 pub(super) async fn plan(
     pod: &Pod,
     container: &ContainerConfig,
-    parity: &mut Parity,
+    parity: &mut Adjustments,
 ) -> Result<(), CallError> {
     if container.devices.is_empty() || pod.oci_runtime() == Some(OciRuntime::Crun) {
         return Ok(());
@@ -84,7 +84,7 @@ pub(in crate::edits) fn can_be_bound(source: &Path, path: &Path) -> bool {
 }
 
 /// For a container that could make `/dev/net/tun` by itself without a user namespace.
-pub(super) fn plan_tun(pod: &Pod, container: &ContainerConfig, parity: &mut Parity) {
+pub(super) fn plan_tun(pod: &Pod, container: &ContainerConfig, parity: &mut Adjustments) {
     let tun = Path::new(TUN);
     let mounts = container.mounts.iter().map(|mount| &mount.container_path);
     let devices = container.devices.iter().map(|d| &d.container_path);

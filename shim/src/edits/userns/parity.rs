@@ -6,7 +6,7 @@ use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::capabilities;
 use cri_shim_agent::userns::high_ids::Allocator;
 use cri_shim_agent::userns::sysctls::{self, ALL_GROUPS, DOMAIN_NAME, PING_GROUP_RANGE};
-use cri_shim_oci::plan::Parity;
+use cri_shim_oci::plan::Adjustments;
 use cri_shim_proto::cri::{ContainerConfig, NamespaceMode};
 
 use super::{devices, is_under_policy, range_if_enforced};
@@ -71,14 +71,14 @@ pub(super) async fn of_container(
     pod: &Pod,
     container: &ContainerConfig,
     with_submounts: Vec<String>,
-) -> Result<Parity, CallError> {
+) -> Result<Adjustments, CallError> {
     let sent = container.capabilities().cloned().unwrap_or_default();
     let effects = capabilities::effects(
         &sent.add_capabilities,
         &sent.drop_capabilities,
         pod.runtime.gives_mknod,
     );
-    let mut parity = Parity {
+    let mut parity = Adjustments {
         image_volumes: image_volumes(pod, container)?,
         rlimits: effects
             .rlimits
@@ -92,7 +92,7 @@ pub(super) async fn of_container(
             .filter(|_| pod.has_wrapper && pod.runtime.family == Family::CriO)
             .map(Into::into),
         with_submounts,
-        ..Parity::default()
+        ..Adjustments::default()
     };
     devices::plan(pod, container, &mut parity).await?;
     if effects.can_make_tun {

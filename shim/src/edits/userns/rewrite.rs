@@ -46,7 +46,7 @@ pub(super) fn container(
     } else if !planned.changes_request() {
         return Ok(());
     }
-    if planned.parity.tun == Some(plan::Tun::Mounted) {
+    if planned.adjustments.tun == Some(plan::Tun::Mounted) {
         config.extend(
             ContainerConfig::MOUNTS,
             [bind_mount(plan::TUN, plan::TUN, false)],
@@ -71,7 +71,10 @@ pub(super) fn container(
         let by_runtime = mapped
             .filter(|_| !planned.mounts_by_wrapper)
             .map(|mapped| &mapped.mapping);
-        let is_image = planned.parity.image_volumes.contains(&sent.container_path);
+        let is_image = planned
+            .adjustments
+            .image_volumes
+            .contains(&sent.container_path);
         if let Some(mapping) = by_runtime.or(is_image.then_some(&planned.mapping)) {
             mount.extend(Mount::UID_MAPPINGS, id_mappings(&mapping.uids));
             mount.extend(Mount::GID_MAPPINGS, id_mappings(&mapping.gids));

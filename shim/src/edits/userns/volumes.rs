@@ -24,7 +24,12 @@ pub(super) async fn wrapper_maps(pod: &Pod, volumes: &[MappedMount]) -> Result<b
         return Ok(false);
     }
     let missing = if pod.has_wrapper {
-        match pod.runtime.wrapped_runtime_maps(&pod.sandbox.handler).await {
+        match match pod.runtime.wrapper(&pod.sandbox.handler) {
+            Some(w) => crate::node::runtime::maps_mounts(&w.link)
+                .await
+                .map(|maps| (&w.oci_runtime, maps)),
+            None => None,
+        } {
             Some((binary, false)) => format!(
                 "{} cannot do; that takes runc 1.2 or crun 1.9",
                 binary.display()
@@ -180,7 +185,7 @@ pub(super) fn check_owners(
             check.directory(&format!("volume {path}"), owner, used);
         }
     }
-    plan.parity.losses.extend(check.finish()?);
+    plan.adjustments.losses.extend(check.finish()?);
     Ok(())
 }
 

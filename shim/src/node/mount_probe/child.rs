@@ -19,7 +19,7 @@ use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 use super::mount_table::{Mount, MountTable};
-use super::origin::Origin;
+use super::origin;
 use super::{COMMAND, Finding, Verdict, source};
 
 /// From Linux 6.8. Unlike the older id, it is never used for a second mount.
@@ -100,7 +100,7 @@ fn add_origin(found: &mut Finding) -> io::Result<()> {
     let name = |mount: &Mount| uploads_by_process(&mount.filesystem, &mount.source);
     match writable.into_iter().find_map(name) {
         Some(name) => found.verdict = Verdict::UploadsByProcess(name.into()),
-        None => found.origin = Origin::of(&source.real, table).map_err(|error| error.to_string()),
+        None => found.origin = origin::of(&source.real, table).map_err(|error| error.to_string()),
     }
     Ok(())
 }

@@ -3,41 +3,29 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use cri_shim_agent::userns::layers::below::{MountBelow, kubelets_volume, pod_dir, volume_name};
+use cri_shim_agent::facts::Origin;
+use cri_shim_agent::userns::layers::below::{kubelets_volume, pod_dir, volume_name};
 use rustix::fs::{AtFlags, CWD, StatxFlags, makedev, statx};
-use serde::{Deserialize, Serialize};
 
 use super::mount_table::{Mount, MountTable};
 
 /// The options of a mount that a layer keeps.
 const RESTRICTIONS: [&str; 3] = ["ro", "nosuid", "noexec"];
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Origin {
-    pub volume: PathBuf,
-    /// The volume's device and inode.
-    pub file: (u64, u64),
-    pub mounts: Vec<MountBelow>,
-    /// Where the path lay within the volume when it was probed. A pod can change that at any time.
-    pub within: PathBuf,
-}
-
-impl Origin {
-    /// `real` has no links.
-    pub(super) fn of(real: &Path, table: &MountTable) -> io::Result<Self> {
-        let (volume, within) = locate(real, table);
-        // The server is asked, so that one which hangs stalls the probe and not a new layer. A
-        // fresh FUSE mount would also give 1 as its inode until then.
-        let wanted = StatxFlags::INO | StatxFlags::MODE;
-        let found = statx(CWD, &volume, AtFlags::STATX_FORCE_SYNC, wanted)?;
-        let device = makedev(found.stx_dev_major, found.stx_dev_minor);
-        Ok(Self {
-            file: (device, found.stx_ino),
-            mounts: table.below(&volume),
-            volume,
-            within,
-        })
-    }
+/// `real` has no links.
+pub(super) fn of(real: &Path, table: &MountTable) -> io::Result<Origin> {
+    let (volume, within) = locate(real, table);
+    // The server is asked, so that one which hangs stalls the probe and not a new layer. A
+    // fresh FUSE mount would also give 1 as its inode until then.
+    let wanted = StatxFlags::INO | StatxFlags::MODE;
+    let found = statx(CWD, &volume, AtFlags::STATX_FORCE_SYNC, wanted)?;
+    let device = makedev(found.stx_dev_major, found.stx_dev_minor);
+    Ok(Origin {
+        file: (device, found.stx_ino),
+        mounts: table.below(&volume),
+        volume,
+        within,
+    })
 }
 
 /// The volume, and the path within it.

@@ -1,73 +1,34 @@
-//! What stands behind a runtime handler's name.
+//! Follows a runtime handler's binary to the OCI runtime behind it.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
-use cri_shim_oci::OciRuntime;
+use cri_shim_agent::runtime::{Handler, HandlerKind, Wrapper};
+use cri_shim_oci::oci_runtime_of;
 use cri_shim_oci::wrapper::{self, Settings};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum HandlerKind {
-    /// runc or crun.
-    Plain,
-    /// NVIDIA's runtime: runc behind a program that injects devices itself.
-    Nvidia,
-    /// Kata, gVisor or anything else whose containers the host's kernel may not show.
-    Unknown,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Handler {
-    pub(super) kind: HandlerKind,
-    /// As the runtime's configuration names it, if that is shown.
-    pub(super) binary: Option<PathBuf>,
-    pub(super) wrapper: Option<Wrapper>,
-    pub(super) oci_runtime: Option<OciRuntime>,
-}
-
-/// The wrapper, as one handler is configured to call it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Wrapper {
-    pub(super) link: PathBuf,
-    pub(super) run_dir: PathBuf,
-    pub(super) oci_runtime: PathBuf,
-}
-
-impl Handler {
-    pub(super) fn without_binary(kind: HandlerKind) -> Self {
-        Self {
-            kind,
-            binary: None,
-            wrapper: None,
-            oci_runtime: None,
+/// Judges a handler by its OCI runtime's binary, looking through the wrapper.
+pub(super) fn of_binary(binary: &str) -> Handler {
+    let link = which::which(binary).unwrap_or_else(|_| binary.into());
+    let target = link.canonicalize().unwrap_or_else(|_| link.clone());
+    let is_wrapper = [file_name(&link), file_name(&target)].contains(&wrapper::NAME);
+    let (kind, wrapper) = match is_wrapper.then(|| Settings::of_link(&link)) {
+        None => (kind_of(&link), None),
+        // The wrapper will name the fault; once it is repaired, no edit may be missing.
+        Some(Err(_)) => (HandlerKind::Plain, None),
+        Some(Ok(Settings { runtime, run_dir })) => {
+            let wrapper = Wrapper {
+                link,
+                run_dir,
+                oci_runtime: runtime,
+            };
+            (kind_of(&wrapper.oci_runtime), Some(wrapper))
         }
-    }
-
-    /// Judges a handler by its OCI runtime's binary, looking through the wrapper.
-    pub(super) fn of_binary(binary: &str) -> Self {
-        let link = which::which(binary).unwrap_or_else(|_| binary.into());
-        let target = link.canonicalize().unwrap_or_else(|_| link.clone());
-        let is_wrapper = [file_name(&link), file_name(&target)].contains(&wrapper::NAME);
-        let (kind, wrapper) = match is_wrapper.then(|| Settings::of_link(&link)) {
-            None => (kind_of(&link), None),
-            // The wrapper will name the fault; once it is repaired, no edit may be missing.
-            Some(Err(_)) => (HandlerKind::Plain, None),
-            Some(Ok(Settings { runtime, run_dir })) => {
-                let wrapper = Wrapper {
-                    link,
-                    run_dir,
-                    oci_runtime: runtime,
-                };
-                (kind_of(&wrapper.oci_runtime), Some(wrapper))
-            }
-        };
-        Self {
-            kind,
-            binary: Some(binary.into()),
-            oci_runtime: OciRuntime::of(
-                wrapper.as_ref().map_or(binary.as_ref(), |w| &w.oci_runtime),
-            ),
-            wrapper,
-        }
+    };
+    Handler {
+        kind,
+        binary: Some(binary.into()),
+        oci_runtime: oci_runtime_of(wrapper.as_ref().map_or(binary.as_ref(), |w| &w.oci_runtime)),
+        wrapper,
     }
 }
 
@@ -81,7 +42,7 @@ pub fn kind_of(binary: &Path) -> HandlerKind {
     let is_nvidias = |path: &Path| file_name(path).starts_with("nvidia");
     if is_nvidias(binary) {
         HandlerKind::Nvidia
-    } else if OciRuntime::of(binary).is_some() {
+    } else if oci_runtime_of(binary).is_some() {
         HandlerKind::Plain
     } else if binary
         .canonicalize()
@@ -98,7 +59,24 @@ mod tests {
     use std::fs;
     use std::os::unix::fs::symlink;
 
+    use cri_shim_agent::runtime::Profile;
+    use serde_json::{Value, json};
+
     use super::*;
+
+    fn profile(runtime: &str, config: &Value) -> Profile {
+        let version = cri_shim_proto::cri::VersionResponse {
+            runtime_name: runtime.into(),
+            ..Default::default()
+        };
+        Profile::new(
+            &version,
+            config,
+            Default::default(),
+            Default::default(),
+            of_binary,
+        )
+    }
 
     #[test]
     fn a_binary_is_known_by_its_name() {
@@ -110,7 +88,7 @@ mod tests {
             ("/absent/crun-vm", HandlerKind::Unknown),
             ("/absent/runsc", HandlerKind::Unknown),
         ] {
-            let handler = Handler::of_binary(binary);
+            let handler = of_binary(binary);
             assert_eq!((handler.kind, handler.wrapper), (kind, None));
         }
     }
@@ -127,7 +105,7 @@ mod tests {
         )
         .unwrap();
         assert_eq!(
-            Handler::of_binary(link.to_str().unwrap()),
+            of_binary(link.to_str().unwrap()),
             Handler {
                 kind: HandlerKind::Unknown,
                 binary: Some(link.clone()),
@@ -139,5 +117,37 @@ mod tests {
                 })
             }
         );
+    }
+
+    #[test]
+    fn containerds_handlers_are_told_apart() {
+        let config = json!({"containerd": {"defaultRuntimeName": "gpu", "runtimes": {
+            "a": {"runtimeType": "io.containerd.runc.v2", "options": null},
+            "gpu": {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": "/x/nvidia-container-runtime"}},
+            "runc": {"runtimeType": "io.containerd.kata.v2"},
+        }}});
+        let profile = profile("containerd", &config);
+        assert_eq!(
+            ["a", "", "runc", "absent"].map(|name| profile.handler_kind(name)),
+            [
+                HandlerKind::Plain,
+                HandlerKind::Nvidia,
+                HandlerKind::Unknown,
+                HandlerKind::Unknown
+            ]
+        );
+        let plain = Vec::from_iter(profile.plain_handlers());
+        assert_eq!(plain, [("a", Path::new("runc"))]);
+        assert_eq!(profile.default_handler, "gpu");
+    }
+
+    #[test]
+    fn a_recorded_cri_o_shows_its_wrapper() {
+        let info = include_str!("../../../../cli/tests/fixtures/cri-o/crictl-info.json");
+        let info: Value = serde_json::from_str(info).unwrap();
+        let profile = profile("cri-o", &info["config"]);
+        assert_eq!(profile.handler_kind(""), HandlerKind::Plain);
+        assert!(profile.wrapper_run_dir("").is_some());
+        assert_eq!(profile.cdi_spec_dirs.unwrap()[0], Path::new("/etc/cdi"));
     }
 }

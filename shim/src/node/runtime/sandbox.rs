@@ -5,26 +5,11 @@ use cri_shim_proto::cri::{PodSandboxStatus, PodSandboxStatusRequest};
 use serde_json::Value;
 use tonic::Status;
 
-use super::handler::Handler;
-use super::{Family, HandlerKind, Labels, Profile, Runtime, if_known, info_document};
+use super::handler;
+use super::{Family, HandlerKind, Profile, Runtime, if_known, info_document};
 
-/// With this annotation a pod picks containerd's handler `untrusted` without naming it.
-const UNTRUSTED: &str = "io.kubernetes.cri.untrusted-workload";
 /// In the OCI spec of CRI-O's sandbox. A pod's annotation would overwrite it, so the shim removes that.
 pub const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
-
-impl Profile {
-    /// The handler of a pod that has these annotations and is run with the one `named`.
-    pub fn handler_for(&self, named: &str, annotations: &Labels) -> String {
-        let is_untrusted = annotations
-            .get(UNTRUSTED)
-            .is_some_and(|value| value == "true");
-        match self.family {
-            Family::Containerd if is_untrusted => "untrusted".into(),
-            _ => named.into(),
-        }
-    }
-}
 
 impl Runtime {
     async fn sandbox_info(&self, id: &str) -> Result<Value, Status> {
@@ -85,7 +70,7 @@ impl Runtime {
         // The receipt may have been lost.
         let info = self.sandbox_info(sandbox_id).await?;
         let binary = info["runtimeOptions"]["binary_name"].as_str();
-        let wrapper = binary.and_then(|binary| Handler::of_binary(binary).wrapper);
+        let wrapper = binary.and_then(|binary| handler::of_binary(binary).wrapper);
         Ok(wrapper.is_some_and(|wrapper| wrapper.run_dir == run_dir.path()))
     }
 }

@@ -2,18 +2,21 @@
 //!
 //! No CRI field says whether CDI or a user namespace will be honoured or silently dropped.
 
+mod handler;
+
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use cri_shim_cdi::SpecVersion;
-use cri_shim_oci::OciRuntime;
 use cri_shim_proto::cri::{RuntimeFeatures, VersionResponse};
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::handler::{Handler, HandlerKind};
-use super::oci_features::OciFeatures;
-use crate::config::RuntimeOverrides;
+pub use self::handler::{Handler, HandlerKind, OciRuntime, Wrapper};
+use crate::Labels;
+
+/// With this annotation a pod picks containerd's handler `untrusted` without naming it.
+const UNTRUSTED: &str = "io.kubernetes.cri.untrusted-workload";
 
 type Release = [u32; 3];
 
@@ -24,7 +27,17 @@ pub enum Family {
     Other,
 }
 
-#[derive(Debug)]
+/// What the runtime does by itself, where detection gets it wrong.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct RuntimeOverrides {
+    pub cdi: Option<bool>,
+    pub user_namespaces: Option<bool>,
+    pub id_mapped_mounts: Option<bool>,
+    pub user_namespaces_host_network: Option<bool>,
+}
+
+#[derive(Clone, Debug)]
 pub struct Profile {
     pub family: Family,
     /// For messages: "containerd 1.7.24".
@@ -56,16 +69,17 @@ pub struct Profile {
     pub default_handler: String,
     /// By name; `""` is the default one.
     handlers: BTreeMap<String, Handler>,
-    oci_features: OciFeatures,
 }
 
 impl Profile {
-    /// `config` is the `config` document of a verbose `Status`.
-    pub(super) fn new(
+    /// `config` is the `config` document of a verbose `Status`. `handler_of` tells what stands behind
+    /// a binary that it names.
+    pub fn new(
         version: &VersionResponse,
         config: &Value,
         features: RuntimeFeatures,
         overrides: RuntimeOverrides,
+        handler_of: impl Fn(&str) -> Handler,
     ) -> Self {
         let family = match version.runtime_name.as_str() {
             "containerd" => Family::Containerd,
@@ -96,7 +110,7 @@ impl Profile {
             Family::CriO => &config["crio"]["CDISpecDirs"],
             _ => &config["cdiSpecDirs"],
         };
-        let (handlers, default_handler) = handlers(config);
+        let (handlers, default_handler) = handlers(config, handler_of);
         Self {
             family,
             name: match version.runtime_name.as_str() {
@@ -135,13 +149,30 @@ impl Profile {
             cni_conf_dir: text(&config["cni"]["confDir"]).map(Into::into),
             default_handler: default_handler.to_owned(),
             handlers,
-            oci_features: OciFeatures::default(),
         }
     }
 
     /// What its version alone tells.
     pub fn of_version(version: &VersionResponse, overrides: RuntimeOverrides) -> Self {
-        Self::new(version, &Value::Null, RuntimeFeatures::default(), overrides)
+        let unknown = |_: &str| Handler::without_binary(HandlerKind::Unknown);
+        Self::new(
+            version,
+            &Value::Null,
+            RuntimeFeatures::default(),
+            overrides,
+            unknown,
+        )
+    }
+
+    /// The handler of a pod that has these annotations and is run with the one `named`.
+    pub fn handler_for(&self, named: &str, annotations: &Labels) -> String {
+        let is_untrusted = annotations
+            .get(UNTRUSTED)
+            .is_some_and(|value| value == "true");
+        match self.family {
+            Family::Containerd if is_untrusted => "untrusted".into(),
+            _ => named.into(),
+        }
     }
 
     pub fn handler_kind(&self, handler: &str) -> HandlerKind {
@@ -173,17 +204,9 @@ impl Profile {
         plain.filter_map(|(name, handler)| Some((name.as_str(), handler.binary.as_deref()?)))
     }
 
-    /// Whether an OCI runtime, or the one behind a link, can id-map mounts. `None` if it does not
-    /// answer.
-    pub async fn maps_mounts(&self, binary: &Path) -> Option<bool> {
-        self.oci_features.maps_mounts(binary).await
-    }
-
-    /// The OCI runtime behind the handler's wrapper, and whether it can id-map mounts. `None` if
-    /// there is no wrapper, or no answer.
-    pub async fn wrapped_runtime_maps(&self, handler: &str) -> Option<(&Path, bool)> {
-        let wrapper = self.handlers.get(handler)?.wrapper.as_ref()?;
-        Some((&wrapper.oci_runtime, self.maps_mounts(&wrapper.link).await?))
+    /// The wrapper that the handler is configured with.
+    pub fn wrapper(&self, handler: &str) -> Option<&Wrapper> {
+        self.handlers.get(handler)?.wrapper.as_ref()
     }
 }
 
@@ -213,12 +236,15 @@ fn text(value: &Value) -> Option<&str> {
 }
 
 /// The handlers, and the default one's name.
-fn handlers(config: &Value) -> (BTreeMap<String, Handler>, &str) {
+fn handlers(
+    config: &Value,
+    handler_of: impl Fn(&str) -> Handler,
+) -> (BTreeMap<String, Handler>, &str) {
     let (containerd, cri_o) = (&config["containerd"], &config["crio"]);
     let mut handlers = BTreeMap::new();
     let mut add = |name: &str, binary: Option<&str>| {
         let unknown = Handler::without_binary(HandlerKind::Unknown);
-        handlers.insert(name.to_owned(), binary.map_or(unknown, Handler::of_binary));
+        handlers.insert(name.to_owned(), binary.map_or(unknown, &handler_of));
     };
     let default = if let Some(entries) = containerd["runtimes"].as_object() {
         for (name, entry) in entries {
@@ -264,6 +290,7 @@ mod tests {
             config,
             RuntimeFeatures::default(),
             RuntimeOverrides::default(),
+            |_| Handler::without_binary(HandlerKind::Plain),
         )
     }
 
@@ -300,37 +327,5 @@ mod tests {
             );
             assert_eq!(found, expected, "{name} {version}");
         }
-    }
-
-    #[test]
-    fn containerds_handlers_are_told_apart() {
-        let config = json!({"containerd": {"defaultRuntimeName": "gpu", "runtimes": {
-            "a": {"runtimeType": "io.containerd.runc.v2", "options": null},
-            "gpu": {"runtimeType": "io.containerd.runc.v2", "options": {"BinaryName": "/x/nvidia-container-runtime"}},
-            "runc": {"runtimeType": "io.containerd.kata.v2"},
-        }}});
-        let profile = profile("containerd", "2.0.0", &config);
-        assert_eq!(
-            ["a", "", "runc", "absent"].map(|name| profile.handler_kind(name)),
-            [
-                HandlerKind::Plain,
-                HandlerKind::Nvidia,
-                HandlerKind::Unknown,
-                HandlerKind::Unknown
-            ]
-        );
-        let plain = Vec::from_iter(profile.plain_handlers());
-        assert_eq!(plain, [("a", Path::new("runc"))]);
-        assert_eq!(profile.default_handler, "gpu");
-    }
-
-    #[test]
-    fn a_recorded_cri_o_shows_its_wrapper() {
-        let info = include_str!("../../../../cli/tests/fixtures/cri-o/crictl-info.json");
-        let info: Value = serde_json::from_str(info).unwrap();
-        let profile = profile("cri-o", "1.34.3", &info["config"]);
-        assert_eq!(profile.handler_kind(""), HandlerKind::Plain);
-        assert!(profile.wrapper_run_dir("").is_some());
-        assert_eq!(profile.cdi_spec_dirs.unwrap()[0], Path::new("/etc/cdi"));
     }
 }

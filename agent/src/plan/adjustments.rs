@@ -1,18 +1,11 @@
 //! What a container needs so that it works in a user namespace as it does without one.
 
 use std::collections::BTreeMap;
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
-use std::{fmt, io};
+use std::fmt;
 
-use cri_shim_agent::text::joined;
-use cri_shim_agent::userns::IdMapping;
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
 
-use crate::Report;
-use crate::json::{Malformed, array_at};
-use crate::verify::Process;
+use crate::text::joined;
 
 /// The device through which a VPN makes its interface.
 pub const TUN: &str = "/dev/net/tun";
@@ -30,7 +23,7 @@ pub enum Tun {
 /// Each list holds paths in the container.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct Parity {
+pub struct Adjustments {
     /// runc could only bind the node's own files, so the wrapper makes these anew.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub devices: Vec<String>,
@@ -55,7 +48,7 @@ pub struct Parity {
     pub losses: Vec<String>,
 }
 
-impl Parity {
+impl Adjustments {
     pub(super) fn needs_wrapper(&self) -> bool {
         !(self.devices.is_empty()
             && self.device_directories.is_empty()
@@ -64,74 +57,10 @@ impl Parity {
             && self.rlimits.is_empty()
             && self.domain_name.is_none())
     }
-
-    pub(super) fn edit_config(&self, config: &mut Value) -> Result<(), Malformed> {
-        for path in &self.with_submounts {
-            let is_it = |mount: &&mut Value| {
-                mount["destination"].as_str().map(Path::new) == Some(Path::new(path))
-            };
-            for mount in array_at(config, &["mounts"])?.iter_mut().filter(is_it) {
-                let options = array_at(mount, &["options"])?;
-                options.retain(|option| option != "idmap" && option != "ridmap");
-                options.push("ridmap".into());
-            }
-        }
-        if self.tun == Some(Tun::ByWrapper) {
-            let devices = array_at(config, &["linux", "devices"])?;
-            if !devices.iter().any(|device| device["path"] == TUN) {
-                devices.push(json!({
-                    "path": TUN, "type": "c", "major": 10, "minor": 200,
-                    "fileMode": 0o666, "uid": 0, "gid": 0,
-                }));
-            }
-        }
-        if let Some(name) = &self.domain_name {
-            config["domainname"] = json!(name);
-        }
-        self.edit_process(config, &["process"])
-    }
-
-    pub(super) fn edit_process(&self, document: &mut Value, at: &[&str]) -> Result<(), Malformed> {
-        for (name, value) in &self.rlimits {
-            let rlimits = array_at(document, &[at, &["rlimits"]].concat())?;
-            rlimits.retain(|limit| limit["type"] != *name);
-            rlimits.push(json!({"type": name, "soft": value, "hard": value}));
-        }
-        Ok(())
-    }
-
-    pub(super) fn verify(
-        &self,
-        process: &Process,
-        mapping: &IdMapping,
-        report: &mut Report,
-    ) -> io::Result<()> {
-        let is_pods = |uid| mapping.uids.iter().any(|span| span.has_host_id(uid));
-        for (kind, paths) in [
-            ("device", &self.devices),
-            ("image volume", &self.image_volumes),
-        ] {
-            for path in paths {
-                let found = process
-                    .find(path)?
-                    .map(|file| file.metadata())
-                    .transpose()?;
-                if !found.is_some_and(|found| is_pods(found.uid())) {
-                    report.lacking.push(format!(
-                        "its {kind} {path} does not belong to its user namespace"
-                    ));
-                }
-            }
-        }
-        if self.tun.is_some() && process.find(TUN)?.is_none() {
-            report.lacking.push(format!("it has no device {TUN}"));
-        }
-        Ok(())
-    }
 }
 
 /// Each part begins with a comma, since it follows those of the user namespace.
-impl fmt::Display for Parity {
+impl fmt::Display for Adjustments {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (what, list) in [
             ("own device nodes", joined(&self.devices, ", ")),

@@ -1,0 +1,189 @@
+//! The part of the operator's configuration that decides what pods and containers get.
+
+use serde::de::Error as _;
+use serde::{Deserialize, Deserializer};
+
+use crate::cpu::CpuSet;
+use crate::userns::host_paths::HostPaths;
+use crate::userns::id_range::{IDS_PER_POD, IdRange};
+use crate::userns::namespaces::matches_any;
+
+#[derive(Clone, Debug)]
+pub struct Policy {
+    /// The mode of each feature whose own section sets none.
+    pub mode: Mode,
+    pub cdi_mode: Option<Mode>,
+    pub userns: Userns,
+    pub swap: Swap,
+    pub cpu: Cpu,
+    /// Whether the operator has let isolated pods into the node's network.
+    pub allows_host_network: bool,
+    /// Whether pods' manifests are read from the API server.
+    pub reads_manifests: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Feature {
+    Userns,
+    Cdi,
+    Swap,
+    Cpu,
+}
+
+impl Feature {
+    pub const ALL: [Self; 4] = [Self::Userns, Self::Cdi, Self::Swap, Self::Cpu];
+
+    /// The name of its section, and its label in the metrics.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Userns => "userns",
+            Self::Cdi => "cdi",
+            Self::Swap => "swap",
+            Self::Cpu => "cpu",
+        }
+    }
+}
+
+impl Policy {
+    pub fn mode_of(&self, feature: Feature) -> Mode {
+        let own = match feature {
+            Feature::Userns => self.userns.mode,
+            Feature::Cdi => self.cdi_mode,
+            Feature::Swap => self.swap.mode,
+            Feature::Cpu => self.cpu.mode,
+        };
+        own.unwrap_or(self.mode)
+    }
+
+    pub fn enforces(&self, feature: Feature) -> bool {
+        self.mode_of(feature) == Mode::Enforce
+    }
+
+    pub fn features_in(&self, mode: Mode) -> impl Iterator<Item = Feature> {
+        let all = Feature::ALL.into_iter();
+        all.filter(move |&feature| self.mode_of(feature) == mode)
+    }
+
+    pub fn has_any_in(&self, mode: Mode) -> bool {
+        self.features_in(mode).next().is_some()
+    }
+
+    pub fn is_off(&self) -> bool {
+        !self.has_any_in(Mode::Enforce) && !self.has_any_in(Mode::Audit)
+    }
+
+    /// The same policy with all that is audited enforced.
+    #[must_use]
+    pub fn as_enforced(&self) -> Self {
+        let enforced = |feature| match self.mode_of(feature) {
+            Mode::Audit => Some(Mode::Enforce),
+            mode => Some(mode),
+        };
+        let mut policy = self.clone();
+        policy.userns.mode = enforced(Feature::Userns);
+        policy.cdi_mode = enforced(Feature::Cdi);
+        policy.swap.mode = enforced(Feature::Swap);
+        policy.cpu.mode = enforced(Feature::Cpu);
+        policy
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    Enforce,
+    /// Log what `Enforce` would do, and change nothing.
+    Audit,
+    Off,
+}
+
+impl Mode {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enforce => "enforce",
+            Self::Audit => "audit",
+            Self::Off => "off",
+        }
+    }
+}
+
+/// The section `[userns]`: whose pods are isolated, with which ids, and on which paths they are root.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Userns {
+    pub mode: Option<Mode>,
+    #[serde(deserialize_with = "pool_unless_empty")]
+    pub pool: Option<IdRange>,
+    pub ids_per_pod: u32,
+    pub auto_namespaces: Vec<String>,
+    pub exempt_namespaces: Vec<String>,
+    pub host_paths: HostPaths,
+}
+
+impl Default for Userns {
+    fn default() -> Self {
+        Self {
+            mode: None,
+            pool: None,
+            ids_per_pod: IDS_PER_POD,
+            auto_namespaces: Vec::new(),
+            exempt_namespaces: Vec::new(),
+            host_paths: HostPaths::default(),
+        }
+    }
+}
+
+fn pool_unless_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<IdRange>, D::Error> {
+    let text = String::deserialize(input)?;
+    let pool = (!text.trim().is_empty()).then(|| text.parse());
+    pool.transpose().map_err(D::Error::custom)
+}
+
+impl Userns {
+    /// Whether the pods of this Kubernetes namespace are under the policy.
+    pub fn covers(&self, namespace: &str) -> bool {
+        matches_any(&self.auto_namespaces, namespace)
+            && !matches_any(&self.exempt_namespaces, namespace)
+    }
+
+    pub fn is_set(&self) -> bool {
+        self.pool.is_some() || !self.auto_namespaces.is_empty()
+    }
+
+    /// How many pods the pool has room for.
+    pub fn capacity(&self) -> Option<u32> {
+        Some(self.pool?.capacity(self.ids_per_pod))
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Swap {
+    pub mode: Option<Mode>,
+    pub behavior: SwapBehavior,
+    pub override_agent: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+pub enum SwapBehavior {
+    #[default]
+    LimitedSwap,
+    NoSwap,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Cpu {
+    pub mode: Option<Mode>,
+    pub policy: CpuPolicy,
+    pub reserved: CpuSet,
+    pub full_pcpus_only: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum CpuPolicy {
+    #[default]
+    None,
+    Static,
+}
