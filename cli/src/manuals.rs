@@ -30,7 +30,8 @@ pub(crate) fn run(args: &Args, cli: clap::Command) -> anyhow::Result<ExitCode> {
         (Shell::Zsh, "zsh/vendor-completions", "_cri-shim"),
         (Shell::Fish, "fish/vendor_completions.d", "cri-shim.fish"),
     ] {
-        let (dir, mut script) = (args.share.join(dir), Vec::new());
+        let dir = args.share.join(dir);
+        let mut script = Vec::new();
         clap_complete::generate(shell, &mut public, "cri-shim", &mut script);
         fs::create_dir_all(&dir)?;
         fs::write(dir.join(name), script)?;

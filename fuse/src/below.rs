@@ -48,7 +48,7 @@ pub(crate) struct Key {
 /// A file that has been found, but not opened.
 pub(crate) struct Found {
     pub(crate) fd: Fd,
-    /// As the client below has cached them.
+    /// These are as the client below has cached them.
     pub(crate) attributes: Statx,
     pub(crate) filesystem: Filesystem,
     pub(crate) key: Key,
@@ -188,7 +188,7 @@ pub(crate) fn glance(file: impl AsFd) -> Result<Statx> {
     fs::statx(file, "", flags, wanted)
 }
 
-/// For the identity that this thread has taken on.
+/// Checks the access of the identity that this thread has taken on.
 pub(crate) fn access(file: impl AsFd, wanted: Access) -> Result<()> {
     fs::accessat(CWD, path_of(file), wanted, AtFlags::EACCESS)
 }

@@ -36,7 +36,7 @@ pub(crate) struct Sender {
     pub(crate) pid: u32,
 }
 
-/// In the pod's numbering.
+/// A user and its groups, in the pod's numbering.
 #[derive(Clone, Default, PartialEq, Eq)]
 pub(crate) struct Identity {
     pub(crate) uid: u32,

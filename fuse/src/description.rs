@@ -19,7 +19,7 @@ pub(crate) const PASSED_ON: OFlags = OFlags::RWMODE
     .union(OFlags::NOATIME);
 /// `F_SETFL` changes these without a request. Each read and write says how they stand.
 const CHANGEABLE: OFlags = OFlags::APPEND.union(OFlags::DIRECT);
-/// Of a buffer, for `O_DIRECT`.
+/// `O_DIRECT` needs a buffer that is aligned to this.
 const ALIGNMENT: usize = 4096;
 
 pub(crate) struct Description {

@@ -42,7 +42,7 @@ enum Place {
         name: OsString,
         /// See [`crate::retries`].
         pin: Weak<OwnedFd>,
-        /// Only of a FIFO, which the kernel opens without telling the layer.
+        /// These are kept only for a FIFO, which the kernel opens without telling the layer.
         last_attributes: Option<Box<Statx>>,
     },
     Nowhere,
@@ -153,7 +153,7 @@ impl Node {
     }
 }
 
-/// For a file that was there at its lookup. Its name may lead to another by now.
+/// Makes a file that has gone since its lookup stale, as its name may lead to another by now.
 pub(crate) fn stale_if_gone(error: Errno) -> Errno {
     if error == Errno::NOENT {
         Errno::STALE

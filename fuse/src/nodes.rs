@@ -119,7 +119,8 @@ mod tests {
 
     #[test]
     fn a_node_lives_until_all_its_lookups_are_forgotten() {
-        let (mut nodes, key) = (nodes(), Key::for_test(50));
+        let mut nodes = nodes();
+        let key = Key::for_test(50);
         let [first, second] = [(); 2].map(|()| nodes.look_up(key, Filesystem::Nfs));
         assert!(Arc::ptr_eq(&first, &second));
         assert!(nodes.forget(first.id, 1).is_none());

@@ -9,7 +9,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 /// No page is smaller.
 const BLOCK: usize = 4096;
-/// Of all files. Sweeps keep them far below this. A page without an original is written whole.
+/// This bounds the blocks of all files together, and sweeps keep them far below it. A page without
+/// an original is written whole.
 const MOST_BLOCKS: usize = 32_768;
 /// NFS may make a request of each write, so many changes in one block are joined where they can be.
 const MOST_WRITES_TO_A_BLOCK: usize = 8;
@@ -61,7 +62,8 @@ impl Originals {
     /// The kernel's pages hold `data`, and the file below has got it.
     pub(crate) fn record_write(&mut self, offset: u64, data: &[u8]) {
         for (block, within, piece) in pieces(offset, data.len()) {
-            let (piece, sweep) = (&data[piece], self.sweeps);
+            let piece = &data[piece];
+            let sweep = self.sweeps;
             if let Some(original) = self.by_offset.get_mut(&block) {
                 original.bytes[within..within + piece.len()].copy_from_slice(piece);
                 original.sweep = sweep;
@@ -107,7 +109,7 @@ impl Originals {
         changes
     }
 
-    /// Before the kernel is made to drop the file's pages.
+    /// This is called before the kernel is made to drop the file's pages.
     pub(crate) fn begin_sweep(&mut self) {
         self.sweeps += 1;
     }
@@ -119,7 +121,7 @@ impl Originals {
         self.by_offset.shrink_to_fit();
     }
 
-    /// For when the kernel changes pages by itself.
+    /// This is called when the kernel changes pages by itself.
     pub(crate) fn clear(&mut self) {
         self.by_offset = HashMap::new();
     }
@@ -146,7 +148,8 @@ mod tests {
             let mut below = Vec::from_iter((0..LENGTH).map(|_| random.u8(..3)));
             let mut originals = Originals::default();
             originals.record_read(0, 3 * BLOCK, &below);
-            let (mut pages, mut expected) = (below.clone(), below.clone());
+            let mut pages = below.clone();
+            let mut expected = below.clone();
             for _ in 0..5 {
                 // The mapping has the even bytes, and the other client the odd ones.
                 for _ in 0..random.usize(..100) {

@@ -49,7 +49,7 @@ const REQUIRED: InitFlags = InitFlags::FUSE_POSIX_LOCKS
 const WELCOME: InitFlags = InitFlags::FUSE_PARALLEL_DIROPS.union(InitFlags::FUSE_PASSTHROUGH);
 /// The reading thread's buffer stays as large as the largest write.
 const LARGEST_WRITE: u32 = 512 << 10;
-/// Of requests that no caller waits for. It bounds the memory of pages on their way out.
+/// This bounds the requests that no caller waits for, and so the memory of pages on their way out.
 const MOST_IN_BACKGROUND: u16 = 128;
 
 pub(crate) struct Protocol(pub(crate) &'static Volume);
@@ -483,7 +483,8 @@ impl Filesystem for Protocol {
         let workers = &self.0.workers;
         // A mapping's pages are never turned away.
         if how.contains(WriteFlags::FUSE_WRITE_CACHE) {
-            let (ticket, data) = (workers.write_backs.begin(), data.to_vec());
+            let ticket = workers.write_backs.begin();
+            let data = data.to_vec();
             return self.run(Lane::Prompt, move |volume| {
                 let written = volume.write_pages((handle, offset), &data);
                 drop(ticket);
@@ -491,7 +492,8 @@ impl Filesystem for Protocol {
             });
         }
         answer!(reply, workers.room_for_write(data.len()), room => {
-            let (sender, data) = (Sender::of(request), data.to_vec());
+            let sender = Sender::of(request);
+            let data = data.to_vec();
             self.run(lane_of(&transfer), move |volume| {
                 let written = volume.write(sender, transfer, &data);
                 drop(room);

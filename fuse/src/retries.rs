@@ -19,7 +19,7 @@ struct Retry {
     pin: Option<Fd>,
 }
 
-/// By the caller's thread id.
+/// Each retry is kept under its caller's thread id.
 #[derive(Default)]
 pub(crate) struct Retries(Mutex<HashMap<u32, Retry>>);
 

@@ -43,10 +43,8 @@ pub(crate) fn fuse_kind(kind: FileType) -> fuser::FileType {
 }
 
 fn time(stamp: StatxTimestamp) -> SystemTime {
-    let (seconds, rest) = (
-        Duration::from_secs(stamp.tv_sec.unsigned_abs()),
-        Duration::from_nanos(stamp.tv_nsec.into()),
-    );
+    let seconds = Duration::from_secs(stamp.tv_sec.unsigned_abs());
+    let rest = Duration::from_nanos(stamp.tv_nsec.into());
     let whole = if stamp.tv_sec < 0 {
         UNIX_EPOCH.checked_sub(seconds)
     } else {

@@ -60,7 +60,7 @@ pub(crate) enum SystemCall {
 }
 
 impl SystemCall {
-    /// Of the thread `pid`. This thread goes on as `caller`.
+    /// Reads the system call that the thread `pid` is in. This thread goes on as `caller`.
     pub(crate) fn of(caller: &Caller, pid: u32) -> Result<Self> {
         let inspector = Caller::root(CapabilitySet::SYS_PTRACE | CapabilitySet::DAC_READ_SEARCH);
         caller.switching_to(&inspector, || {

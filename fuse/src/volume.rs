@@ -75,7 +75,7 @@ impl Volume {
         })
     }
 
-    /// With the thread acting as its opener, since the kernel may be writing back on its own.
+    /// This thread goes on as the file's opener, since the kernel may be writing back on its own.
     pub(crate) fn in_use(&self, handle: FileHandle) -> Result<Arc<OpenFile>> {
         let file = self.files.get(handle)?;
         file.opener.assume().map(|()| file)

@@ -48,7 +48,7 @@ impl Waiters {
         }
     }
 
-    /// Only one, or every unlock would make all of them ask the server.
+    /// Waking all would make each of them ask the server at every unlock.
     pub(crate) fn wake_one(&self) {
         self.changed.notify_one();
     }

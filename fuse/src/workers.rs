@@ -16,7 +16,7 @@ use crate::{Result, lock};
 
 const IDLE_LIFE: Duration = Duration::from_secs(2);
 const STACK_BYTES: usize = 256 << 10;
-/// Of writes that wait for a thread or for the server. One more gets ENOMEM.
+/// This bounds the writes that wait for a thread or for the server. One more gets ENOMEM.
 const MOST_WRITE_BYTES: usize = 96 << 20;
 /// Each has a thread. More get ENOLCK.
 pub(crate) const MOST_LOCK_WAITERS: usize = 1024;
@@ -105,7 +105,7 @@ impl InProgress {
         Ticket(self, number)
     }
 
-    /// For those that have begun by now, and no later ones.
+    /// Waits for those that have begun by now, and for no later ones.
     pub(crate) fn wait(&self) {
         let tickets = lock(&self.tickets);
         let now = tickets.next;

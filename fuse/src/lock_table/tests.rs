@@ -43,7 +43,8 @@ fn owners_that_share_descriptions_lock_as_processes_do() {
         let owners = [(); 3].map(|()| open(&model, OFlags::RDWR));
         let mut table = LockTable::default();
         for step in 0..200 {
-            let (owner, through) = (random.usize(..3), random.usize(..3));
+            let owner = random.usize(..3);
+            let through = random.usize(..3);
             let start = random.u64(..BYTES);
             let end = [random.u64(start..BYTES), LAST_BYTE][usize::from(random.u8(..5) == 0)];
             let kinds = [None, Some(Kind::Read), Some(Kind::Write)];
@@ -81,7 +82,8 @@ fn a_late_release_spares_the_lock_of_a_new_file_with_the_same_owner_id() {
 #[test]
 fn io_goes_through_the_description_that_holds_the_callers_lock() {
     let file = NamedTempFile::new().unwrap();
-    let (locked, mut table) = (open(&file, OFlags::RDWR), LockTable::default());
+    let locked = open(&file, OFlags::RDWR);
+    let mut table = LockTable::default();
     table.lock(range(7, 1, 0, 3, Kind::Write), &locked).unwrap();
     let is_guarded = |owner: Option<u64>, through| {
         let owner = owner.map(LockOwner);

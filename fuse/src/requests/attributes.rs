@@ -71,7 +71,7 @@ impl Volume {
         }
     }
 
-    /// For a read or a seek.
+    /// The kernel asks for this before a read or a seek.
     pub(crate) fn size(&self, handle: FileHandle) -> Result<FileAttr> {
         let file = self.in_use(handle)?;
         let wanted = match file.node.filesystem {
@@ -97,10 +97,8 @@ impl Volume {
             let down = |spans, id: Option<u32>| {
                 id.map(|id| DOWN(spans, id).ok_or(Errno::INVAL)).transpose()
             };
-            let (uid, gid) = (
-                down(&self.mapping.uids, changes.uid)?,
-                down(&self.mapping.gids, changes.gid)?,
-            );
+            let uid = down(&self.mapping.uids, changes.uid)?;
+            let gid = down(&self.mapping.gids, changes.gid)?;
             fs::chownat(
                 &file,
                 "",
@@ -160,7 +158,8 @@ impl Volume {
         value: &[u8],
         flags: XattrFlags,
     ) -> Result<()> {
-        let (file, mut value) = (self.node(id)?.reach()?, value.to_vec());
+        let file = self.node(id)?.reach()?;
+        let mut value = value.to_vec();
         ids::shift_xattr(name, &mut value, &self.mapping, DOWN).ok_or(Errno::INVAL)?;
         fs::setxattr(path_of(&file), name, &value, flags)
     }

@@ -128,7 +128,7 @@ impl Volume {
         }
     }
 
-    /// For data or a hole, which a page that is changed but not written out would hide.
+    /// Seeks data or a hole, which a page that is changed but not written out would hide.
     pub(crate) fn seek(&self, handle: FileHandle, from: SeekFrom) -> Result<u64> {
         let file = self.in_use(handle)?;
         self.write_out_range(&file.node, 0, 0);
@@ -162,7 +162,8 @@ impl Volume {
         let target = target.for_io(None, Span::ALL, Kind::Write);
         let length = usize::try_from(length.min(LONGEST_COPY)).unwrap_or_default();
         target.with_flags(OFlags::empty(), OFlags::APPEND, |target| {
-            let (from_offset, to_offset) = (Some(&mut from_offset), Some(&mut to_offset));
+            let from_offset = Some(&mut from_offset);
+            let to_offset = Some(&mut to_offset);
             fs::copy_file_range(&source.fd, from_offset, target, to_offset, length)
         })
     }

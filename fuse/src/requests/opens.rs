@@ -29,7 +29,7 @@ use crate::{Result, from_nix, lock, rights};
 
 const SET_ID: u16 = 0o6000;
 const OWNER_READS_AND_WRITES: u16 = 0o600;
-/// For a name that other clients keep making and removing.
+/// A create tries this often while other clients keep making and removing its name.
 const CREATE_ATTEMPTS: usize = 32;
 
 pub(crate) struct Opened {
@@ -210,7 +210,7 @@ impl Volume {
         self.leases.take(&node.key, kind)
     }
 
-    /// At each close(2) of a descriptor, which is where NFS writes a file out and reports errors.
+    /// The kernel sends this at each close(2), which is where NFS writes a file out and reports errors.
     pub(crate) fn flush(&self, handle: FileHandle, owner: LockOwner) -> Result<()> {
         let file = self.in_use(handle)?;
         let closed = rustix::io::fcntl_dupfd_cloexec(&file.description.fd, 0)

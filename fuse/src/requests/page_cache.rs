@@ -25,7 +25,8 @@ impl Volume {
         offset: u64,
         data: &[u8],
     ) -> Result<()> {
-        let (flags, mut room) = (OFlags::empty(), Vec::new());
+        let flags = OFlags::empty();
+        let mut room = Vec::new();
         let now = (file.description).read(offset, data.len(), flags, &mut room)?;
         let changes = lock(&file.node.originals).changes(offset, data, now);
         for mut change in changes {

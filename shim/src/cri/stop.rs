@@ -31,7 +31,7 @@ impl StopPodSandbox {
         let request: StopPodSandboxRequest = call.decode().unwrap_or_default();
         let id = request.pod_sandbox_id;
         let (answer, answered) = oneshot::channel();
-        // A task of its own, since a caller that gives up sooner would never get its pod stopped.
+        // This is a task of its own, since a caller that gives up sooner would never get its pod stopped.
         tokio::spawn(Arc::clone(&self).abort_unless_answered(id.clone(), answered));
         let reply = call.forward().await;
         let code = (reply.as_ref()).map_or_else(|status| status.code(), Reply::code);

@@ -53,7 +53,8 @@ pub(super) async fn serve(address: SocketAddr, state: Arc<StateReader>) {
         };
         let state = Arc::clone(&state);
         let service = service_fn(move |request| {
-            let (state, is_scrape) = (Arc::clone(&state), request.uri().path() == "/metrics");
+            let state = Arc::clone(&state);
+            let is_scrape = request.uri().path() == "/metrics";
             async move { Ok::<_, Infallible>(answer(&state, started, is_scrape).await) }
         });
         let connection = http1::Builder::new()

@@ -33,7 +33,7 @@ pub enum Layout {
 }
 
 pub struct Store<R> {
-    /// What is given, for the log.
+    /// The log calls what is given by this name.
     what: &'static str,
     dir: PathBuf,
     layout: Layout,
@@ -177,7 +177,9 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         reservation: &mut Reservation,
     ) {
         reservation.add(self.pending.begin(owner.to_string()));
-        let (store, key, created) = (Arc::clone(self), key.to_owned(), owner.clone());
+        let store = Arc::clone(self);
+        let key = key.to_owned();
+        let created = owner.clone();
         let confirm = move |record: &mut R| {
             record.retain(|owner, was_created| {
                 *was_created |= *owner == created;
@@ -209,7 +211,8 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
         if let (Some(lock), Layout::BySandbox { copies }) = (&shared_lock, &self.layout) {
             self.restore(lock, copies, &ended_sandboxes)?;
         }
-        let (mut records, mut owners) = (Vec::new(), Vec::new());
+        let mut records = Vec::new();
+        let mut owners = Vec::new();
         for key in self.keys()? {
             let own_lock = if shared_lock.is_none() {
                 self.try_lock(&key)?
@@ -239,9 +242,10 @@ impl<R: Record + StateFile + Send + Sync + 'static> Store<R> {
             never_created: never_created.into_iter().collect(),
         };
 
-        let (mut unowned, mut result) = (Vec::new(), Ok(()));
+        let mut unowned = Vec::new();
+        let mut result = Ok(());
         for (key, before, own_lock) in records {
-            // One whose driver is at work waits for the next time.
+            // A record whose driver is at work waits for the next time.
             let Some(lock) = own_lock.as_ref().or(shared_lock.as_ref()) else {
                 continue;
             };
@@ -358,7 +362,8 @@ mod tests {
                 },
             ] {
                 let store = Store::new("things", dir.path().join("records"), layout, &runtime);
-                let (owner, mut reservation) = (Owner::new(sandbox, "app"), Reservation::new(None));
+                let owner = Owner::new(sandbox, "app");
+                let mut reservation = Reservation::new(None);
                 let lock = store.lock(sandbox).await.unwrap();
                 store.reserve(&lock, sandbox, &owner, &mut reservation);
                 store
@@ -366,9 +371,10 @@ mod tests {
                     .unwrap();
                 drop(lock);
                 reservation.outcome = outcome;
-                match is_confirmed {
-                    true => reservation.confirm().await,
-                    false => drop(reservation),
+                if is_confirmed {
+                    reservation.confirm().await;
+                } else {
+                    drop(reservation);
                 }
                 let unowned = store.collect().await.unwrap();
                 assert_eq!(

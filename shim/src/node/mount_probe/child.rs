@@ -22,7 +22,7 @@ use super::mount_table::{Mount, MountTable};
 use super::origin;
 use super::{COMMAND, Finding, Verdict, source};
 
-/// From Linux 6.8. Unlike the older id, it is never used for a second mount.
+/// Linux has this id from 6.8. Unlike the older id, it is never used for a second mount.
 const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
 const MOST_REMEMBERED: usize = 4096;
 
@@ -49,20 +49,18 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     for question in io::stdin().lines() {
         let paths: Vec<PathBuf> = serde_json::from_str(&question?)?;
         let table = MountTable::read()?;
-        let mut judge = |path: &Path| match &namespace {
+        let mut verdict_on = |path: &Path| match &namespace {
             Ok(namespace) => recall_or_probe(path, namespace, &mut mappable)
                 .unwrap_or_else(|error| Verdict::Unknown(error.to_string())),
             Err(error) => Verdict::Unknown(format!("{error:#}")),
         };
         for path in paths {
-            let (verdict, source) = (
-                judge(&path),
-                source::of(&path, &table).map_err(|error| error.to_string()),
-            );
+            let verdict = verdict_on(&path);
+            let source = source::of(&path, &table).map_err(|error| error.to_string());
             let mut submounts = Vec::new();
             if let Ok(source) = &source {
                 for point in table.points_below(&source.real) {
-                    submounts.push((point.into(), judge(point)));
+                    submounts.push((point.into(), verdict_on(point)));
                     // The rest would not change the answer.
                     if submounts
                         .last()
@@ -87,13 +85,13 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// For a path that the kernel will not map.
+/// Finds what a FUSE layer would serve, if the kernel will not map the path.
 fn add_origin(found: &mut Finding) -> io::Result<()> {
     let is_unmappable = found.verdict.takes_a_layer() || found.takes_a_layer();
     let Some(source) = found.source.as_ref().ok().filter(|_| is_unmappable) else {
         return Ok(());
     };
-    // Read again, since an automounter may have mounted it just now.
+    // The table is read again, since an automounter may have mounted it just now.
     let table = &MountTable::read()?;
     let mut writable = table.visible_at(&source.real);
     writable.retain(|mount| !mount.has_option("ro"));
@@ -116,7 +114,7 @@ fn ownership(path: &Path) -> Option<Ownership> {
     })
 }
 
-/// Made by another process, since the one that enters it loses its powers over the node's mounts.
+/// The namespace is made by another process, since the one that enters it loses its powers over the node's mounts.
 fn user_namespace() -> Result<File> {
     let mut holder = Command::new("/proc/self/exe")
         .args([COMMAND, "--hold-namespace"])

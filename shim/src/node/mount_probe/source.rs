@@ -108,7 +108,7 @@ fn resolve(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
     );
     match path.parent().zip(path.file_name()) {
-        // Not a link that leads nowhere.
+        // A link that leads nowhere stays an error.
         Some((parent, name)) if is_missing && !path.is_symlink() => {
             let (existing, missing) = resolve(parent)?;
             Ok((existing, missing.join(name)))

@@ -36,13 +36,21 @@ pub struct Wanted {
     pub nested: Vec<PathBuf>,
 }
 
+#[derive(Debug, thiserror::Error)]
+#[error("an earlier attempt still waits for the filesystem")]
+struct StillWaits;
+
 impl Wanted {
     fn refusal(&self, error: io::Error) -> CallError {
-        Refusal::failed_precondition(format!(
+        let refusal = Refusal::failed_precondition(format!(
             "its volume {} cannot be id-mapped, and its FUSE layer did not start: {error}",
             self.name
-        ))
-        .into()
+        ));
+        if error.downcast::<StillWaits>().is_ok() {
+            refusal.way_out("repair its server").into()
+        } else {
+            refusal.into()
+        }
     }
 
     /// A faulty layer has a subPath's bind mount for its source, where the new one has the volume.
@@ -197,14 +205,10 @@ async fn find_running(own: &[Listed], spec: &Spec) -> io::Result<Option<FuseMoun
         // It is ending, or a shim was killed while it started.
         end::end(slice::from_ref(fuse_mount)).await?;
         if fuse_mount.is_alive()? {
-            return Err(still_waits());
+            return Err(io::Error::other(StillWaits));
         }
     }
     Ok(None)
-}
-
-fn still_waits() -> io::Error {
-    io::Error::other("an earlier attempt still waits for the filesystem; repair its server")
 }
 
 async fn serve(fuse_mount: &FuseMount) -> io::Result<()> {
@@ -240,7 +244,7 @@ async fn join(fuse_mount: &FuseMount, members: Vec<(&Wanted, &mut PathBuf)>) -> 
     }
     if fuse_mount.pidfd(Process::Binder)?.is_some() {
         end::kill_binder(fuse_mount)?;
-        return Err(still_waits());
+        return Err(io::Error::other(StillWaits));
     }
     let (parts, paths): (Vec<_>, Vec<_>) = to_bind.into_iter().unzip();
     let points = fuse_mount.prepare_parts(&parts)?;
