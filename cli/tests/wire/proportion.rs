@@ -7,7 +7,7 @@ use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
 use serde_json::json;
 
 use crate::edits::{POLICY, REMOVE, containerd, field};
-use crate::rig::{promptly, until};
+use crate::rig::{Rig, promptly, until};
 use crate::verification::run_with_plan;
 
 const DIRECTORIES: [&str; 4] = ["run/plans", "run/bindings", "run/receipts", "state/plans"];
@@ -20,7 +20,7 @@ struct Work {
     statuses_asked_for: usize,
 }
 
-/// Removes two containers in turn. The second one's end shows that the first one's pass has ended.
+/// It counts two, since only the second one's effect shows that the first one's pass has ended.
 async fn work_of_two_removals(count: usize) -> Work {
     let mut rig = containerd(POLICY).await;
     let plan = json!({"cpus": {"allowed": "0"}});
@@ -40,19 +40,24 @@ async fn work_of_two_removals(count: usize) -> Work {
     // The first pass copies each plan when it has verified its container.
     until(|| copies.iter().all(|copy| fs::exists(copy).unwrap())).await;
 
+    let mut remove = async |rig: &mut Rig, index: usize| {
+        let removed = list.containers.remove(0);
+        rig.answer("ListContainers", &list);
+        let request = field(1, removed.id.as_bytes());
+        rig.relay(REMOVE, &request, b"").await;
+        promptly(|| !copies[index].exists()).await;
+    };
+    // The first pass has written the receipts, which are kept until a later list has shown their ids.
+    remove(&mut rig, 0).await;
+
     let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).unwrap();
     for directory in DIRECTORIES {
         let events = AddWatchFlags::IN_OPEN | AddWatchFlags::IN_DELETE;
         inotify.add_watch(&rig.path(directory), events).unwrap();
     }
     let statuses_before = rig.times_asked("ContainerStatus");
-    for copy in &copies[..2] {
-        let removed = list.containers.remove(0);
-        rig.answer("ListContainers", &list);
-        let request = field(1, removed.id.as_bytes());
-        rig.relay(REMOVE, &request, b"").await;
-        promptly(|| !copy.exists()).await;
-    }
+    remove(&mut rig, 1).await;
+    remove(&mut rig, 2).await;
 
     let mut work = Work {
         statuses_asked_for: rig.times_asked("ContainerStatus") - statuses_before,
