@@ -9,7 +9,7 @@ use crate::qos::Qos;
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodFacts {
     pub qos: Qos,
-    /// Static, mirrored, or of a system priority.
+    /// It is static, mirrored, or of a system priority.
     pub critical: bool,
     /// It has requests or limits of its own, beside its containers'.
     pub has_pod_resources: bool,
@@ -23,7 +23,7 @@ pub struct ContainerFacts {
     pub name: String,
     pub role: Role,
     pub memory_request: u64,
-    /// Its own, where CRI would carry the pod's in its place.
+    /// This is its own limit. For a container without one, CRI carries the pod's.
     pub memory_limit: Option<u64>,
     pub cpu_millis: u64,
     /// The paths in the container at which it mounts a claim, and no other kind of volume.
@@ -61,9 +61,9 @@ impl PodFacts {
     /// How many CPUs the static policy gives the container for itself.
     pub fn exclusive_cpus(&self, container: &ContainerFacts) -> usize {
         let is_whole = container.cpu_millis.is_multiple_of(1000);
-        match self.qos == Qos::Guaranteed && is_whole && !self.has_pod_resources {
-            true => usize::try_from(container.cpu_millis / 1000).unwrap_or(usize::MAX),
-            false => 0,
+        if self.qos != Qos::Guaranteed || !is_whole || self.has_pod_resources {
+            return 0;
         }
+        usize::try_from(container.cpu_millis / 1000).unwrap_or(usize::MAX)
     }
 }

@@ -5,9 +5,10 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use cri_shim_agent::pods::manifest::Volume;
 use cri_shim_proto::cri::{ContainerConfig, PodSandboxConfig};
 use serde::Deserialize;
-use serde_json::{Value, json};
+use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::options::DuplicateKeyPolicy;
 use serde_saphyr::{Error as YamlError, UserMessageFormatter};
@@ -57,13 +58,11 @@ pub(super) struct Input {
 
 /// `namespace` is for manifests that name none.
 pub(super) fn read(files: &[PathBuf], namespace: Option<&str>) -> Result<Input> {
-    let (mut found, mut notes) = (
-        Found {
-            namespace: namespace.unwrap_or("default").into(),
-            ..Found::default()
-        },
-        Vec::new(),
-    );
+    let mut found = Found {
+        namespace: namespace.unwrap_or("default").into(),
+        ..Found::default()
+    };
+    let mut notes = Vec::new();
     for path in files {
         let name = if path == "-" {
             "standard input".to_owned()
@@ -141,7 +140,7 @@ fn describe(error: &YamlError) -> anyhow::Error {
     }
 }
 
-/// With the first key that is repeated, if one is.
+/// Returns the documents, and the first key that is repeated, if one is.
 fn parse(path: &Path) -> Result<(Vec<Value>, Option<String>)> {
     let input: Box<dyn Read> = if path == "-" {
         Box::new(io::stdin())
@@ -200,22 +199,12 @@ fn tidy(value: &mut Value, is_text: bool) {
     }
 }
 
-/// Adds the volumes that a StatefulSet's controller would.
-fn with_claim_templates(pod: &Value, workload: &Value) -> Value {
-    let templates = workload["spec"]["volumeClaimTemplates"]
-        .as_array()
-        .into_iter()
-        .flatten();
-    let claims = templates.map(|claim| json!({"name": claim["metadata"]["name"], "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}}));
-    let (mut pod, mut claims) = (pod.clone(), claims.peekable());
-    if claims.peek().is_some() && pod["spec"].is_object() {
-        let own = pod["spec"]["volumes"]
-            .as_array()
-            .cloned()
-            .unwrap_or_default();
-        pod["spec"]["volumes"] = claims.chain(own).collect();
-    }
-    pod
+/// Lists the volumes that a StatefulSet's controller would add.
+fn claim_templates(workload: &Value) -> Vec<Volume> {
+    let templates = workload["spec"]["volumeClaimTemplates"].as_array();
+    let templates = templates.into_iter().flatten();
+    let names = templates.filter_map(|claim| claim["metadata"]["name"].as_str());
+    names.map(Volume::of_claim).collect()
 }
 
 impl Found {
@@ -238,8 +227,8 @@ impl Found {
                 .filter(|name| !name.is_empty());
             self.without_namespace += usize::from(named.is_none());
             let namespace = named.unwrap_or(&self.namespace);
-            let pod = &with_claim_templates(pod, &document);
-            let subject = kubelet::subject(pod, namespace, name.unwrap_or_default());
+            let claims = claim_templates(&document);
+            let subject = kubelet::subject(pod, claims, namespace, name.unwrap_or_default());
             self.subjects.push(subject.context(title)?);
         } else if let Some(item_kind) = kind.strip_suffix("List") {
             match document["items"].take() {
