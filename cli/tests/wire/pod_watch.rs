@@ -31,13 +31,42 @@ async fn start() -> (Rig, TcpListener) {
     (rig, server)
 }
 
-/// The next watch, which must go on from `version`, before any answer.
-async fn accept(server: &TcpListener, version: &str) -> TcpStream {
+/// The next request's connection and head, before any answer.
+async fn next_request(server: &TcpListener) -> (TcpStream, String) {
     let mut stream = BufReader::new(soon(server.accept()).await.unwrap().0);
     let mut head = String::new();
     while !head.ends_with("\r\n\r\n") {
         assert_ne!(stream.read_line(&mut head).await.unwrap(), 0);
     }
+    (stream.into_inner(), head)
+}
+
+/// Answers the list that precedes a watch. It must be one that the server's cache can answer.
+async fn list(server: &TcpListener, version: &str, events: &[String]) {
+    let (mut stream, head) = next_request(server).await;
+    assert!(
+        head.contains("resourceVersion=0") && head.contains("spec.nodeName%3Dn1"),
+        "{head}"
+    );
+    assert!(
+        !head.contains("watch=") && !head.contains("limit="),
+        "{head}"
+    );
+    let pod = |event: &String| event.parse::<Value>().unwrap()["object"].take();
+    let pods = Vec::from_iter(events.iter().map(pod));
+    let list = json!({"metadata": {"resourceVersion": version}, "items": pods});
+    send(&mut stream, &format!("HTTP/1.1 200 OK\r\n\r\n{list}")).await;
+}
+
+/// The first watch, after an empty list.
+async fn first_watch(server: &TcpListener) -> TcpStream {
+    list(server, "5", &[]).await;
+    accept(server, "5").await
+}
+
+/// The next watch, which must go on from `version`, before any answer.
+async fn accept(server: &TcpListener, version: &str) -> TcpStream {
+    let (stream, head) = next_request(server).await;
     assert!(
         head.contains("watch=true") && head.contains("spec.nodeName%3Dn1"),
         "{head}"
@@ -47,7 +76,7 @@ async fn accept(server: &TcpListener, version: &str) -> TcpStream {
         "{head}"
     );
     assert_eq!(head.contains("Bookmarks=true"), version != "0", "{head}");
-    stream.into_inner()
+    stream
 }
 
 async fn send(watch: &mut TcpStream, text: &str) {
@@ -106,7 +135,7 @@ fn request(facts: SwapFacts) -> (Option<u64>, bool) {
 #[tokio::test]
 async fn the_manifest_wins_and_outlasts_an_outage() {
     let (mut rig, server) = start().await;
-    let mut watch = accept(&server, "0").await;
+    let mut watch = first_watch(&server).await;
     send(&mut watch, "HTTP/1.1 200 OK\r\n\r\n").await;
     let events = [
         added("bad", "lots", 0),
@@ -151,16 +180,54 @@ async fn the_manifest_wins_and_outlasts_an_outage() {
 }
 
 #[tokio::test]
+async fn an_expired_version_is_listed_anew_past_an_odd_pod() {
+    let (mut rig, server) = start().await;
+    list(&server, "5", &[added("gone", "64Mi", 0)]).await;
+    let mut watch = accept(&server, "5").await;
+    let expired = json!({"type": "ERROR", "object": {"code": 410, "reason": "Expired"}});
+    send(&mut watch, &format!("HTTP/1.1 200 OK\r\n\r\n{expired}\n")).await;
+    let pods = [added("bad", "lots", 0), added("a", "64Mi", 0)];
+    list(&server, "9", &pods).await;
+    let _watch = accept(&server, "9").await;
+    assert_eq!(
+        request(planned(&mut rig, "a").await),
+        (Some(64 * MIB), true)
+    );
+    assert_eq!(request(planned(&mut rig, "gone").await), (Some(MIB), false));
+    let log = rig.log();
+    let (_, since_watching) = log.split_once("watching pods").unwrap();
+    assert!(!since_watching.contains("cannot watch"), "{log}");
+}
+
+#[tokio::test]
+async fn a_refused_watch_is_failing_until_one_is_accepted() {
+    let (rig, server) = start().await;
+    send(&mut first_watch(&server).await, "HTTP/1.1 200 OK\r\n\r\n").await;
+    let mut refused = accept(&server, "5").await;
+    let forbidden = "HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n";
+    send(&mut refused, forbidden).await;
+    let mut watch = accept(&server, "5").await;
+    let is_failing = async || {
+        let mut status: Value = rig.status("json").await.parse().unwrap();
+        status["daemon"]["pod_watch_is_failing"].take()
+    };
+    assert_eq!(is_failing().await, true);
+    send(&mut watch, "HTTP/1.1 200 OK\r\n\r\n").await;
+    until(|| rig.log().matches("watching pods").count() == 2).await;
+    assert_eq!(is_failing().await, false);
+}
+
+#[tokio::test]
 async fn a_server_that_never_answers_holds_no_create() {
     let (mut rig, server) = start().await;
-    let _silent = accept(&server, "0").await;
+    let _silent = next_request(&server).await;
     assert_eq!(request(planned(&mut rig, "a").await), (Some(MIB), false));
 }
 
 #[tokio::test]
 async fn no_quantity_is_too_large() {
     let (mut rig, server) = start().await;
-    let mut watch = accept(&server, "0").await;
+    let mut watch = first_watch(&server).await;
     send(&mut watch, "HTTP/1.1 200 OK\r\n\r\n").await;
     let limits = r#""resources":{"limits":{"cpu":"10P","memory":"1e100"},"#;
     let event = added("a", "64Mi", 0).replace(r#""resources":{"#, limits);
@@ -175,7 +242,7 @@ async fn no_quantity_is_too_large() {
 #[tokio::test]
 async fn a_container_made_while_the_server_is_away_is_corrected() {
     let (mut rig, server) = start().await;
-    let mut watch = accept(&server, "0").await;
+    let mut watch = first_watch(&server).await;
     let labels = create(&mut rig, "a", Labels::new()).await;
     assert_eq!(request(swap_facts(&rig, &labels)), (None, false));
     let (mut listed, verbose) = run_with_plan(&rig, "0", &json!({}));

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 use anyhow::{Context, Result, bail};
 use cri_shim_oci::state_file;
 
-use super::cluster::Cluster;
+use super::cluster::{Cluster, Marks};
 use super::host::Host;
 use super::rollout::{self, Order, Outcome, PROGRAMS, UNIT};
 use super::{COMMAND, READY_FILE};
@@ -65,7 +65,7 @@ struct Manager {
     order: Order,
     misses: u32,
     /// What was last told to the cluster and when, so that a settled node makes few calls.
-    marked: Option<((Option<String>, bool), Instant)>,
+    marked: Option<(Marks, Instant)>,
     has_released: bool,
 }
 
@@ -85,15 +85,12 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
         .map(as_toml)
         .transpose()
         .context("cannot use the chart's `config`")?;
-    let lease = format!(
-        "/apis/coordination.k8s.io/v1/namespaces/{}/leases/{}",
-        args.namespace, args.lease
-    );
     let mut manager = Manager {
         host: Host(args.host),
         cluster: Cluster {
             node: args.node_name.clone(),
-            lease,
+            namespace: args.namespace,
+            lease: args.lease,
             revision: args.revision,
         },
         order: Order {
@@ -116,10 +113,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
             true => fs::write(READY_FILE, "")?,
             false => state_file::remove(READY_FILE.as_ref())?,
         }
-        let (pause, text) = state.map_or_else(
-            |error| (WHILE_WORKING, format!("not ready: {error:#}")),
-            |text| (ONCE_SETTLED, text),
-        );
+        let (pause, text) = match state {
+            Ok(text) => (ONCE_SETTLED, text),
+            Err(error) => (WHILE_WORKING, format!("not ready: {error:#}")),
+        };
         if text != said {
             println!("{text}");
             said = text;
@@ -148,7 +145,8 @@ impl Manager {
                 .ok()
                 .map(|state| state.isolation_policy.mode.clone())
                 .filter(|_| !is_removed);
-            self.mark((mode.clone(), is_removed || is_done && mode.is_some()))?;
+            let lifts_taint = is_removed || (is_done && mode.is_some());
+            self.mark(Marks { mode, lifts_taint })?;
         }
         match progress? {
             Progress::Working => bail!("{UNIT} is at work on the node"),
@@ -161,20 +159,20 @@ impl Manager {
         }
     }
 
-    fn mark(&mut self, wanted: (Option<String>, bool)) -> Result<()> {
+    fn mark(&mut self, wanted: Marks) -> Result<()> {
         if self
             .marked
             .as_ref()
             .is_none_or(|(marked, at)| *marked != wanted || at.elapsed() > MARK_AGAIN)
         {
-            self.cluster.mark(wanted.0.as_deref(), wanted.1)?;
+            self.cluster.mark(&wanted)?;
             self.marked = Some((wanted, Instant::now()));
         }
         Ok(())
     }
 
     fn advance(&mut self) -> Result<Progress> {
-        // In this order, since the unit writes the outcome before it ends.
+        // The unit is asked for first, since it writes the outcome before it ends.
         let is_working = self.host.enter(|| live::is_active(UNIT))?;
         let outcome: Option<Outcome> = self
             .host
@@ -186,7 +184,7 @@ impl Manager {
             }) => {
                 if self.order.config.is_some() {
                     // If another node has it, that one's fate decides.
-                    let _ = self.cluster.hold_lease(true);
+                    let _ = self.cluster.take_lease(true);
                 }
                 Ok(Progress::Failed(error))
             }
@@ -213,14 +211,14 @@ impl Manager {
         }
         // A removal must reach every node, whatever becomes of the others.
         if self.order.config.is_some() && !is_in_place && !self.cluster.is_new()? {
-            self.cluster.hold_lease(false)?;
+            self.cluster.take_lease(false)?;
         }
         self.host.enter(|| start(&self.order, &programs))?;
         Ok(Progress::Working)
     }
 }
 
-/// On the node.
+/// It runs in the node's root directory.
 fn start(order: &Order, programs: &[Vec<u8>]) -> Result<()> {
     let dir = rollout::path("next");
     fs::create_dir_all(&dir)?;

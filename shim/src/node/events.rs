@@ -2,15 +2,17 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use cri_shim_proto::cri::PodSandboxMetadata;
-use http::header::CONTENT_TYPE;
-use serde_json::json;
+use k8s_openapi::api::core::v1::{self as core, EventSource, ObjectReference};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
+use k8s_openapi::jiff::Timestamp;
+use kube::api::{Api, ObjectMeta, PostParams};
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::sleep;
 use tracing::warn;
 
 use super::api_server::{self, Failure};
@@ -23,7 +25,7 @@ use crate::threads::SERVICES;
 const QUEUE: usize = 256;
 const PAUSE: Duration = Duration::from_millis(200);
 const TIMEOUT: Duration = Duration::from_secs(10);
-/// The most that the API server takes as an Event's note.
+/// The API server takes no longer note in an Event.
 const LONGEST_MESSAGE: usize = 1024;
 const MOST_REMEMBERED: usize = 4096;
 
@@ -42,23 +44,30 @@ struct Event {
     pod: PodSandboxMetadata,
     reason: Reason,
     message: String,
-    time: SystemTime,
+    time: Timestamp,
 }
 
 struct Events {
     queue: mpsc::Sender<Event>,
     hasher: RandomState,
-    /// Until when each pod is not told of each reason again.
+    /// An Event with one of these hashes is not sent again before its time.
     quiet: Mutex<HashMap<u64, Instant>>,
 }
 
 impl Reason {
+    fn event_type(self) -> &'static str {
+        match self {
+            Self::PullProgress => "Normal",
+            _ => "Warning",
+        }
+    }
+
     /// The kubelet retries a refused pod every few seconds.
     fn quiet_for(self) -> Duration {
         Duration::from_secs(match self {
             Self::PullProgress | Self::PullStalled => 20,
             Self::Refused | Self::WouldBeRefused => 300,
-            // As long as the API server keeps an Event by default.
+            // The API server keeps an Event this long by default.
             Self::LostToIsolation => 3600,
         })
     }
@@ -79,32 +88,26 @@ pub fn start(config: &config::Pods) {
 
 /// `about` is a container or an image. Each is limited by itself.
 pub fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, message: &str) {
-    let Some(events) = EVENTS
-        .get()
-        .filter(|_| !pod.name.is_empty() && !pod.namespace.is_empty())
-    else {
+    let Some(events) = EVENTS.get() else {
         return;
     };
-    let (key, now) = (
-        events.hasher.hash_one((&pod.uid, about, reason)),
-        Instant::now(),
-    );
+    if pod.name.is_empty() || pod.namespace.is_empty() {
+        return;
+    }
+    let key = events.hasher.hash_one((&pod.uid, about, reason));
+    let now = Instant::now();
     let mut quiet = lock(&events.quiet);
     quiet.retain(|_, until| now < *until);
     if quiet.contains_key(&key) || quiet.len() >= MOST_REMEMBERED {
         return;
     }
-    let message = message[..message.floor_char_boundary(LONGEST_MESSAGE)].to_owned();
-    if events
-        .queue
-        .try_send(Event {
-            pod: pod.clone(),
-            reason,
-            message,
-            time: SystemTime::now(),
-        })
-        .is_ok()
-    {
+    let event = Event {
+        pod: pod.clone(),
+        reason,
+        message: message[..message.floor_char_boundary(LONGEST_MESSAGE)].to_owned(),
+        time: Timestamp::now(),
+    };
+    if events.queue.try_send(event).is_ok() {
         quiet.insert(key, now + reason.quiet_for());
     }
 }
@@ -112,54 +115,87 @@ pub fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, message: &s
 async fn send_all(kubeconfig: PathBuf, node: String, mut queued: mpsc::Receiver<Event>) {
     let mut is_failing = false;
     while let Some(event) = queued.recv().await {
-        let send = async {
-            Ok::<_, Failure>(
-                api_server::client(&kubeconfig)
-                    .await?
-                    .request_text(event.request(&node)?)
-                    .await?,
-            )
-        };
-        let sent = timeout(TIMEOUT, send)
-            .await
-            .unwrap_or_else(|_| Err("it does not answer".into()));
-        if let (Err(error), false) = (&sent, is_failing) {
-            warn!(
-                reason = failure::describe(&**error),
-                "cannot send Events to the API server"
-            );
+        let sent = api_server::within(TIMEOUT, send(&kubeconfig, &node, event)).await;
+        if let Err(error) = &sent
+            && !is_failing
+        {
+            let reason = failure::describe(&**error);
+            warn!(reason, "cannot send Events to the API server");
         }
         is_failing = sent.is_err();
         sleep(PAUSE).await;
     }
 }
 
+async fn send(kubeconfig: &Path, node: &str, event: Event) -> Result<(), Failure> {
+    let client = api_server::client(kubeconfig).await?;
+    let events = Api::namespaced(client, &event.pod.namespace);
+    let object = event.into_object(node);
+    events.create(&PostParams::default(), &object).await?;
+    Ok(())
+}
+
 impl Event {
-    fn request(&self, node: &str) -> Result<http::Request<Vec<u8>>, Failure> {
-        let PodSandboxMetadata {
-            name,
-            uid,
-            namespace,
-        } = &self.pod;
-        let time = humantime::format_rfc3339_seconds(self.time).to_string();
-        let event = json!({
+    fn into_object(self, node: &str) -> core::Event {
+        core::Event {
+            metadata: ObjectMeta {
+                generate_name: Some("cri-shim-".into()),
+                ..ObjectMeta::default()
+            },
+            involved_object: ObjectReference {
+                api_version: Some("v1".into()),
+                kind: Some("Pod".into()),
+                namespace: Some(self.pod.namespace),
+                name: Some(self.pod.name),
+                uid: Some(self.pod.uid),
+                ..ObjectReference::default()
+            },
+            type_: Some(self.reason.event_type().into()),
+            reason: Some(format!("{:?}", self.reason)),
+            message: Some(self.message),
+            source: Some(EventSource {
+                component: Some("cri-shim".into()),
+                host: Some(node.into()),
+            }),
+            first_timestamp: Some(Time(self.time)),
+            last_timestamp: Some(Time(self.time)),
+            count: Some(1),
+            ..core::Event::default()
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn an_event_names_its_pod_and_its_node() {
+        let event = Event {
+            pod: PodSandboxMetadata {
+                name: "web".into(),
+                uid: "u1".into(),
+                namespace: "shop".into(),
+            },
+            reason: Reason::Refused,
+            message: "why".into(),
+            time: Timestamp::from_millisecond(1500).unwrap(),
+        };
+        let expected = json!({
             "apiVersion": "v1",
             "kind": "Event",
             "metadata": {"generateName": "cri-shim-"},
-            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": namespace, "name": name, "uid": uid},
-            "type": if matches!(self.reason, Reason::PullProgress) { "Normal" } else { "Warning" },
-            "reason": format!("{:?}", self.reason),
-            "message": self.message,
-            "source": {"component": "cri-shim", "host": node},
-            "firstTimestamp": time,
-            "lastTimestamp": time,
+            "involvedObject": {"apiVersion": "v1", "kind": "Pod", "namespace": "shop", "name": "web", "uid": "u1"},
+            "type": "Warning",
+            "reason": "Refused",
+            "message": "why",
+            "source": {"component": "cri-shim", "host": "n1"},
+            "firstTimestamp": "1970-01-01T00:00:01Z",
+            "lastTimestamp": "1970-01-01T00:00:01Z",
             "count": 1,
         });
-        let namespace =
-            percent_encoding::utf8_percent_encode(namespace, percent_encoding::NON_ALPHANUMERIC);
-        let request = http::Request::post(format!("/api/v1/namespaces/{namespace}/events"));
-        Ok(request
-            .header(CONTENT_TYPE, "application/json")
-            .body(serde_json::to_vec(&event)?)?)
+        assert_eq!(json!(event.into_object("n1")), expected);
     }
 }

@@ -1,41 +1,44 @@
 //! Follows this node's pods on the API server, and keeps their [`PodFacts`] alone.
 
+mod connection;
 pub(super) mod failure;
+mod pod;
 
 use std::collections::HashMap;
-use std::path::Path;
+use std::error::Error;
+use std::mem;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use cri_shim_agent::pods::PodFacts;
-use cri_shim_agent::pods::manifest::Pod;
 use futures_util::StreamExt;
-use kube::core::params::WatchParams;
-use kube::core::{Request, WatchEvent};
+use http::StatusCode;
+use kube::Api;
+use kube::runtime::watcher::{self, Event, ListSemantic, watcher};
 use tokio::sync::watch;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tracing::{info, warn};
 
-use super::api_server::{self, Failure};
+use self::pod::WatchedPod;
 use crate::threads::SERVICES;
 use crate::{activity, config};
 
 /// The kubelet's own watch may be a moment ahead of this one.
 const TIMEOUT: Duration = Duration::from_secs(1);
-/// The server ends each watch after this long; one that outlives it by far is dead.
+/// The server ends each watch after this long, and the watcher drops one that is silent for longer.
 const WATCH_SECONDS: u32 = 240;
-const WATCH_LIMIT: Duration = Duration::from_secs(WATCH_SECONDS as u64 + 30);
-const FIRST_PAUSE: Duration = Duration::from_millis(250);
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// Begins a watch with every pod as the server's cache has it, one event each.
-const FROM_SCRATCH: &str = "0";
+
+/// The key is the pod's UID.
+type Pods = HashMap<String, Arc<PodFacts>>;
 
 #[derive(Default)]
 struct State {
-    /// By UID. They outlast an outage: requests seldom change.
-    pods: HashMap<String, Arc<PodFacts>>,
+    /// They outlast an outage, since requests seldom change.
+    pods: Pods,
+    has_watched: bool,
     is_failing: bool,
 }
 
@@ -50,8 +53,7 @@ impl PodWatch {
     pub fn start(config: &config::Pods) -> Self {
         let (sender, state) = watch::channel(State::default());
         if let Some(kubeconfig) = config.kubeconfig.clone() {
-            let node = config.node_name();
-            SERVICES.spawn(async move { follow(&kubeconfig, &node, &sender).await });
+            SERVICES.spawn(follow(kubeconfig, config.node_name(), sender));
         }
         Self {
             state,
@@ -64,7 +66,7 @@ impl PodWatch {
         self.state.borrow().pods.get(uid).cloned()
     }
 
-    /// The same, after a short wait for the pod to appear and be `current`.
+    /// Waits briefly for the pod to appear and be `current`, and returns what is then known of it.
     pub async fn wait_for(
         &self,
         uid: &str,
@@ -101,83 +103,58 @@ impl PodWatch {
     }
 }
 
-async fn follow(kubeconfig: &Path, node: &str, state: &watch::Sender<State>) {
-    let (mut version, mut pause) = (FROM_SCRATCH.to_owned(), FIRST_PAUSE);
-    loop {
-        let began = Instant::now();
-        let result = timeout(
-            WATCH_LIMIT,
-            watch_once(kubeconfig, node, &mut version, state),
-        )
-        .await;
-        if let Err(error) = result.unwrap_or_else(|_| Err("it does not answer".into())) {
-            let reason = failure::describe(&*error);
-            if state.send_if_modified(|state| !std::mem::replace(&mut state.is_failing, true)) {
-                warn!(?kubeconfig, reason, "cannot watch pods on the API server");
+async fn follow(kubeconfig: PathBuf, node: String, state: watch::Sender<State>) {
+    let config = watcher::Config {
+        field_selector: Some(format!("spec.nodeName={node}")),
+        timeout: Some(WATCH_SECONDS),
+        // The kubelet lists in the same way. The server's cache answers it, while a list in pages
+        // would have etcd read every pod of the cluster.
+        list_semantic: ListSemantic::Any,
+        page_size: None,
+        ..watcher::Config::default()
+    };
+    let client = connection::client(kubeconfig.clone(), {
+        let state = state.clone();
+        move || note_watching(&state, &node)
+    });
+    let mut events = pin!(watcher(Api::<WatchedPod>::all(client), config));
+    let mut listed = Pods::new();
+    while let Some(event) = events.next().await {
+        match event {
+            Ok(Event::Init) => listed.clear(),
+            Ok(Event::InitApply(pod)) => insert(&mut listed, &pod),
+            Ok(Event::InitDone) => state.send_modify(|state| state.pods = mem::take(&mut listed)),
+            Ok(Event::Apply(pod)) => state.send_modify(|state| insert(&mut state.pods, &pod)),
+            Ok(Event::Delete(pod)) => state.send_modify(|state| {
+                state.pods.remove(pod.uid());
+            }),
+            // The version has expired, and the watcher lists again.
+            Err(watcher::Error::WatchError(status)) if status.code == StatusCode::GONE => {}
+            Err(error) => {
+                if state.send_if_modified(|state| !mem::replace(&mut state.is_failing, true)) {
+                    let reason = failure::describe(error.source().unwrap_or(&error));
+                    warn!(?kubeconfig, reason, "cannot watch pods on the API server");
+                }
             }
         }
-        if began.elapsed() > LONGEST_PAUSE {
-            pause = FIRST_PAUSE;
-        }
-        sleep(pause).await;
-        pause = LONGEST_PAUSE.min(pause * 2);
     }
 }
 
-async fn watch_once(
-    kubeconfig: &Path,
-    node: &str,
-    version: &mut String,
-    state: &watch::Sender<State>,
-) -> Result<(), Failure> {
-    let is_fresh = version == FROM_SCRATCH;
-    let mut params = WatchParams::default()
-        .fields(&format!("spec.nodeName={node}"))
-        .timeout(WATCH_SECONDS);
-    // Kubernetes 1.34 takes a fresh watch with bookmarks for a streaming list, which it refuses
-    // on an older etcd.
-    params.bookmarks = !is_fresh;
-    let request = Request::new("/api/v1/pods").watch(&params, version)?;
-    let client = api_server::client(kubeconfig).await?;
-    let mut events = pin!(client.request_events::<Pod>(request).await?);
-
+fn note_watching(state: &watch::Sender<State>, node: &str) {
     state.send_modify(|state| {
-        if std::mem::take(&mut state.is_failing) || is_fresh {
+        if state.is_failing || !state.has_watched {
             info!(node, "watching pods on the API server");
         }
-        if is_fresh {
-            state.pods.clear();
-        }
+        state.has_watched = true;
+        state.is_failing = false;
     });
-    loop {
-        let event = events.next().await.transpose();
-        // The opening events are all additions and come in no order, so none is safe to go on from.
-        if let Ok(Some(WatchEvent::Modified(pod) | WatchEvent::Deleted(pod))) = &event {
-            version.clone_from(&pod.metadata.resource_version);
+}
+
+fn insert(pods: &mut Pods, pod: &WatchedPod) {
+    match &pod.facts {
+        Ok(facts) => {
+            pods.insert(pod.uid().to_owned(), Arc::clone(facts));
         }
-        match event {
-            Ok(Some(WatchEvent::Added(pod) | WatchEvent::Modified(pod))) => {
-                let facts = Arc::new(pod.facts());
-                state.send_modify(|state| drop(state.pods.insert(pod.metadata.uid, facts)));
-            }
-            Ok(Some(WatchEvent::Deleted(pod))) => {
-                state.send_modify(|state| drop(state.pods.remove(&pod.metadata.uid)));
-            }
-            Ok(Some(WatchEvent::Bookmark(mark))) => *version = mark.metadata.resource_version,
-            // Most often the version has expired.
-            Ok(Some(WatchEvent::Error(status))) => {
-                FROM_SCRATCH.clone_into(version);
-                return match status.code {
-                    410 => Ok(()),
-                    _ => Err(status.message.into()),
-                };
-            }
-            // One pod that cannot be read must not hide all later ones.
-            Err(kube::Error::SerdeError(error)) => warn!(%error, "cannot read a pod"),
-            // The crate tries such an event as a Status next, and any object passes for one.
-            Err(kube::Error::Api(status)) if status.code == 0 => warn!("cannot read a pod"),
-            Err(error) => return Err(error.into()),
-            Ok(None) => return Ok(()),
-        }
+        Err(error) => warn!(uid = pod.uid(), error, "cannot read a pod"),
     }
 }

@@ -117,7 +117,7 @@ fn a_running_pod_keeps_a_volume_with_an_unclear_name(node: &mut Node) -> Result<
     Ok(())
 }
 
-/// Answers every watch of pods with this one. Returns the section that makes the shim ask.
+/// Answers every list of pods with this one, and leaves watches open. Returns the section that makes the shim ask.
 fn serve_pod(node: &Node, pod: &Value) -> Result<String> {
     let server = node.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
     let url = format!("http://{}", server.local_addr()?);
@@ -128,14 +128,18 @@ fn serve_pod(node: &Node, pod: &Value) -> Result<String> {
     });
     let file = node.path("kubeconfig");
     fs::write(&file, kubeconfig.to_string())?;
-    let event = json!({"type": "ADDED", "object": pod});
+    let list = json!({"metadata": {"resourceVersion": "1"}, "items": [pod]});
     thread::spawn(move || {
         let mut watches = Vec::new();
         for mut stream in server.incoming().flatten() {
             let head = BufReader::new(&stream).lines().map_while(Result::ok);
-            head.take_while(|line| !line.is_empty()).for_each(drop);
-            let _ = write!(stream, "HTTP/1.1 200 OK\r\n\r\n{event}\n");
-            watches.push(stream);
+            let head: String = head.take_while(|line| !line.is_empty()).collect();
+            let _ = write!(stream, "HTTP/1.1 200 OK\r\n\r\n");
+            if head.contains("watch=true") {
+                watches.push(stream);
+            } else {
+                let _ = write!(stream, "{list}");
+            }
         }
     });
     Ok(format!("[pods]\nkubeconfig = {file:?}"))

@@ -10,13 +10,18 @@ use kube::client::AuthError;
 use kube::config::{KubeconfigError, LoadDataError};
 
 pub(in crate::node) fn describe(error: &(dyn Error + 'static)) -> String {
+    // kube wraps what the connection below it has returned.
+    let error = match error.downcast_ref() {
+        Some(kube::Error::Service(cause)) => &**cause,
+        _ => error,
+    };
     let chain = || successors(Some(error), |&error| error.source());
     chain()
         .find_map(without_secrets)
         .unwrap_or_else(|| format!("{error} ({})", chain().last().unwrap_or(error)))
 }
 
-/// `None` for an error whose own text is safe.
+/// Returns `None` for an error whose own text is safe.
 fn without_secrets(error: &(dyn Error + 'static)) -> Option<String> {
     if let Some(error) = error.downcast_ref() {
         return match error {
