@@ -2,6 +2,7 @@
 //!
 //! Nothing here is async: the wrapper runs for every runc call on the node.
 
+pub mod atomic_file;
 mod cdi_edits;
 mod cgroups;
 mod documents;

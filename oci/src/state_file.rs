@@ -1,6 +1,6 @@
 //! JSON files that carry a format version and are whole at every instant.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -8,8 +8,8 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-/// Begins the name of a file that is being written.
-const UNFINISHED: &str = ".unfinished-";
+pub use crate::atomic_file::Lifetime;
+use crate::atomic_file::{self, UNFINISHED};
 
 #[derive(Debug, thiserror::Error)]
 pub enum StateError {
@@ -60,14 +60,6 @@ struct Header {
     version: u32,
 }
 
-/// How long a file has to last.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Lifetime {
-    UntilReboot,
-    /// Flushed to disk before the write returns.
-    Permanent,
-}
-
 /// A kind of file. Each has a format version of its own.
 pub trait StateFile: Serialize + DeserializeOwned {
     /// The newest that is read. Raise it when an older release would misread the file.
@@ -99,7 +91,7 @@ pub(crate) fn read_up_to<T: DeserializeOwned>(
         path: path.to_owned(),
         cause,
     };
-    // The version alone first: another version's content may not parse.
+    // The version is read first, since another version's content may not parse.
     let header: Header = serde_json::from_slice(&bytes).map_err(damaged)?;
     if !(1..=newest).contains(&header.version) {
         return Err(StateError::OtherVersion {
@@ -117,23 +109,13 @@ pub fn write<T: StateFile>(path: &Path, content: &T) -> Result<(), StateError> {
     let version = T::VERSION;
     let lifetime = T::LIFETIME;
     let write = || -> io::Result<()> {
-        let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
         let versioned = Versioned { version, content };
         // Indenting a plan takes a tenth of a create's work, and is nothing beside a flush.
         let text = match lifetime {
             Lifetime::UntilReboot => serde_json::to_vec(&versioned)?,
             Lifetime::Permanent => serde_json::to_vec_pretty(&versioned)?,
         };
-        let mut file = tempfile::NamedTempFile::with_prefix_in(UNFINISHED, dir)?;
-        file.write_all(&text)?;
-        if lifetime == Lifetime::Permanent {
-            file.as_file().sync_all()?;
-        }
-        file.persist(path)?;
-        if lifetime == Lifetime::Permanent {
-            File::open(dir)?.sync_all()?;
-        }
-        Ok(())
+        atomic_file::replace(path, lifetime, |file| file.write_all(&text))
     };
     write().map_err(StateError::io("write", path))
 }
@@ -149,7 +131,7 @@ pub fn list(dir: &Path) -> Result<Vec<PathBuf>, StateError> {
     entries(dir.into())?.collect()
 }
 
-/// The same, one at a time.
+/// Yields the paths in a directory one at a time.
 fn entries(dir: PathBuf) -> Result<impl Iterator<Item = Result<PathBuf, StateError>>, StateError> {
     let entries = if_present(fs::read_dir(&dir)).map_err(StateError::io("list", &dir))?;
     let paths = entries.into_iter().flatten().map(|entry| Ok(entry?.path()));

@@ -3,13 +3,14 @@
 //! A failed install or upgrade puts the earlier programs and configuration back.
 
 use std::fs;
+use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
-use cri_shim_oci::wrapper;
+use cri_shim_oci::{atomic_file, wrapper};
 use serde::{Deserialize, Serialize};
 
 use crate::install::clients::Kubelet;
@@ -28,7 +29,7 @@ const ON_PATH: &str = "/usr/local/bin/cri-shim";
 pub(super) struct Order {
     /// The pod's UID. A failed order is tried again only by another pod.
     pub(super) attempt: String,
-    /// As TOML; `None` to uninstall.
+    /// It is TOML, and `None` asks for an uninstall.
     pub(super) config: Option<String>,
     pub(super) node_name: String,
     pub(super) with_wrapper: bool,
@@ -150,7 +151,7 @@ fn install(dir: &Path, order: &Order, config: &str) -> Result<()> {
         .args(["config", "check", "--config"])
         .arg(new_config))?;
 
-    // One that is there already is of a rollout that was cut short, and is the last that worked.
+    // A copy that is there already is of a rollout that was cut short, and is the last that worked.
     let previous = path("previous");
     if !previous.exists() {
         let unfinished = tempfile::tempdir_in(HOME)?;
@@ -173,7 +174,7 @@ fn install(dir: &Path, order: &Order, config: &str) -> Result<()> {
         fs::remove_dir_all(previous)?;
         return Err(error.context("the node was rolled back"));
     }
-    // Only for the operator's convenience.
+    // The link is only a convenience, so its failure is none of the rollout's.
     let _ = symlink(path("bin").join(PROGRAMS[0]), ON_PATH);
     Ok(fs::remove_dir_all(previous)?)
 }
@@ -184,24 +185,24 @@ fn switch_to(release: &Path) -> Result<()> {
         let source = release.join(name);
         if !source.exists() {
             state_file::remove(&file)?;
-        } else if fs::read(&file).ok() != Some(fs::read(&source)?) {
-            let dir = file.parent().unwrap_or(&file);
-            fs::create_dir_all(dir)?;
-            let new = tempfile::NamedTempFile::new_in(dir)?;
-            fs::copy(source, new.path())?;
-            new.as_file().set_permissions(PermissionsExt::from_mode(
-                if PROGRAMS.contains(&name) {
-                    0o755
-                } else {
-                    0o644
-                },
-            ))?;
-            new.as_file().sync_all()?;
-            new.into_temp_path()
-                .persist(&file)
-                .with_context(|| format!("cannot replace {}", file.display()))?;
-            fs::write(path("restart-due"), "")?;
+            continue;
         }
+        let content = fs::read(source)?;
+        if fs::read(&file).is_ok_and(|current| current == content) {
+            continue;
+        }
+        let mode = if PROGRAMS.contains(&name) {
+            0o755
+        } else {
+            0o644
+        };
+        fs::create_dir_all(file.parent().unwrap_or(&file))?;
+        atomic_file::replace(&file, Lifetime::Permanent, |new| {
+            new.write_all(&content)?;
+            new.set_permissions(PermissionsExt::from_mode(mode))
+        })
+        .with_context(|| format!("cannot replace {}", file.display()))?;
+        fs::write(path("restart-due"), "")?;
     }
     Ok(())
 }

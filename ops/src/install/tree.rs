@@ -6,12 +6,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt, fchown};
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use cri_shim_oci::atomic_file::{self, Lifetime};
 
-/// Far above any real configuration file.
+/// This is far above any real configuration file.
 const SIZE_LIMIT: u64 = 4 << 20;
 /// The kernel's own limit for one look-up.
 const LINK_LIMIT: usize = 40;
@@ -243,23 +244,18 @@ fn write_entry(path: &Path, entry: &Entry) -> io::Result<()> {
     let dir = path.parent().ok_or(io::ErrorKind::InvalidInput)?;
     fs::create_dir_all(dir)?;
     match entry {
-        Entry::Absent => fs::remove_file(path)?,
-        Entry::Link(target) => {
-            let link = tempfile::Builder::new().make_in(dir, |name| symlink(target, name))?;
-            link.persist(path)?;
+        Entry::Absent => {
+            fs::remove_file(path)?;
+            atomic_file::flush_name(path)
         }
-        Entry::File(text) => {
-            let mut new = tempfile::NamedTempFile::new_in(dir)?;
-            new.write_all(text.as_bytes())?;
-            let file = new.as_file();
-            let old = path.metadata().ok();
-            if let Some(old) = &old {
-                fchown(file, Some(old.uid()), Some(old.gid()))?;
-            }
-            file.set_permissions(old.map_or(Permissions::from_mode(0o644), |o| o.permissions()))?;
-            file.sync_all()?;
-            new.persist(path)?;
-        }
+        Entry::Link(target) => atomic_file::replace_with_link(path, target),
+        Entry::File(text) => atomic_file::replace(path, Lifetime::Permanent, |file| {
+            file.write_all(text.as_bytes())?;
+            let Ok(old) = path.metadata() else {
+                return file.set_permissions(Permissions::from_mode(0o644));
+            };
+            fchown(&*file, Some(old.uid()), Some(old.gid()))?;
+            file.set_permissions(old.permissions())
+        }),
     }
-    File::open(dir)?.sync_all()
 }
