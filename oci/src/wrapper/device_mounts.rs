@@ -7,8 +7,7 @@ use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::Path;
 use std::{fs, io};
 
-use rustix::fs::{major, minor};
-use serde_json::{Value, json};
+use serde_json::Value;
 
 use super::DeviceNode;
 
@@ -41,21 +40,14 @@ fn collect(
     if kind.is_dir() && file.dev() == filesystem {
         for entry in fs::read_dir(source)? {
             let name = entry?.file_name();
-            let (source, destination) = (source.join(&name), destination.join(&name));
+            let source = source.join(&name);
+            let destination = destination.join(&name);
             collect(&source, &destination, filesystem, nodes)?;
         }
     }
     let is_device = kind.is_char_device() || kind.is_block_device();
     if is_device && file.mode() & OPEN_TO_ALL != OPEN_TO_ALL {
-        nodes.push(serde_json::from_value(json!({
-            "path": destination.to_string_lossy(),
-            "type": if kind.is_block_device() { 'b' } else { 'c' },
-            "major": major(file.rdev()),
-            "minor": minor(file.rdev()),
-            "fileMode": file.mode(),
-            "uid": file.uid(),
-            "gid": file.gid(),
-        }))?);
+        nodes.push(DeviceNode::like(&file, destination));
     }
     Ok(())
 }

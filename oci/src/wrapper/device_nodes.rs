@@ -5,15 +5,19 @@
 //! that. The new node is on a tmpfs that only the container has, and goes with it.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use cri_shim_agent::userns::{IdMapping, host_id};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
-use rustix::fs::{AtFlags, CWD, FileType, Gid, Mode, Uid, chmodat, chownat, makedev, mknodat};
+use oci_spec::runtime::Mount;
+use rustix::fs::{
+    AtFlags, CWD, FileType, Gid, Mode, Uid, chmodat, chownat, major, makedev, minor, mknodat,
+};
 use rustix::mount::{
     FsMountFlags, FsOpenFlags, MountAttrFlags, MoveMountFlags, OpenTreeFlags, fsconfig_create,
     fsconfig_set_string, fsmount, fsopen, move_mount, open_tree,
@@ -26,7 +30,7 @@ use crate::plan::Adjustments;
 use crate::verify::Process;
 
 /// Any directory would do: the tmpfs covers it only in a mount namespace of one thread.
-const WORKSHOP: &str = "/dev";
+const TMPFS_MOUNT_POINT: &str = "/dev";
 
 /// An entry of `linux.devices`.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -67,14 +71,12 @@ pub(super) fn take(config: &mut Value, parity: &Adjustments) -> Result<Vec<Devic
     if let Some(path) = named.find(|path| !nodes.contains_key(Path::new(path))) {
         return Err(Malformed::new(&[path], "a device in linux.devices"));
     }
-    let placeholders = nodes.values().map(|node| {
-        json!({"destination": node.path, "source": "/dev/null", "type": "bind", "options": ["bind"]})
-    });
+    let placeholders = nodes.values().map(|node| json!(node.placeholder()));
     array_at(config, &["mounts"])?.extend(placeholders);
     Ok(nodes.into_values().collect())
 }
 
-/// For a container that is created and has run no code. `label` is its SELinux mount label.
+/// The container must be created, and have run no code. `label` is its SELinux mount label.
 pub(super) fn attach(
     nodes: &[DeviceNode],
     label: Option<&str>,
@@ -96,19 +98,19 @@ fn attach_in_this_thread(
     let none = None::<&str>;
     unshare(CloneFlags::CLONE_FS | CloneFlags::CLONE_NEWNS)?;
     mount(none, "/", none, MsFlags::MS_REC | MsFlags::MS_PRIVATE, none)?;
-    let workshop = File::open("/proc/thread-self/ns/mnt")?;
+    let own_namespace = File::open("/proc/thread-self/ns/mnt")?;
     let container = process.mount_namespace()?;
     let tmpfs = new_tmpfs(label)?;
     move_mount(
         tmpfs,
         "",
         CWD,
-        WORKSHOP,
+        TMPFS_MOUNT_POINT,
         MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH,
     )?;
     // One at a time, since a device may come with more nodes than a process may have descriptors.
     for (index, node) in nodes.iter().enumerate() {
-        let file = format!("{WORKSHOP}/{index}");
+        let file = format!("{TMPFS_MOUNT_POINT}/{index}");
         node.make(&file, mapping)?;
         let flags = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
         let made = open_tree(CWD, file, flags)?;
@@ -117,7 +119,7 @@ fn attach_in_this_thread(
         let flags =
             MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH | MoveMountFlags::MOVE_MOUNT_T_EMPTY_PATH;
         move_mount(made, "", target, "", flags)?;
-        setns(&workshop, CloneFlags::CLONE_NEWNS)?;
+        setns(&own_namespace, CloneFlags::CLONE_NEWNS)?;
     }
     Ok(())
 }
@@ -140,7 +142,31 @@ fn new_tmpfs(label: Option<&str>) -> io::Result<OwnedFd> {
 }
 
 impl DeviceNode {
-    /// With the owner and mode that runc gives it outside a user namespace.
+    /// Describes a copy of the node's own `device`, at `path` in the container.
+    pub(super) fn like(device: &Metadata, path: &Path) -> Self {
+        let is_block = device.file_type().is_block_device();
+        Self {
+            path: path.to_string_lossy().into_owned(),
+            kind: if is_block { 'b' } else { 'c' },
+            major: major(device.rdev()),
+            minor: minor(device.rdev()),
+            file_mode: Some(device.mode()),
+            uid: Some(device.uid()),
+            gid: Some(device.gid()),
+        }
+    }
+
+    fn placeholder(&self) -> Mount {
+        let mut mount = Mount::default();
+        mount
+            .set_destination(self.path.clone().into())
+            .set_source(Some("/dev/null".into()))
+            .set_typ(Some("bind".into()))
+            .set_options(Some(vec!["bind".into()]));
+        mount
+    }
+
+    /// Makes the node with the owner and mode that runc gives it outside a user namespace.
     fn make(&self, file: &str, mapping: &IdMapping) -> io::Result<()> {
         let kind = match self.kind {
             'b' => FileType::BlockDevice,
@@ -157,10 +183,8 @@ impl DeviceNode {
         // An owner that the pod lacks becomes its root.
         let shifted =
             |spans, id: Option<u32>| id.and_then(|id| host_id(spans, id)).or(host_id(spans, 0));
-        let (uid, gid) = (
-            shifted(&mapping.uids, self.uid),
-            shifted(&mapping.gids, self.gid),
-        );
+        let uid = shifted(&mapping.uids, self.uid);
+        let gid = shifted(&mapping.gids, self.gid);
         chownat(
             CWD,
             file,
@@ -195,7 +219,10 @@ mod tests {
         let paths = Vec::from_iter(nodes.iter().map(|node| node.path.as_str()));
         assert_eq!(paths, ["/dev/a", "/dev/dri/card0", "/dev/dri/x/y"]);
         assert_eq!(config["linux"]["devices"], json!([device("/dev/drive")]));
-        assert_eq!(config["mounts"][1]["destination"], "/dev/dri/card0");
+        assert_eq!(
+            config["mounts"][1],
+            json!({"destination": "/dev/dri/card0", "source": "/dev/null", "type": "bind", "options": ["bind"]})
+        );
         // A device that the runtime has left out must not go unnoticed.
         take(&mut config, &parity).unwrap_err();
     }
