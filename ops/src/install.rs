@@ -102,7 +102,7 @@ pub(crate) fn runtime_socket(
     }
 }
 
-/// For a runtime that cannot be asked.
+/// Guesses the family of a runtime that cannot be asked from its socket's name.
 fn family_by_name(socket: &Path) -> Family {
     match socket.file_name().and_then(|name| name.to_str()) {
         Some("containerd.sock") => Family::Containerd,

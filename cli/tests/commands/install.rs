@@ -379,7 +379,7 @@ fn a_node_that_cannot_be_edited_safely_is_refused() {
         (CONTAINERD, "[plugins.cri]\n", 1, "version 1"),
         (CONTAINERD, "version = '2'", 1, "not a number"),
         (CONTAINERD, "version = ", 1, "cannot parse /etc/containerd"),
-        (CONTAINERD, &escape, 1, "cannot be a folder's"),
+        (CONTAINERD, &escape, 1, "cannot be a directory's"),
         (KUBELET, "a: [", 1, "cannot parse /var/lib/kubelet"),
         ("etc/cri-shim/config.toml", "mod = 1", 1, "mean `mode`"),
         (

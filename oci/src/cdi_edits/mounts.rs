@@ -39,7 +39,7 @@ pub(crate) fn remap(
     planned: &MountMapping,
 ) -> Result<(), Malformed> {
     for entry in array_at(config, &["mounts"])? {
-        // By its source too, so that no mount of the pod's own choice can be taken for it.
+        // The source must match too, so that no mount of the pod's own choice is taken for it.
         let is_it = |mount: &&Mount| {
             entry["destination"] == mount.container_path && entry["source"] == mount.host_path
         };
@@ -94,7 +94,8 @@ fn id_map_option(mount: &Mount) -> Option<&'static str> {
 
 /// The number of slashes in the shortest spelling of `path`.
 fn depth(path: &str) -> usize {
-    let (mut above_start, mut below) = (0_usize, 0_usize);
+    let mut above_start = 0_usize;
+    let mut below = 0_usize;
     for component in path.split('/') {
         match component {
             "" | "." => {}

@@ -14,7 +14,7 @@ use crate::RuntimeId;
 use crate::image::{Snapshot, lost_privileges};
 use crate::verify::MountTable;
 
-/// For a container whose root is mounted, and that has no process yet.
+/// The container's root must be mounted, and it must have no process yet.
 pub(super) fn restore_privileges(
     bundle: &Path,
     config: &Value,

@@ -91,7 +91,8 @@ impl Binds {
             return Ok(());
         }
         fs::create_dir_all(&self.dir)?;
-        // First, so that mountinfo lists the sources last: runc takes the first cgroup mount there.
+        // This comes first so that mountinfo lists the sources last, since runc takes the first
+        // cgroup mount there.
         unshare(CloneFlags::CLONE_NEWNS)?;
         let sources = in_own_thread(|| self.locked_sources())?;
         // Only the bundle's mount stops propagating to the node, so hooks work as before.
@@ -117,7 +118,9 @@ impl Binds {
             .iter()
             .map(copy)
             .collect::<io::Result<Vec<_>>>()?;
-        let (name, tmpfs, options) = (Some("cri-shim"), Some("tmpfs"), Some("mode=0711"));
+        let name = Some("cri-shim");
+        let tmpfs = Some("tmpfs");
+        let options = Some("mode=0711");
         mount(name, &self.dir, tmpfs, MsFlags::empty(), options)?;
         for (bind, copy) in self.binds.iter().zip(copies) {
             bind.attach(copy.into()).map_err(about(&bind.source))?;
@@ -191,7 +194,7 @@ pub(super) fn hold_namespaces() -> io::Result<()> {
     io::copy(&mut io::stdin(), &mut io::sink()).map(drop)
 }
 
-/// For a container that is created and has run no code. `mountinfo` does not show a lock, so this
+/// The container must be created, and have run no code. `mountinfo` does not show a lock, so this
 /// tries what the container could try, and fails unless the kernel refuses.
 pub(super) fn verify(planned: &UserNamespace, process: &Process) -> io::Result<()> {
     let table = process.mounts()?;

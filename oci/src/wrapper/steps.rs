@@ -82,7 +82,8 @@ impl Steps<'_> {
         stored().or_else(|| crate::plan::read(&self.own_copy()?).ok()?)
     }
 
-    /// Of the parts that every exec and update needs. The OCI runtime removes it with the container.
+    /// Names the copy of the plan's parts that every exec and update needs. The OCI runtime removes
+    /// it with the container.
     fn own_copy(&self) -> Option<PathBuf> {
         let dir = self.line.root.as_ref()?.join(self.id.as_str());
         Some(dir.join("cri-shim-plan.json"))

@@ -82,9 +82,10 @@ fn list(options: &Options) -> anyhow::Result<ExitCode> {
 }
 
 fn validate(options: &Options, files: &[PathBuf]) -> anyhow::Result<ExitCode> {
-    let files = match files.is_empty() {
-        true => inventory(options)?.files,
-        false => files.iter().map(|path| FileReport::read(path)).collect(),
+    let files = if files.is_empty() {
+        inventory(options)?.files
+    } else {
+        files.iter().map(|path| FileReport::read(path)).collect()
     };
     let code = ExitCode::from(u8::from(files.iter().any(|file| file.error.is_some())));
     let row = |file: &FileReport| {

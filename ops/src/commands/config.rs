@@ -66,9 +66,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         valid: checked.is_ok(),
         error: checked.err().map(|error| format!("{error:#}")),
     };
-    output.print(&verdict, |verdict| match file.path().exists() {
-        true => inert(&format!("{} is valid", verdict.file)),
-        false => format!("{} does not exist, so the defaults apply", verdict.file),
+    output.print(&verdict, |verdict| {
+        if file.path().exists() {
+            inert(&format!("{} is valid", verdict.file))
+        } else {
+            format!("{} does not exist, so the defaults apply", verdict.file)
+        }
     })?;
     Ok(if verdict.valid {
         ExitCode::SUCCESS

@@ -41,7 +41,7 @@ enum Status {
     Warn,
     /// Containers fail, or lack what the configuration asks for.
     Fail,
-    /// An earlier failure keeps it from being judged.
+    /// An earlier failure keeps it from being checked.
     Skipped,
 }
 
@@ -177,9 +177,10 @@ fn describe(report: &Report) -> String {
             Status::Fail => ("FAIL", 31),
             Status::Skipped => ("skip", 2),
         };
-        let word = match in_colour {
-            true => format!("\x1b[{colour}m{word}\x1b[0m"),
-            false => word.to_owned(),
+        let word = if in_colour {
+            format!("\x1b[{colour}m{word}\x1b[0m")
+        } else {
+            word.to_owned()
         };
         let fix = finding.fix.as_ref().map(|fix| format!("\nfix: {fix}"));
         let words = inert(&(finding.detail.clone() + &fix.unwrap_or_default()));

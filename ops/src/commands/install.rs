@@ -41,7 +41,7 @@ pub struct InstallArgs {
   sudo cri-shim uninstall --dry-run
   sudo cri-shim uninstall
 
-Exit codes: 0 done; 1 failed, and rolled back; 3 pods or an agent still depend on the shim.")]
+Exit codes: 0 done; 1 failed, and rolled back; 3 pods or a CRI client still depend on the shim.")]
 pub struct UninstallArgs {
     #[command(flatten)]
     options: Options,
@@ -152,9 +152,10 @@ impl Options {
     fn carry_out(&self, steps: &Steps, dependents: Vec<Dependent>) -> Result<ExitCode> {
         let mut actions = Vec::new();
         let mut announce = |action| actions.push(self.announce(action));
-        match self.dry_run {
-            true => steps.preview().into_iter().for_each(announce),
-            false => steps.run(&mut announce)?,
+        if self.dry_run {
+            steps.preview().into_iter().for_each(announce);
+        } else {
+            steps.run(&mut announce)?;
         }
         self.conclude(actions, steps.notes.clone(), dependents)
     }

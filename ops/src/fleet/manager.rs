@@ -109,9 +109,10 @@ pub(super) fn run(args: Args) -> Result<ExitCode> {
     let mut said = String::new();
     loop {
         let state = manager.step();
-        match state.is_ok() {
-            true => fs::write(READY_FILE, "")?,
-            false => state_file::remove(READY_FILE.as_ref())?,
+        if state.is_ok() {
+            fs::write(READY_FILE, "")?;
+        } else {
+            state_file::remove(READY_FILE.as_ref())?;
         }
         let (pause, text) = match state {
             Ok(text) => (ONCE_SETTLED, text),

@@ -163,11 +163,12 @@ fn install(dir: &Path, order: &Order, config: &str) -> Result<()> {
     let was_installed = previous.join(PROGRAMS[0]).exists();
     if let Err(error) = switch_to(dir).and_then(|()| activate(order)) {
         // A first `install` that fails takes its own steps back, and one that has passed must be undone.
-        let undone = match was_installed {
-            true => switch_to(&previous).and_then(|()| restart()),
-            false => run(shim().args(["uninstall", "--force"]))
+        let undone = if was_installed {
+            switch_to(&previous).and_then(|()| restart())
+        } else {
+            run(shim().args(["uninstall", "--force"]))
                 .and_then(|()| switch_to(&previous))
-                .and_then(|()| Ok(fs::remove_dir(path("bin"))?)),
+                .and_then(|()| Ok(fs::remove_dir(path("bin"))?))
         };
         undone
             .with_context(|| format!("{error:#}\nThe rollback failed too; the node needs care"))?;

@@ -66,7 +66,7 @@ pub(crate) struct Kubelet {
 }
 
 impl Kubelet {
-    /// As it would next start; `None` if the node has none.
+    /// Reads the kubelet as it would next start. Returns `None` if the node has none.
     pub(crate) fn on_disk(tree: &Tree) -> Result<Option<Self>> {
         if let Some(rancher) = Rancher::find(tree)?.filter(|rancher| !rancher.units.is_empty()) {
             let kubelet = Self::new(tree, rancher.kubelet_args(tree)?, Vec::new())?;
@@ -94,7 +94,7 @@ impl Kubelet {
         ((!args.is_empty()).then(|| Self::new(tree, args, files))).transpose()
     }
 
-    /// As it was started, with its configuration files as they are now.
+    /// Reads the kubelet as it was started, with its configuration files as they are now.
     pub(crate) fn running(tree: &Tree, args: Vec<String>) -> Result<Self> {
         Self::new(tree, args, Vec::new())
     }
@@ -223,7 +223,8 @@ impl Kubelet {
 }
 
 pub(crate) fn crictl_mentions(tree: &Tree) -> Result<Vec<Mention>> {
-    let (file, mut mentions) = (Path::new(CRICTL_FILE), Vec::new());
+    let file = Path::new(CRICTL_FILE);
+    let mut mentions = Vec::new();
     for service in [Service::Runtime, Service::Image] {
         let [.., key] = service.names();
         let value = yaml_string(tree, file, key)?;

@@ -91,7 +91,8 @@ mod tests {
             run_dir: dir.path().into(),
             ..Config::default()
         };
-        let (run_dir, token) = (RunDir::new(dir.path()), PlanToken::random().unwrap());
+        let run_dir = RunDir::new(dir.path());
+        let token = PlanToken::random().unwrap();
         run_dir.prepare().unwrap();
         let plain = Container {
             id: "c".repeat(64),

@@ -34,7 +34,7 @@ pub(super) struct Handler {
     family: Family,
     /// containerd's own default, which no file mentions yet.
     built_in: bool,
-    /// For a file that is still to be made.
+    /// A file that is still to be made gets this version.
     version: i64,
 }
 
@@ -131,9 +131,11 @@ pub(super) fn file_flags(tree: &Tree, family: Family) -> Result<Vec<String>> {
         .collect())
 }
 
-/// Also those that a later file overrides, into which other installers may have copied a link.
+/// Includes the handlers that a later file overrides, since other installers may have copied a link
+/// into them.
 pub(super) fn every_definition(tree: &Tree, family: Family) -> Result<Vec<Handler>> {
-    let (files, mut handlers) = (files(tree, family)?, Vec::new());
+    let files = files(tree, family)?;
+    let mut handlers = Vec::new();
     for file in files.chunks(1) {
         handlers.extend(match family {
             Family::Containerd => containerd(file, main_version(&files).unwrap_or(2), None),
@@ -181,7 +183,8 @@ fn entries<'a>(document: &'a DocumentMut, path: &[&str]) -> Vec<(&'a str, &'a It
 
 /// The main file and all that it imports, in the order in which containerd loads them.
 fn with_imports(tree: &Tree, main: PathBuf) -> Result<Vec<Source>> {
-    let (mut loaded, mut pending) = (Vec::<Source>::new(), VecDeque::from([main]));
+    let mut loaded = Vec::<Source>::new();
+    let mut pending = VecDeque::from([main]);
     while let Some(file) = pending.pop_front() {
         if loaded.iter().any(|(seen, _)| tree.same(seen, &file)) {
             continue;
@@ -217,9 +220,10 @@ fn expand(tree: &Tree, pattern: &Path) -> Result<Vec<PathBuf>> {
         let fits =
             |path: &PathBuf| glob.matches(&path.file_name().unwrap_or_default().to_string_lossy());
         for dir in std::mem::take(&mut matches) {
-            match name.contains(['*', '?', '[']) {
-                true => matches.extend(tree.list(dir)?.into_iter().filter(fits)),
-                false => matches.push(dir.join(&*name)),
+            if name.contains(['*', '?', '[']) {
+                matches.extend(tree.list(dir)?.into_iter().filter(fits));
+            } else {
+                matches.push(dir.join(&*name));
             }
         }
     }
@@ -388,9 +392,10 @@ impl Handler {
 fn child<'a>(parent: &'a mut Item, key: &str) -> Result<&'a mut Item> {
     let mut table = Table::new();
     table.set_implicit(true);
-    let new = match parent.is_inline_table() {
-        true => toml_edit::value(table.into_inline_table()),
-        false => Item::Table(table),
+    let new = if parent.is_inline_table() {
+        toml_edit::value(table.into_inline_table())
+    } else {
+        Item::Table(table)
     };
     let parent = parent.as_table_like_mut().context("no table")?;
     let child = parent.entry(key).or_insert(new);

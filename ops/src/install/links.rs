@@ -27,7 +27,7 @@ pub(super) fn path(handler: &str, runtime: &Path) -> Result<PathBuf> {
     let is_plain = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
     ensure!(
         handler.bytes().all(is_plain) && !handler.trim_matches('.').is_empty(),
-        "the handler's name {handler:?} cannot be a folder's; rename it, or use --no-wrapper"
+        "the handler's name {handler:?} cannot be a directory's; rename it, or use --no-wrapper"
     );
     let directory = Path::new(CONFIG_DIR).join("handlers").join(handler);
     Ok(directory.join(runtime.file_name().unwrap_or_default()))

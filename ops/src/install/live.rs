@@ -19,14 +19,14 @@ use cri_shim_daemon::daemon::state::{self, DaemonState};
 use cri_shim_daemon::node::runtime::{Family, Profile, Runtime};
 use cri_shim_daemon::proxy::{Request, Upstream};
 
-/// For a few calls that a healthy runtime answers in milliseconds.
+/// It covers a few calls that a healthy runtime answers in milliseconds.
 const CALL_LIMIT: Duration = Duration::from_secs(30);
-/// For the daemon's answer, which waits for nobody.
+/// The daemon's answer waits for nobody.
 const DAEMON_LIMIT: Duration = Duration::from_secs(2);
-/// For a service to come back, on a full node.
+/// A service may take this long to come back on a full node.
 const START_LIMIT: Duration = Duration::from_secs(180);
 
-/// For the commands, which have no executor of their own.
+/// Runs `work` for a command, which has no executor of its own.
 pub(crate) fn block_on<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
     let mut executor = tokio::runtime::Builder::new_current_thread();
     executor.enable_all().build()?.block_on(work)
@@ -83,7 +83,8 @@ pub(crate) fn require_kubelet(socket: &Endpoint) -> Result<DaemonState> {
     Ok(state)
 }
 
-/// Not otherwise: a reload makes systemd apply its own idea of every container's cgroup.
+/// A needless reload is avoided, since it makes systemd apply its own idea of every container's
+/// cgroup.
 pub(super) fn reload_if_needed(unit: &str) -> Result<()> {
     if property(unit, "NeedDaemonReload")? == "yes" || property(unit, "LoadState")? != "loaded" {
         systemctl(&["daemon-reload"])?;

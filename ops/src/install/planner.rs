@@ -51,7 +51,7 @@ pub(super) struct Planner {
 pub(crate) fn plan(tree: Tree, kind: &Kind, live: bool, with_wrapper: bool) -> Result<Steps> {
     let config = super::service_config(&tree)?;
     if live {
-        // Or the defaults would be written over a file that has lost its policy by accident.
+        // This check keeps the defaults from replacing a file that has lost its policy by accident.
         ConfigFile::default().load_for_this_node()?;
     }
     let kubelet = Kubelet::on_disk(&tree)?;
@@ -78,10 +78,14 @@ pub(crate) fn plan(tree: Tree, kind: &Kind, live: bool, with_wrapper: bool) -> R
     phases.push(planner.clients(kubelet)?);
 
     let mut during = planner.record.clone();
-    (phases.iter().flat_map(|phase| &phase.changes)).for_each(|change| during.add(change));
+    for change in phases.iter().flat_map(|phase| &phase.changes) {
+        during.add(change);
+    }
     during.without_wrapper = !with_wrapper;
     let mut after = during.clone();
-    after.to_restart.retain(|_| !live);
+    if live {
+        after.to_restart.clear();
+    }
     Ok(Steps {
         tree: planner.tree,
         phases,
@@ -119,7 +123,7 @@ fn only_root_writes(owner: u32, group: u32, mode: u32) -> bool {
 }
 
 impl Planner {
-    /// One that stages files and restarts nothing. `is_this_node` holds unless there is a `--root`.
+    /// Makes a planner that stages files and restarts nothing. `is_this_node` holds unless there is a `--root`.
     pub(super) fn new(
         tree: Tree,
         config: Config,
@@ -173,13 +177,16 @@ impl Planner {
             ..Phase::default()
         };
         if self.live {
-            phase.job = match live::is_active(SERVICE_UNIT)? {
-                true => restart.then_some(Job::Restart(SERVICE_UNIT)),
+            phase.job = if live::is_active(SERVICE_UNIT)? {
+                restart.then_some(Job::Restart(SERVICE_UNIT))
+            } else if live::is_active(SOCKET_UNIT)? {
                 // The kubelet may be using the socket, which a rollback must then leave open.
-                false if live::is_active(SOCKET_UNIT)? => Some(Job::Restart(SERVICE_UNIT)),
-                false => Some(Job::StartShim),
+                Some(Job::Restart(SERVICE_UNIT))
+            } else {
+                Some(Job::StartShim)
             };
-            let (socket, config) = (self.socket(), Arc::clone(&self.config));
+            let socket = self.socket();
+            let config = Arc::clone(&self.config);
             phase.check = Some(Box::new(move || {
                 let answer = live::profile(socket, &config).map(drop);
                 answer.context("the shim does not answer; see `journalctl -u cri-shim`")
@@ -188,7 +195,8 @@ impl Planner {
         Ok(phase)
     }
 
-    /// Or a second runtime, installed later, would keep the shim from starting.
+    /// Names the runtime in the configuration, since a second one that is installed later would
+    /// otherwise keep the shim from starting.
     fn pin_runtime(&mut self) -> Result<()> {
         if self.config.runtime_endpoint.is_some() {
             return Ok(());
@@ -206,10 +214,11 @@ impl Planner {
             Some(index) => lines[index] = &setting,
             None => lines.insert(0, &setting),
         }
-        (self.tree).write(CONFIG_FILE, text::saved_like(original, &lines.concat()))
+        self.tree
+            .write(CONFIG_FILE, text::saved_like(original, &lines.concat()))
     }
 
-    /// Only where no package has brought them, and the operator has not changed them.
+    /// Writes the units, unless a package has brought them or the operator has changed them.
     fn write_units(&mut self) -> Result<()> {
         let program = self.program.to_str().unwrap_or_default();
         ensure!(
@@ -224,14 +233,16 @@ impl Planner {
                 "{name} is masked; run `systemctl unmask {name}`"
             );
             if is_absent || self.record.is_untouched(&self.tree, &own)? {
-                (self.tree).write(own, text.replace(PACKAGED_PROGRAM, program))?;
+                self.tree
+                    .write(own, text.replace(PACKAGED_PROGRAM, program))?;
             }
         }
         Ok(())
     }
 
     pub(super) fn clients(&mut self, kubelet: Option<Kubelet>) -> Result<Phase> {
-        let (socket, mut phase) = (self.socket(), Phase::default());
+        let socket = self.socket();
+        let mut phase = Phase::default();
         let units = kinds::kubelet_units(&self.tree)?;
         let active = if self.live {
             live::active(&units)?
@@ -243,7 +254,10 @@ impl Planner {
             "a kubelet runs here, but not as {KUBELET_UNIT}; see docs/install.md#by-hand"
         );
         match kubelet {
-            None => (self.notes).push(format!("there is no kubelet; agents use {}", url(socket))),
+            None => self.notes.push(format!(
+                "there is no kubelet; CRI clients use {}",
+                url(socket)
+            )),
             Some(kubelet) => {
                 let current = kubelet.endpoint(&self.tree, Service::Runtime)?;
                 ensure!(

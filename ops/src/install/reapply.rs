@@ -27,11 +27,12 @@ impl Reapply<'_> {
     /// Fails only if the kubelet must not start.
     pub(crate) fn run(&mut self) -> Result<()> {
         let tree = Tree::at(self.root);
-        let config = match self.live {
-            true => ConfigFile::default()
+        let config = if self.live {
+            ConfigFile::default()
                 .load_or_last_good()
-                .map(|loaded| loaded.config),
-            false => super::service_config(&tree),
+                .map(|loaded| loaded.config)
+        } else {
+            super::service_config(&tree)
         };
         let is_enforced = match &config {
             Ok(config) => config.enforces_isolation(),
@@ -116,7 +117,7 @@ impl Reapply<'_> {
         {
             live::check_restartable(unit)?;
             (self.report)(Action::of_job(Job::Restart(unit)));
-            // Or a kubelet that `Requires` the runtime would be stopped, and this command with it.
+            // Without the job mode, a kubelet that `Requires` the runtime would stop, and this command too.
             live::systemctl(&["restart", "--job-mode=ignore-dependencies", unit])?;
             live::wait_for("the runtime", || live::profile(&runtime, config))?;
         }

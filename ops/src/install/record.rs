@@ -18,7 +18,7 @@ pub(crate) struct Record {
     /// Units whose files may be newer than their processes. If a run is killed, the next one
     /// finds the files done, and still restarts these.
     pub(super) to_restart: BTreeSet<String>,
-    /// So that `--reapply` leaves it out too.
+    /// It is recorded so that `--reapply` leaves the wrapper out too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub(super) without_wrapper: bool,
 }
@@ -60,7 +60,8 @@ impl Record {
             Some(earlier) if Some(&earlier.after) == current.as_ref() => earlier.before,
             _ => current,
         };
-        (self.files).insert(change.path.clone(), Versions { before, after });
+        self.files
+            .insert(change.path.clone(), Versions { before, after });
     }
 
     /// Whether `install` wrote the file, and nobody has changed it since.

@@ -174,9 +174,10 @@ impl Steps {
                 return Err(anyhow!("{error:#}\nEverything was rolled back."));
             }
         }
-        match during == *after {
-            true => Ok(()),
-            false => after.save(&self.tree),
+        if during == *after {
+            Ok(())
+        } else {
+            after.save(&self.tree)
         }
     }
 

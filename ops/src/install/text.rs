@@ -16,9 +16,10 @@ pub(super) fn plain(text: &str) -> String {
 /// Gives `edited` the byte-order mark and line ends of `original`.
 pub(super) fn saved_like(original: &str, edited: &str) -> String {
     let mark = if original.starts_with(BOM) { BOM } else { "" };
-    match original.contains("\r\n") {
-        true => mark.to_owned() + &edited.replace('\n', "\r\n"),
-        false => mark.to_owned() + edited,
+    if original.contains("\r\n") {
+        mark.to_owned() + &edited.replace('\n', "\r\n")
+    } else {
+        mark.to_owned() + edited
     }
 }
 
@@ -73,10 +74,8 @@ pub(super) fn set_yaml(original: &str, key: &str, value: &str) -> Result<String>
         let Some(rest) = rest.strip_prefix(':') else {
             continue;
         };
-        let (colon, start) = (
-            text.len() - rest.len(),
-            text.len() - rest.trim_start().len(),
-        );
+        let colon = text.len() - rest.len();
+        let start = text.len() - rest.trim_start().len();
         let old = start..start + scalar_length(&text[start..]);
         if !text[start..].starts_with('"') {
             edits.push((old.clone(), value.into()));
@@ -96,7 +95,7 @@ pub(super) fn set_yaml(original: &str, key: &str, value: &str) -> Result<String>
         let member = format!("{indent}\"{key}\": {quoted}{comma}");
         edits.push((brace + 1..brace + 1, member));
     }
-    // Before a closing `---` or `...`.
+    // The new key goes before a closing `---` or `...`.
     for (at, _) in text
         .match_indices("\n---")
         .chain(text.match_indices("\n..."))

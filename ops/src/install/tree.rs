@@ -67,7 +67,8 @@ impl Tree {
             parts.map(|part| part.as_os_str().to_owned())
         }
         let path = path.as_ref();
-        let (mut resolved, mut links) = (PathBuf::from("/"), 0);
+        let mut resolved = PathBuf::from("/");
+        let mut links = 0;
         let mut rest: Vec<_> = names(path).collect();
         while let Some(name) = rest.pop() {
             if name == ".." {
@@ -159,9 +160,10 @@ impl Tree {
     pub(crate) fn walk(&self, dir: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
         let mut found = Vec::new();
         for path in self.list(dir)? {
-            match !self.is_link(&path) && self.on_disk(&self.resolve(&path)?).is_dir() {
-                true => found.extend(self.walk(path)?),
-                false => found.push(path),
+            if !self.is_link(&path) && self.on_disk(&self.resolve(&path)?).is_dir() {
+                found.extend(self.walk(path)?);
+            } else {
+                found.push(path);
             }
         }
         Ok(found)

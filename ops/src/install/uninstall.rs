@@ -72,9 +72,10 @@ pub(crate) fn plan(tree: Tree, live: bool, force: bool) -> Result<Removal> {
     phases.extend(planner.shim()?);
 
     let is_in_use = phases.iter().any(|phase| phase.job.is_some());
-    let (dependents, objection) = match is_in_use {
-        true => planner.objection(redirects_kubelet)?,
-        false => (Vec::new(), None),
+    let (dependents, objection) = if is_in_use {
+        planner.objection(redirects_kubelet)?
+    } else {
+        (Vec::new(), None)
     };
     let steps = Steps {
         tree: planner.tree,
@@ -106,7 +107,8 @@ impl Planner {
     fn restore(&mut self, files: impl IntoIterator<Item = PathBuf>) -> Result<()> {
         let files = files.into_iter().map(|file| self.tree.resolve(file));
         let files = files.collect::<Result<BTreeSet<_>>>()?;
-        (self.record).restore(&mut self.tree, |file| files.contains(file))
+        self.record
+            .restore(&mut self.tree, |file| files.contains(file))
     }
 
     fn take_out(&mut self, mentions: Vec<Mention>) -> Result<()> {
@@ -154,10 +156,14 @@ impl Planner {
         };
         phase.job = active.map_or(Ok(None), |unit| self.restart(unit, is_redirected))?;
         if let Some(Job::Restart(unit)) = phase.job {
-            let (runtime, config) = (self.runtime_socket()?, Arc::clone(&self.config));
-            phase.check = Some(Box::new(move || match force {
-                true => Ok(()),
-                false => check_kubelet_left(unit, &runtime, &config),
+            let runtime = self.runtime_socket()?;
+            let config = Arc::clone(&self.config);
+            phase.check = Some(Box::new(move || {
+                if force {
+                    Ok(())
+                } else {
+                    check_kubelet_left(unit, &runtime, &config)
+                }
             }));
         }
         self.restore([CRICTL_FILE.into()])?;
@@ -198,7 +204,8 @@ impl Planner {
         phase.job = self.restart(unit_name, !is_embedded && !phase.changes.is_empty())?;
         if phase.job.is_some() {
             live::check_restartable(unit_name)?;
-            let (runtime, config) = (self.runtime_socket()?, Arc::clone(&self.config));
+            let runtime = self.runtime_socket()?;
+            let config = Arc::clone(&self.config);
             phase.check = Some(Box::new(move || {
                 live::wait_for("the runtime", || live::profile(&runtime, &config)).map(drop)
             }));
@@ -212,13 +219,14 @@ impl Planner {
     fn release(&mut self, link: &Path, unit: &Unit) -> Result<()> {
         let name = link.display();
         if !self.tree.is_link(link) {
-            (self.notes).push(format!("running pods call {name}; keep it until they end"));
+            self.notes
+                .push(format!("running pods call {name}; keep it until they end"));
             return Ok(());
         }
         let runtime = links::settings(&self.tree, link)?.runtime;
         let found = unit.which(&self.tree, &runtime);
         let runtime = found.unwrap_or_else(|| Path::new("/usr/bin").join(runtime));
-        (self.notes).push(format!(
+        self.notes.push(format!(
             "{name} stays, for containers and files that name it"
         ));
         links::release(&mut self.tree, link, &runtime)
@@ -252,7 +260,7 @@ impl Planner {
                 Some("the pods listed depend on the shim; delete them or drain the node".into())
             }
             Ok(_) if !redirects_kubelet && live::connections(|path| self.is_ours(path))? > 0 => {
-                Some("an agent is connected to the shim; point it at the runtime first".into())
+                Some("a CRI client is connected to the shim; point it at the runtime first".into())
             }
             Ok(_) => None,
         };

@@ -40,7 +40,7 @@ pub(super) fn can_name(path: &Path) -> bool {
     path.to_str().is_some_and(|path| path.chars().all(is_plain))
 }
 
-/// Of every service.
+/// Lists the name of every service.
 pub(super) fn names(tree: &Tree) -> BTreeSet<String> {
     let files = DIRECTORIES
         .iter()
@@ -75,7 +75,8 @@ impl Unit {
             files: files.collect(),
             ..Self::default()
         };
-        let (mut command, mut environment_files) = (String::new(), Vec::new());
+        let mut command = String::new();
+        let mut environment_files = Vec::new();
         for file in &unit.files {
             for (key, value) in assignments(&tree.read(file)?.unwrap_or_default()) {
                 match (key.as_str(), value.as_str()) {
@@ -122,7 +123,7 @@ impl Unit {
         self.environment.get(name).map(String::as_str)
     }
 
-    /// For a program that the service's own one starts.
+    /// Puts `dir` first on PATH, as the service does for the programs that it starts.
     pub(super) fn with_path_before(mut self, dir: &Path) -> Self {
         let path = format!(
             "{}:{}",
@@ -177,7 +178,8 @@ pub(super) fn variables(text: &str) -> Vec<(String, String)> {
 }
 
 fn join_quoted_lines(text: &str) -> String {
-    let (mut joined, mut open) = (String::new(), None);
+    let mut joined = String::new();
+    let mut open = None;
     for line in text.lines() {
         if open.is_none() && !line.trim_start().starts_with(['#', ';']) {
             let value = line.split_once('=').map_or("", |(_, value)| value.trim());

@@ -8,7 +8,7 @@ use cri_shim_agent::mountinfo;
 use nix::libc;
 use nix::mount::MsFlags;
 
-/// By mount point.
+/// The key is the mount point.
 pub(super) type Mounts = BTreeMap<PathBuf, MsFlags>;
 
 /// Those of this thread. Of several mounts at one point, it has the uppermost.

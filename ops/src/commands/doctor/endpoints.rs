@@ -67,15 +67,17 @@ pub(super) fn units(node: &Node) -> Result<Findings> {
 }
 
 pub(super) fn agreement(node: &Node) -> Result<Findings> {
-    let (tree, socket) = (&node.tree, node.shim_socket());
+    let tree = &node.tree;
+    let socket = node.shim_socket();
     let fix = match kinds::detect(tree) {
         Ok(Found::Refused(way)) => way,
         _ => INSTALL.into(),
     };
     let kubelet = node.kubelet()?;
-    let mut findings = Findings::new(match kubelet.is_some() {
-        true => format!("the kubelet and crictl use {}", socket.display()),
-        false => format!("found no kubelet; crictl uses {}", socket.display()),
+    let mut findings = Findings::new(if kubelet.is_some() {
+        format!("the kubelet and crictl use {}", socket.display())
+    } else {
+        format!("found no kubelet; crictl uses {}", socket.display())
     });
 
     if let Some(kubelet) = kubelet {
@@ -120,7 +122,9 @@ pub(super) fn agreement(node: &Node) -> Result<Findings> {
         }
         for mention in kubelet.mentions(tree)? {
             if mention.service == Service::Runtime && !node.is_shim(mention.socket.path()) {
-                let (file, name, socket) = (mention.file.display(), mention.name, mention.socket);
+                let file = mention.file.display();
+                let name = mention.name;
+                let socket = mention.socket;
                 let undoes = mention.file == Path::new(INSTANCE_FILE);
                 let effect = if undoes {
                     ", which a kubeadm upgrade will apply"

@@ -35,7 +35,8 @@ pub(super) fn of(node: &Node) -> Vec<Feature> {
     let Ok(runtime) = &node.runtime else {
         return Vec::new();
     };
-    let (config, profile) = (&node.config, &runtime.profile);
+    let config = &node.config;
+    let profile = &runtime.profile;
     let wrapped = profile.wrapper_run_dir("") == Some(&config.run_dir);
     let by = |provider| (provider, String::new());
     let unknown = (profile.handler_kind("") == HandlerKind::Unknown)
@@ -59,12 +60,13 @@ pub(super) fn of(node: &Node) -> Vec<Feature> {
         Ok(_) => by("runtime"),
         Err(error) => ("none", error.to_string()),
     };
-    let verification = match wrapped {
-        true => by("wrapper"),
-        false => (
+    let verification = if wrapped {
+        by("wrapper")
+    } else {
+        (
             "shim",
             format!("after the start, not before; {GET_WRAPPER}"),
-        ),
+        )
     };
     let features = [
         ("devices", config.cdi.mode, devices),
@@ -86,7 +88,7 @@ pub(super) fn of(node: &Node) -> Vec<Feature> {
     }))
 }
 
-/// With volumes, since every pod of a kubelet's has some.
+/// It asks for a pod with volumes, since every pod of a kubelet has some.
 fn user_namespaces(runtime: &Runtime, wrapped: bool) -> Provision {
     let profile = &runtime.profile;
     let default = runtime.handlers.iter().find(|handler| handler.is_default);

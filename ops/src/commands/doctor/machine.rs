@@ -70,7 +70,8 @@ pub(super) fn cgroups(node: &Node) -> Result<Findings> {
 }
 
 pub(super) fn swap(node: &Node) -> Result<Findings> {
-    let (bytes, control) = (node.machine.capacity()?.swap, node.machine.swap_control);
+    let bytes = node.machine.capacity()?.swap;
+    let control = node.machine.swap_control;
     if bytes == 0 {
         return Ok(Findings::new("the node has none"));
     }

@@ -49,7 +49,8 @@ pub(super) fn wrapper(node: &Node) -> Result<Findings> {
     });
     let needs_it = runtime.profile.user_namespaces && !runtime.profile.id_mapped_mounts;
     for handler in &runtime.handlers {
-        let (name, link) = (&handler.name, handler.binary.display());
+        let name = &handler.name;
+        let link = handler.binary.display();
         match (&handler.wrapper, &handler.version) {
             (None, _) if needs_it && node.assigns_ids() => findings.lack(
                 handler.is_default,
@@ -83,7 +84,8 @@ pub(super) fn oci_runtime(node: &Node) -> Result<Findings> {
     let Ok(runtime) = &node.runtime else {
         return Ok(Findings::skipped());
     };
-    let (mut findings, mut versions) = (Findings::new(""), Vec::new());
+    let mut findings = Findings::new("");
+    let mut versions = Vec::new();
     for handler in &runtime.handlers {
         let name = &handler.name;
         match &handler.version {
@@ -105,9 +107,10 @@ pub(super) fn oci_runtime(node: &Node) -> Result<Findings> {
             Ok(version) => versions.push(format!("{name}: {version}")),
         }
     }
-    findings.summary = match versions.is_empty() {
-        true => "the runtime shows no working runc or crun handler".into(),
-        false => versions.join("; "),
+    findings.summary = if versions.is_empty() {
+        "the runtime shows no working runc or crun handler".into()
+    } else {
+        versions.join("; ")
     };
     Ok(findings)
 }
@@ -118,7 +121,8 @@ pub(super) fn cdi(node: &Node) -> Result<Findings> {
     }
     let dirs = &node.config.cdi.spec_dirs;
     let inventory = Registry::new(dirs.clone()).inventory();
-    let (devices, files) = (inventory.devices.len(), inventory.files.len());
+    let devices = inventory.devices.len();
+    let files = inventory.files.len();
     let mut findings = Findings::new(format!("devices: {devices}; spec files: {files}"));
     for file in inventory.files {
         if let Some(error) = file.error {

@@ -32,16 +32,17 @@ pub(super) fn detect(tree: &Tree) -> Result<Option<Found>> {
         } else {
             "RKE2"
         };
-        match rancher.units.is_empty() {
-            true => Found::Refused(format!(
+        if rancher.units.is_empty() {
+            Found::Refused(format!(
                 "{name} is here, but no systemd unit runs it; see docs/install.md#{}",
                 rancher.program
-            )),
-            false => Found::Supported(Kind {
+            ))
+        } else {
+            Found::Supported(Kind {
                 name,
                 rewritten: Some("at every start"),
                 rancher: Some(rancher),
-            }),
+            })
         }
     };
     Ok(Rancher::find(tree)?.map(found))
@@ -65,7 +66,8 @@ impl Rancher {
     }
 
     fn named(tree: &Tree, program: &'static str) -> Result<Self> {
-        let (mut units, mut chosen) = (Vec::new(), None);
+        let mut units = Vec::new();
+        let mut chosen = None;
         for name in unit::names(tree)
             .into_iter()
             .filter(|name| name.starts_with(program))
@@ -226,7 +228,8 @@ impl Rancher {
 
     /// The second file counts where the command line has `--kubelet-arg`, and the first before 1.32.
     pub(in crate::install) fn redirect(&self, tree: &mut Tree, socket: &Path) -> Result<()> {
-        let ([arguments, kubelet], url) = (self.own_files(), url(socket));
+        let [arguments, kubelet] = self.own_files();
+        let url = url(socket);
         tree.write(
             arguments,
             format!("{ARGUMENTS}+:\n  - container-runtime-endpoint={url}\n"),

@@ -30,10 +30,12 @@ impl Planner {
         }
         if handlers.is_empty() {
             let why = "no file of containerd's or CRI-O's defines a handler";
-            (self.notes).push(format!("{why}, so none has the wrapper"));
+            self.notes.push(format!("{why}, so none has the wrapper"));
         }
         let wrapper = self.program.with_file_name(wrapper::NAME);
-        let (mut phase, mut wrapped, mut changed) = (Phase::default(), Vec::new(), false);
+        let mut phase = Phase::default();
+        let mut wrapped = Vec::new();
+        let mut changed = false;
         for handler in handlers {
             let name = &handler.name;
             let found = (handler.binary.as_ref()).and_then(|b| unit.which(&self.tree, b));
@@ -48,22 +50,27 @@ impl Planner {
                     binary
                 }
                 _ => {
-                    (self.notes).push(format!("handler {name} is not runc or crun, and stays"));
+                    self.notes
+                        .push(format!("handler {name} is not runc or crun, and stays"));
                     continue;
                 }
             };
             if self.live && found.is_none() {
-                (self.notes).push(format!("handler {name} lacks its binary, and stays"));
+                self.notes
+                    .push(format!("handler {name} lacks its binary, and stays"));
                 continue;
             }
             let link = links::path(name, &runtime)?;
-            // A released link of ours, which somebody has copied back into the runtime's file.
-            let runtime =
-                match self.tree.is_link(&runtime) && runtime.starts_with(install::CONFIG_DIR) {
-                    true => self.tree.resolve(runtime)?,
-                    false => runtime,
-                };
-            (phase.lasting).insert(link.clone(), Entry::Link(runtime.clone()));
+            // Somebody may have copied a released link of ours back into the runtime's file.
+            let runtime = if self.tree.is_link(&runtime) && runtime.starts_with(install::CONFIG_DIR)
+            {
+                self.tree.resolve(runtime)?
+            } else {
+                runtime
+            };
+            phase
+                .lasting
+                .insert(link.clone(), Entry::Link(runtime.clone()));
             let run_dir = self.config.run_dir.clone();
             let settings = Settings { runtime, run_dir };
             links::make(&mut self.tree, &link, &wrapper, &settings)?;
@@ -87,7 +94,8 @@ impl Planner {
         changed: bool,
         wrapped: Vec<(String, PathBuf)>,
     ) -> Result<()> {
-        let (unit, family) = (install::runtime_unit(self.family), self.family);
+        let unit = install::runtime_unit(self.family);
+        let family = self.family;
         if !self.needs_restart(unit, changed) {
             return Ok(());
         }
@@ -96,7 +104,8 @@ impl Planner {
             "the runtime is not {unit}, so install cannot restart it; use --no-wrapper"
         );
         live::check_restartable(unit)?;
-        let (flags, links) = (handlers::file_flags(&self.tree, family)?, wrapped.clone());
+        let flags = handlers::file_flags(&self.tree, family)?;
+        let links = wrapped.clone();
         phase.precheck = Some(Box::new(move || {
             let dumped = live::dump_config(unit, family, &flags)?;
             match links
@@ -114,7 +123,8 @@ impl Planner {
     }
 
     fn check(&self, wrapped: Vec<(String, PathBuf)>) -> Check {
-        let (runtime, config) = (self.runtime.clone(), Arc::clone(&self.config));
+        let runtime = self.runtime.clone();
+        let config = Arc::clone(&self.config);
         let names = Vec::from_iter(wrapped.into_iter().map(|(name, _)| name));
         Box::new(move || check_wrapped(&runtime, &config, &names))
     }
@@ -131,7 +141,7 @@ impl Planner {
     }
 }
 
-/// By the runtime's own account, which also catches a file that it turned out not to read.
+/// Asks the runtime itself, which also catches a file that it turned out not to read.
 fn check_wrapped(runtime: &Path, config: &Config, handlers: &[String]) -> Result<()> {
     let profile = live::wait_for("the runtime", || live::profile(runtime, config))?;
     // CRI-O shows its handlers only from 1.33.
