@@ -11,9 +11,6 @@ use crate::process::Run;
 /// Names a directory with `cri-shim` and `cri-shim-oci` to test instead of the debug build.
 pub const BIN_DIR_VARIABLE: &str = "CRI_SHIM_BIN_DIR";
 
-/// Names a directory with the programs of the release that the `upgrade::` tests begin with.
-pub const OLD_RELEASE_VARIABLE: &str = "CRI_SHIM_OLD_RELEASE";
-
 /// The top of the source tree.
 pub fn root() -> &'static Path {
     let package = Path::new(env!("CARGO_MANIFEST_DIR"));

@@ -11,6 +11,7 @@ pub mod critest;
 pub mod filesystem_suites;
 pub mod go;
 pub mod kubernetes;
+pub mod old_releases;
 mod path;
 pub mod plugins;
 mod runtimes;

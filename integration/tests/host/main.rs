@@ -83,9 +83,7 @@ impl Suite {
             });
             let no_crio = setup.runtime == Runtime::Crio && tools::crio().is_none();
             let no_crun = setup.crun && !host::crun_can_run();
-            let no_release = name.starts_with("upgrade::") && upgrade::old_release().is_err();
-            self.0
-                .push(trial.with_ignored_flag(no_crio || no_crun || no_release));
+            self.0.push(trial.with_ignored_flag(no_crio || no_crun));
         }
     }
 }

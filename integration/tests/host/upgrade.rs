@@ -1,14 +1,16 @@
-//! From the first release of format version 1 to this one. `cargo xtask upgrade` runs these.
+//! Upgrades from earlier releases to this one, under running pods.
 
-use std::path::PathBuf;
+mod layer;
+
+use std::fs;
 use std::time::Duration;
-use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
 use cri_shim_integration::host::api_server::{self, allocate};
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, POOL_START, RANGE};
 use cri_shim_integration::host::{CLOSED_REGISTRY, Node};
 use cri_shim_integration::spec::{Container, Pod};
+use cri_shim_integration::tools::old_releases::OldRelease;
 use cri_shim_integration::{wait, workspace};
 
 use crate::exclusive_cpus::guaranteed;
@@ -16,19 +18,24 @@ use crate::plugins::{app, gpus};
 use crate::{Suite, V1_7, V2, assert_mentions, failure};
 
 pub(crate) fn register(suite: &mut Suite) {
-    suite.add(running_pods_keep_what_they_have, &[V1_7.with_wrapper(), V2]);
-    suite.add(the_old_install_is_undone, &[V2]);
+    let setups = [V1_7.with_wrapper(), V2];
+    suite.add(pods_of_8f02676_keep_what_they_have, &setups);
+    suite.add(pods_of_a92e97a_keep_what_they_have, &setups);
+    suite.add(layer::one_of_a92e97a_serves_on_and_is_named, &setups);
+    suite.add(the_old_installs_are_undone, &[V2]);
 }
 
-pub(crate) fn old_release() -> Result<PathBuf> {
-    Ok(env::var_os(workspace::OLD_RELEASE_VARIABLE)
-        .context("no old release is given")?
-        .into())
+fn pods_of_8f02676_keep_what_they_have(node: &mut Node) -> Result<()> {
+    running_pods_keep_what_they_have(node, OldRelease::Format1)
 }
 
-fn running_pods_keep_what_they_have(node: &mut Node) -> Result<()> {
+fn pods_of_a92e97a_keep_what_they_have(node: &mut Node) -> Result<()> {
+    running_pods_keep_what_they_have(node, OldRelease::Format2)
+}
+
+fn running_pods_keep_what_they_have(node: &mut Node, old: OldRelease) -> Result<()> {
     let _control_plane = api_server::start(node)?;
-    node.install_release(Some(&old_release()?))?;
+    node.install_release(Some(&old.bin_dir()?))?;
     for dir in ["gpu", "driver"] {
         fs::create_dir(node.path(dir))?;
     }
@@ -39,7 +46,8 @@ fn running_pods_keep_what_they_have(node: &mut Node) -> Result<()> {
         "{POOL_POLICY}\n[cpu]\npolicy = 'static'\nreserved = '{reserved}'\n\
          [hosting]\ndevice_plugin_dir = {plugins:?}\ndra_registry_dir = {registry:?}"
     ))?;
-    let (_plugin, driver) = (node.start_device_plugin()?, node.start_dra_driver("v1")?);
+    let _plugin = node.start_device_plugin()?;
+    let driver = node.start_dra_driver("v1")?;
     let claim = allocate(node, "kept", &[("only", "gpu0")])?;
 
     let isolated = || Pod::new("db").annotation("cri-shim/userns", "auto");
@@ -123,8 +131,15 @@ fn running_pods_keep_what_they_have(node: &mut Node) -> Result<()> {
         .map(drop)
 }
 
-fn the_old_install_is_undone(node: &mut Node) -> Result<()> {
-    let root = node.path("root");
+fn the_old_installs_are_undone(node: &mut Node) -> Result<()> {
+    for old in OldRelease::ALL {
+        undo_install(node, old).context(old.commit())?;
+    }
+    Ok(())
+}
+
+fn undo_install(node: &Node, old: OldRelease) -> Result<()> {
+    let root = node.path(old.commit());
     let files = [
         ("etc/containerd/config.toml", "version = 2 # ours\n"),
         (
@@ -146,7 +161,7 @@ fn the_old_install_is_undone(node: &mut Node) -> Result<()> {
         fs::write(path, text)?;
     }
     let flag = format!("--root={}", root.display());
-    node.run(&old_release()?.join("cri-shim"), &["install", &flag])?;
+    node.run(&old.bin_dir()?.join("cri-shim"), &["install", &flag])?;
 
     assert_mentions(&fs::read_to_string(&files[0].0)?, &["cri-shim"]);
     assert_mentions(&fs::read_to_string(&files[3].0)?, &["cri-shim"]);

@@ -10,7 +10,6 @@ mod report;
 mod root;
 mod soak;
 mod tiers;
-mod upgrade;
 mod volumes;
 
 use anyhow::Result;
@@ -29,8 +28,6 @@ enum Task {
     Conformance(conformance::Options),
     /// Run pods while the shim and the runtime are killed
     Soak(soak::Options),
-    /// Upgrade from the first release under running pods
-    Upgrade,
     /// Fuzz the parsers
     Fuzz(fuzz::Options),
     /// Measure speed and memory, beside socat, HAProxy, nginx and a Go proxy
@@ -48,7 +45,6 @@ fn main() -> Result<()> {
         Task::Demo(options) => demo::run(&options),
         Task::Conformance(options) => conformance::run(&options),
         Task::Soak(options) => soak::run(&options),
-        Task::Upgrade => upgrade::run(),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
         Task::Volumes(options) => volumes::run(&options),

@@ -23,7 +23,7 @@ enum Tier {
     Unit,
     /// The release build, which `cargo install` and the packages use
     Release,
-    /// Real containers on this machine, and a short soak; needs root
+    /// Real containers on this machine, upgrades under them, and a short soak; needs root
     Host,
     /// A real kubelet, cgroup v2 and swap in a virtual machine; needs root. It is long, and so
     /// runs only when it is named
@@ -130,6 +130,10 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
     let sharing = tools::shared_volume::provision();
     if report.require("shared_volume::", sharing).is_none() {
         args.push("--skip=shared_volume::".into());
+    }
+    let old_releases = tools::old_releases::provision();
+    if report.require("upgrade::", old_releases).is_none() {
+        args.push("--skip=upgrade::".into());
     }
     let soaks = test_args.is_empty() && report.require("soak", soak::provision()).is_some();
     let soak = soaks.then(ShortRun::start);

@@ -44,7 +44,7 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(without_the_device_the_pod_is_refused, &[V2]);
 }
 
-pub(super) fn none_is_left(node: &Node) -> Result<()> {
+pub(crate) fn none_is_left(node: &Node) -> Result<()> {
     ensure!(layers(node)?.is_empty(), "a process is left");
     ensure!(
         !node.read("/proc/1/mountinfo")?.contains("shim-run-volumes"),

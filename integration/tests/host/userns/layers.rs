@@ -32,7 +32,7 @@ pub(super) fn register(suite: &mut Suite) {
 }
 
 /// With root's `secret`, and 999's `rows` in a directory of its own.
-pub(super) fn share(node: &mut Node) -> Result<PathBuf> {
+pub(crate) fn share(node: &mut Node) -> Result<PathBuf> {
     node.set_policy(POOL_POLICY)?;
     let (share, secret) = (
         mount_new(node, node.path("share"), "ramfs", "mode=777")?,
@@ -50,7 +50,7 @@ pub(super) fn share(node: &mut Node) -> Result<PathBuf> {
     Ok(share)
 }
 
-pub(super) fn app(name: &str, share: &Path, user: u32) -> Container {
+pub(crate) fn app(name: &str, share: &Path, user: u32) -> Container {
     Container::new(name)
         .mount(share, "/data")
         .security("run_as_user", id(user))
@@ -63,7 +63,7 @@ pub(super) fn on_node(node: &Node, script: &str) -> Result<String> {
 }
 
 /// The pid and the directory of each of the shim's layers.
-pub(super) fn layers(node: &Node) -> Result<Vec<(String, PathBuf)>> {
+pub(crate) fn layers(node: &Node) -> Result<Vec<(String, PathBuf)>> {
     node.enter(|| {
         let layer = |process: fs::DirEntry| {
             let line = fs::read_to_string(process.path().join("cmdline")).ok()?;
