@@ -1,6 +1,6 @@
-//! What a removal costs does not depend on how many other containers there are.
+//! The background does no more work than its occasion calls for.
 
-use std::fs;
+use std::path::PathBuf;
 
 use cri_shim_proto::cri::ListContainersResponse;
 use nix::sys::inotify::{AddWatchFlags, InitFlags, Inotify};
@@ -20,8 +20,8 @@ struct Work {
     statuses_asked_for: usize,
 }
 
-/// It counts two, since only the second one's effect shows that the first one's pass has ended.
-async fn work_of_two_removals(count: usize) -> Work {
+/// Returns once the first pass has ended, with the list and the path of each plan's copy.
+async fn node_of(count: usize) -> (Rig, ListContainersResponse, Vec<PathBuf>) {
     let mut rig = containerd(POLICY).await;
     let plan = json!({"cpus": {"allowed": "0"}});
     let mut containers = Vec::new();
@@ -30,7 +30,7 @@ async fn work_of_two_removals(count: usize) -> Work {
         rig.answer("ContainerStatus", &status);
         containers.push(listed);
     }
-    let mut list = ListContainersResponse { containers };
+    let list = ListContainersResponse { containers };
     rig.answer("ListContainers", &list);
     let copies = Vec::from_iter(list.containers.iter().map(|container| {
         let token = &container.labels["cri-shim/plan"];
@@ -38,8 +38,13 @@ async fn work_of_two_removals(count: usize) -> Work {
     }));
     rig.kill_and_restart_shim().await;
     // The first pass copies each plan when it has verified its container.
-    until(|| copies.iter().all(|copy| fs::exists(copy).unwrap())).await;
+    until(|| copies.iter().all(|copy| copy.exists())).await;
+    (rig, list, copies)
+}
 
+/// It counts two, since only the second one's effect shows that the first one's pass has ended.
+async fn work_of_two_removals(count: usize) -> Work {
+    let (mut rig, mut list, copies) = node_of(count).await;
     let mut remove = async |rig: &mut Rig, index: usize| {
         let removed = list.containers.remove(0);
         rig.answer("ListContainers", &list);
@@ -84,4 +89,33 @@ async fn a_removal_deletes_its_own_files_and_verifies_nothing() {
     };
     assert_eq!(work_of_two_removals(25).await, expected);
     assert_eq!(work_of_two_removals(250).await, expected);
+}
+
+#[tokio::test]
+async fn verification_reads_each_plan_once() {
+    const COUNT: usize = 25;
+    let (rig, ..) = node_of(COUNT).await;
+    let inotify = Inotify::init(InitFlags::IN_NONBLOCK | InitFlags::IN_CLOEXEC).unwrap();
+    // Without the closes between them, the kernel would merge two opens of one file.
+    let events = AddWatchFlags::IN_OPEN | AddWatchFlags::IN_CLOSE;
+    let plans = inotify.add_watch(&rig.path("run/plans"), events).unwrap();
+    inotify.add_watch(&rig.path("state/plans"), events).unwrap();
+
+    rig.reload(POLICY).await;
+    let mut plans_read = 0;
+    let mut copies_read = 0;
+    // Each container's visit ends with a look at the copy of its plan.
+    promptly(|| {
+        let events = inotify.read_events().unwrap_or_default();
+        for event in events.iter().filter(|e| e.mask == AddWatchFlags::IN_OPEN) {
+            if event.wd == plans {
+                plans_read += 1;
+            } else {
+                copies_read += 1;
+            }
+        }
+        copies_read >= COUNT
+    })
+    .await;
+    assert_eq!(plans_read, COUNT);
 }
