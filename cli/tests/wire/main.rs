@@ -6,6 +6,7 @@
 mod authority;
 mod edits;
 mod format_1;
+mod format_2;
 mod forwarding;
 mod hangs;
 mod id_pool;

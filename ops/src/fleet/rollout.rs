@@ -268,3 +268,24 @@ pub(super) fn run(command: &mut Command) -> Result<()> {
     );
     Ok(())
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_order_and_the_outcome_of_a92e97a_open() {
+        let home =
+            Path::new(env!("CARGO_MANIFEST_DIR")).join("../cli/tests/fixtures/format-2/rollout");
+        let order: Order = state_file::read(&home.join("next/order.json"))
+            .unwrap()
+            .unwrap();
+        assert_eq!(order.config.unwrap(), "mode = \"audit\"\n");
+        assert!(order.with_wrapper && order.with_api_access && !order.force);
+        let outcome: Outcome = state_file::read(&home.join("outcome.json"))
+            .unwrap()
+            .unwrap();
+        assert_eq!(outcome.attempt, order.attempt);
+        assert!(outcome.error.unwrap().contains("in another way"));
+    }
+}
