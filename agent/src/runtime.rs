@@ -18,7 +18,8 @@ use crate::Labels;
 /// With this annotation a pod picks containerd's handler `untrusted` without naming it.
 const UNTRUSTED: &str = "io.kubernetes.cri.untrusted-workload";
 
-type Release = [u32; 3];
+/// The major, minor and patch numbers of a version.
+pub type Release = [u32; 3];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Family {
@@ -40,6 +41,7 @@ pub struct RuntimeOverrides {
 #[derive(Clone, Debug)]
 pub struct Profile {
     pub family: Family,
+    pub release: Release,
     /// For messages: "containerd 1.7.24".
     pub name: String,
     /// The newest CDI spec that it surely reads; `None` if it ignores CDI requests.
@@ -113,6 +115,7 @@ impl Profile {
         let (handlers, default_handler) = handlers(config, handler_of);
         Self {
             family,
+            release,
             name: match version.runtime_name.as_str() {
                 "" => "this runtime".to_owned(),
                 name => format!("{name} {}", version.runtime_version),

@@ -18,7 +18,7 @@ use super::{
     handlers, live, text, unit,
 };
 use cri_shim_daemon::config::{Config, ConfigFile, Endpoint, PACKAGED};
-use cri_shim_daemon::node::runtime::{Family, Profile, release};
+use cri_shim_daemon::node::runtime::{Family, Profile};
 
 const UNITS: [(&str, &str); 2] = [
     (
@@ -131,12 +131,12 @@ impl Planner {
         profile: Option<&Profile>,
         is_this_node: bool,
     ) -> Result<Self> {
-        let version = profile.and_then(|profile| profile.name.strip_prefix("containerd "));
+        let containerd = profile.filter(|profile| profile.family == Family::Containerd);
         Ok(Self {
             record: Record::load(&tree)?,
             program: program(&tree, is_this_node)?,
             family: profile.map_or(super::family_by_name(&runtime), |profile| profile.family),
-            is_containerd_2x: version.map(|version| release(version) >= [2, 0, 0]),
+            is_containerd_2x: containerd.map(|profile| profile.release >= [2, 0, 0]),
             config: Arc::new(config),
             embedded_check: None,
             notes: Vec::new(),
