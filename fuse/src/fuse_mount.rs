@@ -23,6 +23,7 @@ use std::time::Duration;
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::layers::below::MountBelow;
 use cri_shim_oci::StateError;
+use cri_shim_oci::atomic_file;
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{FlockType, Pid, PidfdFlags, fcntl_getlk, pidfd_open};
@@ -120,9 +121,9 @@ impl FuseMount {
     }
 
     pub(crate) fn write_outcome(&self, failure: &str) -> io::Result<()> {
-        let unfinished = self.dir.join("outcome.new");
-        fs::write(&unfinished, failure)?;
-        fs::rename(unfinished, self.dir.join(OUTCOME))
+        atomic_file::replace(&self.dir.join(OUTCOME), Lifetime::UntilReboot, |file| {
+            file.write_all(failure.as_bytes())
+        })
     }
 
     /// Returns for how long it has been ending. A full disk must not keep a layer alive, so a
