@@ -9,6 +9,7 @@ mod format_1;
 mod format_2;
 mod forwarding;
 mod hangs;
+mod hosting;
 mod id_pool;
 mod last_good;
 mod limits;
