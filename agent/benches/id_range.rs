@@ -4,7 +4,9 @@ use std::error::Error;
 use std::hint::black_box;
 use std::time::Instant;
 
-use cri_shim_agent::userns::id_range::{Claim, Demand, RangeAllocator, Source, subordinate_ids};
+use cri_shim_agent::userns::id_range::{
+    HeldIds, RangeAllocator, RangeRequest, Source, subordinate_ids,
+};
 
 const PODS: usize = 1000;
 const ROUNDS: usize = 2000;
@@ -18,14 +20,16 @@ fn main() -> Result<(), Box<dyn Error>> {
         let began = Instant::now();
         let users = black_box("alice:100000:65536\nkubelet:268435456:7208960\n");
         let reserved: Vec<_> = subordinate_ids(users).collect();
-        book.insert(Claim {
-            ids: book.choose(Demand::new(&pod, pool), &reserved)?.into(),
+        book.insert(HeldIds {
+            ids: book
+                .choose(RangeRequest::new(&pod, pool), &reserved)?
+                .into(),
             pod: pod.clone(),
             source: Source::Shim,
         });
         if index >= PODS {
             times.push(began.elapsed());
-            book.remove(|claim| claim.pod == pod);
+            book.remove(|held| held.pod == pod);
         }
     }
     times.sort();

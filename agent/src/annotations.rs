@@ -4,7 +4,7 @@
 use crate::Refusal;
 
 /// `known` has each annotation, and whether a misspelling of it is refused.
-pub fn check<'a>(
+pub(crate) fn check<'a>(
     keys: impl Iterator<Item = &'a str>,
     known: &[(&str, bool)],
 ) -> Result<(), Refusal> {

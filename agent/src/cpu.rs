@@ -2,11 +2,13 @@
 
 mod assignments;
 pub mod conflicts;
+pub(crate) mod container;
 mod cpus;
 mod set;
 mod topology;
 
 pub use self::assignments::{Assignments, CpuRequest};
+pub use self::container::{check_present, is_kubelets};
 pub use self::cpus::{CpuRole, Cpus, whole_cpus};
 pub use self::set::{CpuListError, CpuSet};
 pub use self::topology::{Place, Topology};

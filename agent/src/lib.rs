@@ -1,15 +1,18 @@
 //! The node agent's decisions: facts and time go in, and a part of a plan or a refusal comes out.
 //!
 //! Nothing here does I/O or is async. Enforcing, audit mode and `explain` all run this same code.
+//! Begin with [`decide`], which calls every rule, and [`facts`], which is how a rule asks the node.
 
-pub mod annotations;
+mod annotations;
 pub mod cpu;
+pub mod decide;
 pub mod devices;
 pub mod drift;
 pub mod facts;
 pub mod gc;
 pub mod mountinfo;
 pub mod plan;
+pub mod pod;
 pub mod pods;
 pub mod policy;
 pub mod pull;
@@ -19,6 +22,8 @@ pub mod refusal;
 pub mod runtime;
 pub mod sandbox;
 pub mod swap;
+#[cfg(test)]
+mod testing;
 pub mod text;
 pub mod userns;
 

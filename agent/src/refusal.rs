@@ -14,6 +14,8 @@ pub struct Refusal {
     /// It names the thing and the numbers.
     pub reason: String,
     pub way_out: Option<String>,
+    /// The pod would run outside the policy, and `way_out` does not say so.
+    pub yields_to_exemption: bool,
 }
 
 /// Each is named after the gRPC code that the caller gets.
@@ -37,6 +39,7 @@ impl Refusal {
             subject: None,
             reason: reason.to_string(),
             way_out: None,
+            yields_to_exemption: false,
         }
     }
 
@@ -63,6 +66,13 @@ impl Refusal {
     #[must_use]
     pub fn way_out(mut self, way_out: impl Display) -> Self {
         self.way_out = Some(way_out.to_string());
+        self
+    }
+
+    /// See [`Self::yields_to_exemption`].
+    #[must_use]
+    pub fn or_exempt_it(mut self) -> Self {
+        self.yields_to_exemption = true;
         self
     }
 

@@ -81,6 +81,11 @@ impl Sandbox {
         assigned.or_else(|| self.kubelets_mapping.clone())
     }
 
+    /// Whether the runtime has made it.
+    pub fn exists(&self) -> bool {
+        !self.id.is_empty()
+    }
+
     pub fn has_user_namespace(&self) -> bool {
         self.range.is_some() || self.kubelets_mapping.is_some()
     }

@@ -1,5 +1,6 @@
 //! How much swap a container gets.
 
+pub(crate) mod container;
 mod limit;
 mod sent;
 

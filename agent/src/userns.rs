@@ -1,22 +1,29 @@
 //! User namespaces: who must have one, who cannot, with which ids, and on which paths it is root.
 
-pub mod admission;
-pub mod capabilities;
+mod adjustments;
+mod admission;
+mod capabilities;
+pub(crate) mod container;
+pub(crate) mod device_nodes;
 pub mod high_ids;
 pub mod host_paths;
 pub mod id_map;
 pub mod id_range;
 pub mod image_ids;
+mod image_volumes;
 pub mod layers;
 pub mod mesh;
-pub mod mount_losses;
 pub mod namespaces;
+pub(crate) mod sandbox;
 pub mod start_failure;
 pub mod sysctls;
+pub(crate) mod volumes;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
+use crate::Refusal;
 
 pub const ANNOTATION: &str = "cri-shim/userns";
 
@@ -32,6 +39,15 @@ pub struct IdSpan {
     pub container: u32,
     pub host: u32,
     pub count: u32,
+}
+
+/// `need` is what only the wrapper can give a container in a user namespace.
+fn needs_wrapper(need: &str) -> Refusal {
+    Refusal::failed_precondition(format!(
+        "in a user namespace {need}, which takes cri-shim-oci"
+    ))
+    .way_out("install that and re-create the pod")
+    .or_exempt_it()
 }
 
 /// The host id of an id within a user namespace.

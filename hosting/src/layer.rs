@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::{ANNOTATIONS, HostedRequest};
+use cri_shim_agent::pod::Pod;
+use cri_shim_agent::policy::Feature;
 use cri_shim_daemon::config::{Config, Mode};
 use cri_shim_daemon::cri::layers::Method;
 use cri_shim_daemon::cri::{Facts, without_variables};
 use cri_shim_daemon::daemon::Extension;
-use cri_shim_daemon::edits::{Pod, report_audited_refusal};
+use cri_shim_daemon::edits::{audit, owner_of};
 use cri_shim_daemon::enforce::Background;
 use cri_shim_daemon::error::CallError;
 use cri_shim_daemon::proxy::{Reply, UnaryCall};
@@ -100,7 +102,7 @@ impl Hosting {
         let Some(pod) = pod.await? else {
             return inner.answer(call).await;
         };
-        match mode(&pod.policy) {
+        match pod.policy.mode_of(Feature::Cdi) {
             Mode::Enforce => {}
             Mode::Audit => {
                 self.audit(&pod, name, asked).await;
@@ -109,7 +111,7 @@ impl Hosting {
             Mode::Off => return inner.answer(call).await,
         }
 
-        let owner = pod.owner(&container).map_err(about(name))?;
+        let owner = owner_of(&pod, &container).map_err(about(name))?;
         let mut reservation = self.background.reservation();
         let grant = self
             .managers
@@ -138,7 +140,7 @@ impl Hosting {
         );
         let verdict = self.managers.check(pod.config.namespace(), asked).await;
         if let Err(refusal) = verdict.map_err(about(container)) {
-            report_audited_refusal(pod, container, &refusal);
+            audit::report_refusal(pod, container, &refusal);
         }
     }
 

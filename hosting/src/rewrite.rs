@@ -2,7 +2,7 @@
 
 use cri_shim_agent::devices::Grant;
 use cri_shim_cdi::{ContainerEdits, DeviceNode, Mount};
-use cri_shim_daemon::edits::cri_fields::{self, variable};
+use cri_shim_daemon::edits::rewrite::devices::{add_edits, variable};
 use cri_shim_proto::cri::{CdiDevice, ContainerConfig};
 use cri_shim_proto::{DecodeError, Editor};
 
@@ -44,5 +44,5 @@ pub(crate) fn add_grant(
         mounts: grant.mounts.into_iter().map(mount).collect(),
         ..ContainerEdits::default()
     };
-    cri_fields::rewrite(config, &edits)
+    add_edits(config, &edits)
 }

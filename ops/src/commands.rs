@@ -3,9 +3,9 @@
 pub mod cdi;
 pub mod config;
 pub mod doctor;
-mod dry_run;
 pub mod explain;
 pub mod explain_error;
+mod imagined_node;
 pub mod install;
 mod output;
 mod running_pods;

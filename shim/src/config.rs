@@ -49,8 +49,6 @@ pub struct Config {
     pub swap: Swap,
     pub cpu: Cpu,
     pub pulls: Pulls,
-    #[serde(skip)]
-    pub enforces_audited: bool,
 }
 
 impl Default for Config {
@@ -72,7 +70,6 @@ impl Default for Config {
             swap: Swap::default(),
             cpu: Cpu::default(),
             pulls: Pulls::default(),
-            enforces_audited: false,
         }
     }
 }
@@ -132,10 +129,7 @@ struct Fault {
 impl Config {
     /// A feature's mode, given what its own section sets.
     pub fn mode_of(&self, section: Option<Mode>) -> Mode {
-        match section.unwrap_or(self.mode) {
-            Mode::Audit if self.enforces_audited => Mode::Enforce,
-            mode => mode,
-        }
+        section.unwrap_or(self.mode)
     }
 
     /// The keys that decide what pods and containers get.
@@ -153,14 +147,6 @@ impl Config {
 
     pub fn assigns_cpus(&self) -> bool {
         self.cpu.policy == CpuPolicy::Static && self.mode_of(self.cpu.mode) == Mode::Enforce
-    }
-
-    /// The same configuration with all that is audited enforced.
-    pub fn as_enforced(&self) -> Self {
-        Self {
-            enforces_audited: true,
-            ..self.clone()
-        }
     }
 
     /// Whether a kubelet that went round the shim would run pods as host root against the policy.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use cri_shim_agent::Refusal;
-use cri_shim_agent::cpu::{CpuSet, Place, Topology};
+use cri_shim_agent::cpu::{CpuSet, Place, Topology, check_present};
 use cri_shim_agent::swap::{Capacity, SwapControl};
 use cri_shim_oci::Cgroups;
 
@@ -57,20 +57,17 @@ impl Machine {
         })
     }
 
-    /// Refuses CPUs that the machine lacks. Offline ones exist, and the kernel accepts them.
+    /// Refuses CPUs that the machine lacks.
     pub fn check_cpus(&self, cpus: &CpuSet) -> Result<(), CallError> {
-        if cpus.is_empty() {
-            return Ok(());
+        if !cpus.is_empty() {
+            check_present(cpus, &self.present_cpus()?)?;
         }
-        let present = read_list(&self.cpu_dir.join("present")).map_err(unreadable)?;
-        match cpus.without(&present) {
-            absent if absent.is_empty() => Ok(()),
-            absent => Err(
-                Refusal::invalid_argument(format!("this node has no CPU {absent}"))
-                    .way_out(format!("its CPUs are {present}"))
-                    .into(),
-            ),
-        }
+        Ok(())
+    }
+
+    /// All that exist, offline ones too.
+    pub fn present_cpus(&self) -> Result<CpuSet, CallError> {
+        read_list(&self.cpu_dir.join("present")).map_err(unreadable)
     }
 
     /// The CPUs that a container can be given: online, and within the root cgroup's.
@@ -149,11 +146,6 @@ mod tests {
             let packed = pack(&topology, count, topology.cpus().clone());
             assert_eq!(packed.unwrap().to_string(), chosen);
         }
-        node.check_cpus(&"0".parse().unwrap()).unwrap();
-        let refusal = node.check_cpus(&"7-9".parse().unwrap()).unwrap_err();
-        assert_eq!(
-            refusal.to_string(),
-            "this node has no CPU 8-9; its CPUs are 0-7"
-        );
+        assert_eq!(node.present_cpus().unwrap().to_string(), "0-7");
     }
 }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
-use super::{CpuSet, Rules, Topology};
+use super::{CpuRole, CpuSet, Cpus, Rules, Topology};
 use crate::Refusal;
 use crate::gc::{Owner, Record};
 
@@ -22,15 +22,30 @@ struct Assignment {
     was_created: bool,
 }
 
-pub struct CpuRequest<'a> {
-    pub owner: Owner,
+/// The exclusive CPUs that a container asks for.
+#[derive(Debug)]
+pub struct CpuRequest {
     pub count: usize,
     /// What its whole pod requests, if that is known. With pod-level resources, the kubelet sends
     /// that number for each container too.
     pub pods_count: Option<usize>,
     /// The CPUs to choose among; empty for all.
-    pub within: &'a CpuSet,
+    pub within: CpuSet,
     pub ends_first: bool,
+    pub rules: Rules,
+}
+
+impl CpuRequest {
+    /// The part of the plan of a container that has been given `allowed`.
+    pub fn granted(&self, allowed: CpuSet) -> Cpus {
+        Cpus {
+            allowed,
+            reserved: self.rules.reserved.clone(),
+            role: CpuRole::Exclusive,
+            asked: self.within.clone(),
+            exclusive: self.count,
+        }
+    }
 }
 
 impl Assignments {
@@ -60,25 +75,25 @@ impl Assignments {
     /// the node's running containers.
     pub fn assign(
         &mut self,
-        request: CpuRequest<'_>,
-        rules: &Rules,
+        owner: &Owner,
+        request: &CpuRequest,
         topology: &Topology,
         running: &BTreeSet<Owner>,
     ) -> Result<CpuSet, Refusal> {
         let count = request.count;
-        if let Some(Assignment { cpus, .. }) = self.users.get(&request.owner) {
-            return match cpus.len() == count {
-                true => Ok(cpus.clone()),
-                false => Err(Refusal::failed_precondition(format!(
-                    "it asks for {count} exclusive CPUs, and keeps the {} that it has ({cpus}) \
-                 until its pod stops",
-                    cpus.len()
-                ))
-                .way_out("use another name or a new pod")),
-            };
+        if let Some(Assignment { cpus, .. }) = self.users.get(owner) {
+            if cpus.len() == count {
+                return Ok(cpus.clone());
+            }
+            return Err(Refusal::failed_precondition(format!(
+                "it asks for {count} exclusive CPUs, and keeps the {} that it has ({cpus}) until \
+                 its pod stops",
+                cpus.len()
+            ))
+            .way_out("use another name or a new pod"));
         }
-        let cpus = self.choose(&request, rules, topology, running)?;
-        let pool = rules.shared(topology, &self.cpus());
+        let cpus = self.choose(owner, request, topology, running)?;
+        let pool = request.rules.shared(topology, &self.cpus());
         let sharers = running
             .iter()
             .filter(|owner| !self.users.contains_key(owner))
@@ -95,40 +110,40 @@ impl Assignments {
             ends_first: request.ends_first,
             was_created: false,
         };
-        self.users.insert(request.owner, assignment);
+        self.users.insert(owner.clone(), assignment);
         Ok(cpus)
     }
 
     fn choose(
         &self,
-        request: &CpuRequest<'_>,
-        rules: &Rules,
+        owner: &Owner,
+        request: &CpuRequest,
         topology: &Topology,
         running: &BTreeSet<Owner>,
     ) -> Result<CpuSet, Refusal> {
-        let reused = self.reused(request, running);
+        let reused = self.reused(owner, request, running);
         let count = request.count - reused.len();
         if count == 0 {
             return Ok(reused);
         }
-        let is_reusable = |owner: &Owner, held: &Assignment| {
-            held.ends_first && owner.sandbox() == request.owner.sandbox()
+        let is_reusable = |other: &Owner, held: &Assignment| {
+            held.ends_first && other.sandbox() == owner.sandbox()
         };
         let mut taken = self
             .cpus_where(|owner, held| !is_reusable(owner, held))
             .with(&reused);
         if !request.within.is_empty() {
-            taken = taken.with(&topology.cpus().without(request.within));
+            taken = taken.with(&topology.cpus().without(&request.within));
         }
-        let chosen = rules.allocate(topology, count, &taken);
+        let chosen = request.rules.allocate(topology, count, &taken);
         let chosen = chosen.map_err(Refusal::resource_exhausted)?;
         Ok(chosen.with(&reused))
     }
 
     /// Those of its pod's CPUs that the container gets, so that the pod has no more than it
     /// requests. The ones that the fewest containers have, and then the fewest running ones, come first.
-    fn reused(&self, request: &CpuRequest<'_>, running: &BTreeSet<Owner>) -> CpuSet {
-        let pods = self.cpus_where(|owner, _| owner.sandbox() == request.owner.sandbox());
+    fn reused(&self, owner: &Owner, request: &CpuRequest, running: &BTreeSet<Owner>) -> CpuSet {
+        let pods = self.cpus_where(|other, _| other.sandbox() == owner.sandbox());
         let excess = (request.pods_count)
             .map_or(0, |most| (pods.len() + request.count).saturating_sub(most));
         let owners = |cpu| self.iter().filter(move |(_, cpus)| cpus.contains(cpu));
@@ -196,15 +211,15 @@ mod tests {
         };
         let topology = Topology::new(&[0, 1, 2, 3].map(place));
         let request = CpuRequest {
-            owner: Owner::new("pod", name),
             count,
             pods_count: Some(2),
-            within: &CpuSet::default(),
+            within: CpuSet::default(),
+            rules: Rules::default(),
             ends_first: false,
         };
         let running = running.iter().cloned().collect();
         Ok(all
-            .assign(request, &Rules::default(), &topology, &running)?
+            .assign(&Owner::new("pod", name), &request, &topology, &running)?
             .to_string())
     }
 

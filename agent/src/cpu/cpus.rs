@@ -74,14 +74,14 @@ impl Cpus {
             return Err(Refusal::failed_precondition(format!(
                 "all of its CPUs ({all}) are reserved ({reserved})"
             ))
-            .way_out(format!("{way_out}")));
+            .way_out(way_out));
         }
         if allowed != *all && allowed.len() < exclusive {
             return Err(Refusal::failed_precondition(format!(
                 "it asks for {exclusive} whole CPUs, and of its set {all} only {allowed} is \
                  not reserved ({reserved})"
             ))
-            .way_out(format!("{way_out}")));
+            .way_out(way_out));
         }
         Ok(Self {
             allowed,

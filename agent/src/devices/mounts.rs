@@ -4,17 +4,17 @@ use crate::userns::high_ids::Ownership;
 
 /// What the kernel says of a mount's source, and what the spec asks.
 #[derive(Clone, Copy)]
-pub struct MountFacts {
-    pub is_mappable: bool,
+pub(super) struct MountFacts {
+    pub(super) is_mappable: bool,
     /// It is not, and a FUSE layer can serve it.
-    pub takes_a_layer: bool,
-    pub is_read_only: bool,
-    pub owner: Ownership,
+    pub(super) takes_a_layer: bool,
+    pub(super) is_read_only: bool,
+    pub(super) owner: Ownership,
 }
 
 /// Who decides whether a mount is id-mapped.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Mapper {
+pub(super) enum Mapper {
     /// Through the wrapper, or through the request's own mounts.
     Shim,
     RuntimeMapsAll,
@@ -22,7 +22,7 @@ pub enum Mapper {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Route {
+pub(super) enum Route {
     IdMapped,
     Layer,
     /// All users may do with it what the container is to do.
@@ -36,7 +36,7 @@ pub enum Route {
 }
 
 impl MountFacts {
-    pub fn route(self, mapper: Mapper) -> Route {
+    pub(super) fn route(self, mapper: Mapper) -> Route {
         let owner = self.owner;
         let loses_writing = !self.is_read_only && !owner.all_may_write();
         match mapper {

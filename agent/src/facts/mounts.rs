@@ -1,6 +1,6 @@
 //! What the kernel says of the source of a mount.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -43,7 +43,7 @@ pub struct Finding {
 }
 
 /// The directory that a FUSE layer must serve, so that a volume and all its subPaths share one.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Origin {
     pub volume: PathBuf,
     /// The volume's device and inode.
@@ -75,6 +75,22 @@ impl Finding {
         self.source.is_ok()
             && all.clone().any(Verdict::takes_a_layer)
             && all.all(Verdict::can_be_shifted)
+    }
+
+    /// For a path that is on no machine. It leads where it says, and can be id-mapped.
+    pub fn as_written(path: &Path) -> Self {
+        let source = Source::as_written(path);
+        Self {
+            forbids_programs: false,
+            verdict: Verdict::Mappable,
+            origin: Ok(Origin {
+                volume: source.real.clone(),
+                ..Origin::default()
+            }),
+            ownership: None,
+            submounts: Vec::new(),
+            source: Ok(source),
+        }
     }
 
     pub fn hung() -> Self {

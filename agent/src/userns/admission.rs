@@ -1,43 +1,62 @@
 //! What keeps a pod or a container from running in a user namespace.
 
+use cri_shim_proto::cri::{ContainerConfig, MountPropagation, NamespaceOption, PodSandboxConfig};
+
 use super::IdMapping;
 use super::high_ids::{Allocator, IdCheck};
 use super::namespaces::Reason;
 use crate::Refusal;
+use crate::pod::Pod;
+use crate::runtime::OciRuntime;
 
 /// What a runtime and a pod's handler can do.
 #[derive(Clone, Copy)]
-pub struct Abilities<'a> {
+pub(super) struct Abilities<'a> {
     /// For messages: "containerd 1.7.24".
-    pub runtime: &'a str,
-    pub user_namespaces: bool,
+    runtime: &'a str,
+    user_namespaces: bool,
     /// Whether a pod in a user namespace may be in the node's network. There it cannot use low ports,
     /// and it gets the node's `/sys` with every pod's cgroups, so the operator has to ask for it.
-    pub host_network: bool,
+    host_network: bool,
     /// Whether the wrapper is there to lock the flag of read-only mounts.
-    pub locks_read_only: bool,
+    locks_read_only: bool,
     /// The handler's name, unless it is runc, crun or NVIDIA's.
-    pub unknown_handler: Option<&'a str>,
+    unknown_handler: Option<&'a str>,
     /// Under runc, that is: a privileged container's root cannot open the node's devices.
-    pub binds_device_nodes: bool,
+    binds_device_nodes: bool,
 }
 
 /// What a pod or a container asks for.
 #[derive(Clone, Default)]
-pub struct Security<'a> {
+pub(super) struct Security<'a> {
     /// The node's namespaces that it shares: `network`, `PID` or `IPC`.
-    pub shared: Vec<&'static str>,
-    pub is_privileged: bool,
-    pub added_capabilities: &'a [String],
-    pub dropped_capabilities: &'a [String],
-    pub bidirectional_mount: Option<&'a str>,
-    pub user: Option<i64>,
-    pub group: Option<i64>,
-    pub more_groups: &'a [i64],
+    shared: Vec<&'static str>,
+    is_privileged: bool,
+    added_capabilities: &'a [String],
+    dropped_capabilities: &'a [String],
+    bidirectional_mount: Option<&'a str>,
+    user: Option<i64>,
+    group: Option<i64>,
+    more_groups: &'a [i64],
 }
 
-impl Abilities<'_> {
-    pub fn require_user_namespaces(self) -> Result<(), Refusal> {
+impl<'a> Abilities<'a> {
+    pub(super) fn of(pod: &'a Pod) -> Self {
+        // Such a sandbox was admitted under other settings, and its containers must still restart.
+        let runs_in_nodes_network = pod.sandbox.exists()
+            && pod.runtime.user_namespaces_host_network
+            && Security::of_sandbox(&pod.config).has_nodes_network();
+        Self {
+            runtime: &pod.runtime.name,
+            user_namespaces: pod.runtime.user_namespaces,
+            host_network: pod.policy.allows_host_network || runs_in_nodes_network,
+            locks_read_only: pod.has_wrapper,
+            unknown_handler: (!pod.is_verifiable()).then_some(&pod.sandbox.handler),
+            binds_device_nodes: pod.oci_runtime() == Some(OciRuntime::Runc),
+        }
+    }
+
+    pub(super) fn require_user_namespaces(self) -> Result<(), Refusal> {
         if self.user_namespaces {
             return Ok(());
         }
@@ -45,13 +64,14 @@ impl Abilities<'_> {
             "it needs a user namespace, and {} would run it as host root",
             self.runtime
         ))
-        .way_out("that takes containerd 1.7 or CRI-O 1.25"))
+        .way_out("that takes containerd 1.7 or CRI-O 1.25")
+        .or_exempt_it())
     }
 
     /// For a pod that must be isolated. Outside the policy, what may go with the kubelet's range is
     /// the runtime's to say. Privileged containers are refused one by one, so that the pod's others
     /// still run.
-    pub fn admit_pod(
+    pub(super) fn admit_pod(
         self,
         pod: &Security<'_>,
         has_kubelets_range: bool,
@@ -68,16 +88,16 @@ impl Abilities<'_> {
     }
 
     /// For a container to which the shim gives its pod's mapping.
-    pub fn admit_container(self, container: &Security<'_>) -> Result<(), Refusal> {
+    pub(super) fn admit_container(self, container: &Security<'_>) -> Result<(), Refusal> {
         let conflict = (container.bidirectional_mount)
             .map(|path| format!("its mount {path} is bidirectional"))
             .or_else(|| self.shared_namespace(container))
             .or_else(|| container.is_privileged.then(|| "it is privileged".into()));
-        refuse(conflict, "run it in a pod that is not isolated")
+        refuse(conflict, "run it in a pod that is not isolated").map_err(Refusal::or_exempt_it)
     }
 
     /// For any container under the policy. Some OCI runtimes make device nodes that are its own.
-    pub fn admit_to_devices(self, container: &Security<'_>) -> Result<(), Refusal> {
+    pub(super) fn admit_to_devices(self, container: &Security<'_>) -> Result<(), Refusal> {
         if container.is_privileged && !self.binds_device_nodes {
             return Err(Refusal::failed_precondition(
                 "it is privileged, and so could write to the node's disks",
@@ -89,7 +109,7 @@ impl Abilities<'_> {
 
     /// For any container under the policy. It need have no read-only volume itself, since it could
     /// enter the mount namespace of another container of its pod.
-    pub fn admit_to_mounting(self, container: &Security<'_>) -> Result<(), Refusal> {
+    pub(super) fn admit_to_mounting(self, container: &Security<'_>) -> Result<(), Refusal> {
         if container.can_mount() && !self.locks_read_only {
             return Err(Refusal::failed_precondition(
                 "with SYS_ADMIN it could make its pod's read-only volumes writable, which \
@@ -116,8 +136,50 @@ fn refuse(conflict: Option<String>, way_out: &str) -> Result<(), Refusal> {
     })
 }
 
-impl Security<'_> {
-    pub fn has_nodes_network(&self) -> bool {
+fn shared(options: Option<&NamespaceOption>) -> Vec<&'static str> {
+    options
+        .into_iter()
+        .flat_map(NamespaceOption::shared_with_node)
+        .collect()
+}
+
+impl<'a> Security<'a> {
+    pub(super) fn of_sandbox(config: &'a PodSandboxConfig) -> Self {
+        let context = config
+            .linux
+            .as_ref()
+            .and_then(|linux| linux.security_context.as_ref());
+        Self {
+            shared: shared(config.namespace_options()),
+            user: context.and_then(|c| Some(c.run_as_user?.value)),
+            group: context.and_then(|c| Some(c.run_as_group?.value)),
+            more_groups: context.map_or(&[], |c| &c.supplemental_groups),
+            ..Self::default()
+        }
+    }
+
+    pub(super) fn of_container(config: &'a ContainerConfig) -> Self {
+        let context = config
+            .linux
+            .as_ref()
+            .and_then(|linux| linux.security_context.as_ref());
+        let bidirectional = config
+            .mounts
+            .iter()
+            .find(|m| m.propagation() == MountPropagation::PropagationBidirectional);
+        Self {
+            shared: shared(config.namespace_options()),
+            is_privileged: config.is_privileged(),
+            added_capabilities: config.capabilities().map_or(&[], |c| &c.add_capabilities),
+            dropped_capabilities: config.capabilities().map_or(&[], |c| &c.drop_capabilities),
+            bidirectional_mount: bidirectional.map(|mount| mount.container_path.as_str()),
+            user: context.and_then(|c| Some(c.run_as_user?.value)),
+            group: context.and_then(|c| Some(c.run_as_group?.value)),
+            more_groups: context.map_or(&[], |c| &c.supplemental_groups),
+        }
+    }
+
+    pub(super) fn has_nodes_network(&self) -> bool {
         self.shared.contains(&"network")
     }
 
@@ -135,7 +197,11 @@ impl Security<'_> {
     }
 
     /// Refuses a user or a group that `mapping` lacks.
-    pub fn check_ids(&self, mapping: &IdMapping, allocator: Allocator) -> Result<(), Refusal> {
+    pub(super) fn check_ids(
+        &self,
+        mapping: &IdMapping,
+        allocator: Allocator,
+    ) -> Result<(), Refusal> {
         let mut check = IdCheck::new(mapping, allocator);
         if let Some(id) = self.user {
             check.user("runAsUser", id);

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use self::Effect::{Kept, Limit, Lost};
 
 /// As in `config.json`.
-pub const UNLIMITED: u64 = u64::MAX;
+pub(super) const UNLIMITED: u64 = u64::MAX;
 
 enum Effect {
     Kept,
@@ -65,19 +65,19 @@ const EFFECTS: &[(&str, &[Effect])] = &[
 ];
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub struct Effects {
+pub(super) struct Effects {
     /// By the limit's name: its value, and the capability that it stands in for.
-    pub rlimits: BTreeMap<&'static str, (u64, &'static str)>,
+    pub(super) rlimits: BTreeMap<&'static str, (u64, &'static str)>,
     /// Each as in `MKNOD: making device nodes`.
-    pub losses: Vec<String>,
+    pub(super) losses: Vec<String>,
     /// Without a user namespace it could make `/dev/net/tun` and use it, as a VPN's entry point does.
-    pub can_make_tun: bool,
+    pub(super) can_make_tun: bool,
 }
 
 /// The names are as in a pod's manifest. As in the runtimes, a name that is dropped wins over the
 /// same name added, and an added name over a dropped `ALL`. `has_mknod` is whether the runtime
 /// gives that capability unasked.
-pub fn effects(added: &[String], dropped: &[String], has_mknod: bool) -> Effects {
+pub(super) fn effects(added: &[String], dropped: &[String], has_mknod: bool) -> Effects {
     let has = |list: &[String], name: &str| {
         list.iter()
             .any(|listed| listed.to_uppercase().trim_start_matches("CAP_") == name)

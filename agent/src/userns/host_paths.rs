@@ -72,23 +72,26 @@ impl HostMount<'_> {
         let shown = source.describe(self.host_path);
         let fault = match paths.grant(source, tenant.namespace, self.origin) {
             Grant::Allowed if self.kernel_filesystem.is_none() => return Ok(Access::IdMapped),
-            Grant::Unproven if self.origin == Origin::Unknown => Some(format!(
-                "is the node's {shown}, whose name does not prove that it belongs to the namespace \
-                 {}; mount it through its claim, and let cri-shim read the pod's manifest with \
+            Grant::Unproven if self.origin == Origin::Unknown => Some(
+                self.refusal(format!(
+                    "is the node's {shown}, whose name does not prove that it belongs to the \
+                 namespace {}",
+                    tenant.namespace
+                ))
+                .way_out(
+                    "mount it through its claim, and let cri-shim read the pod's manifest with \
                  [pods] kubeconfig, or add that very path to [userns] host_paths",
-                tenant.namespace
-            )),
+                ),
+            ),
             _ => self
                 .reach_into_volumes(source, &shown, tenant, paths)
                 .or_else(|| self.fault_if_unmapped(source, &shown)),
         };
-        match fault {
-            Some(fault) => Err(Refusal::failed_precondition(format!(
-                "its volume {} {fault}",
-                self.container_path
-            ))),
-            None => Ok(Access::Unmapped),
-        }
+        fault.map_or(Ok(Access::Unmapped), Err)
+    }
+
+    fn refusal(self, fault: String) -> Refusal {
+        Refusal::failed_precondition(format!("its volume {} {fault}", self.container_path))
     }
 
     /// A volume's files are often open to all, so even a read-only mount would give them away.
@@ -98,32 +101,42 @@ impl HostMount<'_> {
         shown: &str,
         tenant: Tenant<'_>,
         paths: &HostPaths,
-    ) -> Option<String> {
+    ) -> Option<Refusal> {
         if kubelet::is_some_pods(source) {
-            return Some(format!(
-                "would give it the node's {shown}, and so another pod's files; use a claim or a \
-                 narrower path, or add that path to [userns] host_paths"
-            ));
+            return Some(
+                self.refusal(format!(
+                    "would give it the node's {shown}, and so another pod's files"
+                ))
+                .way_out("use a claim or a narrower path, or add that path to [userns] host_paths"),
+            );
         }
         // A tenant could swap a directory there for a link between this check and the start.
         if let Some(volume) = paths.volume_around(source, tenant.namespace, self.origin) {
-            return Some(format!(
-                "is the node's {shown}, which lies within the volume {}; mount that volume with a \
-                 subPath, or add this path to [userns] host_paths",
-                volume.display()
-            ));
+            return Some(
+                self.refusal(format!(
+                    "is the node's {shown}, which lies within the volume {}",
+                    volume.display()
+                ))
+                .way_out(
+                    "mount that volume with a subPath, or add this path to [userns] host_paths",
+                ),
+            );
         }
         let dir = paths.tenants_dir_reached_by(source)?;
-        Some(format!(
-            "would give it the node's {shown}, and so volumes below {} that are not known to be \
-             those of the namespace {}; use a claim or a narrower path, or add that very path to \
-             [userns] host_paths",
-            dir.display(),
-            tenant.namespace
-        ))
+        Some(
+            self.refusal(format!(
+                "would give it the node's {shown}, and so volumes below {} that are not known \
+                 to be those of the namespace {}",
+                dir.display(),
+                tenant.namespace
+            ))
+            .way_out(
+                "use a claim or a narrower path, or add that very path to [userns] host_paths",
+            ),
+        )
     }
 
-    fn fault_if_unmapped(self, source: &Source, shown: &str) -> Option<String> {
+    fn fault_if_unmapped(self, source: &Source, shown: &str) -> Option<Refusal> {
         let or_else = match self.kernel_filesystem {
             Some(filesystem) => format!(
                 "add its namespace to [userns] exempt_namespaces, since {filesystem} cannot be \
@@ -132,21 +145,25 @@ impl HostMount<'_> {
             None => "add that path to [userns] host_paths".to_owned(),
         };
         if let Some(obstacle) = source.permissions.obstacle() {
-            return Some(format!(
-                "is the node's {shown}, which an isolated pod may not use, because {obstacle}; \
-                 remove the mount, or {or_else}"
-            ));
+            return Some(
+                self.refusal(format!(
+                    "is the node's {shown}, which an isolated pod may not use, because {obstacle}"
+                ))
+                .way_out(format!("remove the mount, or {or_else}")),
+            );
         }
         if !self.is_read_only {
-            return Some(format!(
-                "would let it write to the node's {shown}; mount it read-only, or {or_else}"
-            ));
+            return Some(
+                self.refusal(format!("would let it write to the node's {shown}"))
+                    .way_out(format!("mount it read-only, or {or_else}")),
+            );
         }
         self.propagates.then(|| {
-            format!(
+            self.refusal(format!(
                 "would let it write to filesystems that are mounted below the node's {shown} \
-                 later; remove its mountPropagation, or {or_else}"
-            )
+                 later"
+            ))
+            .way_out(format!("remove its mountPropagation, or {or_else}"))
         })
     }
 }

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod host_ids;
+mod request;
 
 use std::fmt;
 use std::str::FromStr;
@@ -9,8 +10,9 @@ use std::str::FromStr;
 use crate::userns::{IdMapping, IdSpan};
 use serde::{Deserialize, Serialize};
 
-pub use self::allocator::{Claim, Demand, Exhausted, RangeAllocator, Source};
+pub use self::allocator::{HeldIds, RangeAllocator, RangeRequest, Source};
 pub use self::host_ids::{HostIds, subordinate_ids};
+pub use self::request::HostIdsRequest;
 
 /// Enough for every id that images commonly use, `nobody` included.
 pub const IDS_PER_POD: u32 = 65_536;

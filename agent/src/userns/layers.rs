@@ -2,7 +2,15 @@
 
 pub mod below;
 
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+
+use cri_shim_proto::cri::{ContainerConfig, Mount};
+
+use super::IdMapping;
 use crate::Refusal;
+use crate::facts::{Finding, Origin};
+use crate::plan::Plan;
 
 /// Each layer is a process of the node, and no pod is charged for it.
 pub const MOST_PER_POD: usize = 128;
@@ -61,25 +69,86 @@ pub fn uploads_by_process(filesystem: &str, source: &str) -> Option<&'static str
     }
 }
 
+/// One mount of a container that is to come through a layer.
+#[derive(Debug)]
+pub struct FuseVolume {
+    pub container_path: String,
+    pub host_path: String,
+    /// The host path without links.
+    pub real: PathBuf,
+    pub origin: Origin,
+    pub mapping: IdMapping,
+    /// The container's other mounts within this one, relative to the volume.
+    pub nested: Vec<PathBuf>,
+    /// It is a mount of the container's CDI devices, and not one of the request.
+    pub(crate) is_of_devices: bool,
+}
+
+impl FuseVolume {
+    pub(crate) fn new(
+        container: &ContainerConfig,
+        mount: &Mount,
+        found: &Finding,
+        mapping: &IdMapping,
+    ) -> Result<Self, Refusal> {
+        let path = &mount.container_path;
+        let unreachable = |reason| {
+            let source = &mount.host_path;
+            let reason = format!("its volume {path} ({source}) cannot be reached: {reason}");
+            Refusal::failed_precondition(reason).way_out("have it mounted again")
+        };
+        let source = found.source.as_ref().map_err(unreachable)?;
+        let origin = found.origin.as_ref().map_err(unreachable)?;
+        let inner = |other: &Mount| {
+            let below = Path::new(&other.container_path).strip_prefix(path).ok()?;
+            (below != "").then(|| origin.within.join(below))
+        };
+        Ok(Self {
+            container_path: path.clone(),
+            host_path: mount.host_path.clone(),
+            real: source.real.clone(),
+            origin: origin.clone(),
+            mapping: mapping.clone(),
+            nested: container.mounts.iter().filter_map(inner).collect(),
+            is_of_devices: false,
+        })
+    }
+
+    /// Puts the layer's mount in the place of the volume.
+    pub fn set_mount_point(&self, mount_point: String, plan: &mut Plan) {
+        if let Some(devices) = plan.devices.as_mut().filter(|_| self.is_of_devices) {
+            let layered = &mut devices.mounts.layered;
+            layered.insert(self.container_path.clone(), mount_point);
+        } else if let Some(namespace) = &mut plan.user_namespace {
+            let real_paths = &mut namespace.real_paths;
+            real_paths.insert(self.host_path.clone(), mount_point);
+        }
+    }
+}
+
+/// Whether one container's layers would fit if its pod and its node had no others.
+pub(crate) fn admit_container(volumes: &[FuseVolume]) -> Result<(), Refusal> {
+    let distinct: HashSet<_> = volumes.iter().map(|one| &one.origin.volume).collect();
+    admit(distinct.len(), 0, 0)
+}
+
 /// Whether a pod may get `new` layers besides those that it and its node have.
 pub fn admit(new: usize, of_pod: usize, of_node: usize) -> Result<(), Refusal> {
-    let text = if new == 0 {
-        return Ok(());
-    } else if of_pod + new > MOST_PER_POD {
-        format!(
-            "its pod would have {} volumes behind FUSE layers, and may have {MOST_PER_POD}; mount \
-             fewer volumes, with a subPath for each part",
+    if new > 0 && of_pod + new > MOST_PER_POD {
+        return Err(Refusal::resource_exhausted(format!(
+            "its pod would have {} volumes behind FUSE layers, and may have {MOST_PER_POD}",
             of_pod + new
-        )
-    } else if of_node + new > MOST_PER_NODE {
-        format!(
+        ))
+        .way_out("mount fewer volumes, with a subPath for each part"));
+    }
+    if new > 0 && of_node + new > MOST_PER_NODE {
+        return Err(Refusal::resource_exhausted(format!(
             "it needs {new} more FUSE layers, and this node runs {of_node} of at most \
-             {MOST_PER_NODE}; move pods with network volumes to another node"
-        )
-    } else {
-        return Ok(());
-    };
-    Err(Refusal::resource_exhausted(text))
+             {MOST_PER_NODE}"
+        ))
+        .way_out("move pods with network volumes to another node"));
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -10,32 +10,34 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
-use anyhow::Context;
+use cri_shim_agent::gc::Owner;
+use cri_shim_agent::pod::Pod;
 use cri_shim_agent::pods::PodFacts;
+use cri_shim_agent::policy::Feature;
 use cri_shim_agent::quantity::parse_bytes;
 use cri_shim_agent::swap::SwapControl;
 use cri_shim_agent::userns::mesh::Mesh;
 use cri_shim_oci::Plan;
-use cri_shim_proto::cri::{ContainerConfig, Mount, PodSandbox, PodSandboxConfig};
-use serde::Serialize;
+use cri_shim_proto::cri::{ContainerConfig, PodSandboxConfig};
+use serde::{Serialize, Serializer};
 
 use self::documents::Input;
 use self::runtime::Release;
 use self::summary::Summary;
-use super::dry_run::DryRun;
+use super::imagined_node::ImaginedNode;
 use super::output::Output;
 use crate::install::live::block_on;
+use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::HostedRequest;
 use cri_shim_daemon::config::{Config, ConfigFile, Mode};
-use cri_shim_daemon::edits::Pod;
+use cri_shim_daemon::edits::{Host, gather};
+use cri_shim_daemon::error::CallError;
 use cri_shim_daemon::machine::Machine;
-use cri_shim_daemon::node::runtime::{Labels, Runtime};
+use cri_shim_daemon::node::runtime::Labels;
 use cri_shim_daemon::node::sandboxes::Sandbox;
-use cri_shim_daemon::state::pending::Reservation;
 
 /// The exit code when the input is sound and the shim would refuse some of it.
 const WOULD_REFUSE: u8 = 3;
-const SANDBOX_ID: &str = "explained";
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
@@ -84,7 +86,8 @@ struct Subject {
     handler: String,
     facts: Option<PodFacts>,
     containers: Vec<ContainerConfig>,
-    /// See [`Pod::imagined_binds`]; `None` for crictl's files, whose paths are this machine's.
+    /// The sources of its subPaths' bind mounts; `None` for crictl's files, whose paths are this
+    /// machine's.
     binds: Option<Labels>,
     /// What had to be assumed about it.
     notes: Vec<String>,
@@ -119,8 +122,13 @@ struct Explained {
     /// Null where the shim neither sets nor verifies one.
     swap_max_bytes: Option<u64>,
     plan: Option<Plan>,
-    refusal: Option<String>,
+    #[serde(serialize_with = "as_text")]
+    refusal: Option<Refusal>,
     notes: Vec<String>,
+}
+
+fn as_text<S: Serializer>(refusal: &Option<Refusal>, output: S) -> Result<S::Ok, S::Error> {
+    refusal.as_ref().map(Refusal::to_string).serialize(output)
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
@@ -137,27 +145,29 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         Some(CgroupVersion::V2) => SwapControl::V2,
         None => node.swap_control,
     };
-    let (capacity, node) = (node.capacity()?, Arc::new(node));
+    let capacity = node.capacity()?;
+    let host = Host::new(&config, Arc::new(node));
     anyhow::ensure!(
         capacity.memory > 0,
         "--memory must be more than 0, such as 16Gi"
     );
 
-    let (mut containers, mut summary) = (Vec::new(), Summary::default());
+    let mut containers = Vec::new();
+    let mut summary = Summary::default();
     block_on(async {
         for subject in &subjects {
-            let explained = explain(subject, &config, &node, &args.runtime).await?;
+            let explained = explain(subject, &config, &host, &args.runtime).await;
             summary.add(&explained, &config);
             containers.extend(explained);
         }
         Ok(())
     })?;
-    notes.extend(note_on_audit(&config, &node)?);
+    notes.extend(note_on_audit(&config));
     let explanation = Explanation {
         node: NodeFacts {
             memory_bytes: capacity.memory,
             swap_bytes: capacity.swap,
-            swap_control: node.swap_control,
+            swap_control: host.machine.swap_control,
             runtime: args.runtime.name(),
         },
         containers,
@@ -174,58 +184,34 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     })
 }
 
-/// An audit only logs the plan that is asked for here. Returns a note if there was one.
-fn note_on_audit(config: &Config, machine: &Arc<Machine>) -> anyhow::Result<Vec<String>> {
-    let runtime = Runtime::imagined(PodSandbox::default(), config.runtime);
-    let dry_run = DryRun::new(config, &Arc::new(runtime), machine)?;
-    let audited = Vec::from_iter(
-        dry_run
-            .edits
-            .in_mode(config, Mode::Audit)
-            .map(|edit| edit.name()),
-    );
-    let note = format!(
-        "under audit, and shown as if enforced: {}",
-        audited.join(", ")
-    );
-    Ok(Vec::from_iter((!audited.is_empty()).then_some(note)))
+/// An audit only logs the plan that is asked for here.
+fn note_on_audit(config: &Config) -> Option<String> {
+    let policy = config.policy();
+    let audited = Vec::from_iter(policy.features_in(Mode::Audit).map(Feature::name));
+    let names = audited.join(", ");
+    (!audited.is_empty()).then(|| format!("under audit, and shown as if enforced: {names}"))
 }
 
-/// As if the pod were alone on the node.
+/// It takes the pod to be alone on the node.
 async fn explain(
     subject: &Subject,
     config: &Config,
-    node: &Arc<Machine>,
+    host: &Host,
     release: &Release,
-) -> anyhow::Result<Vec<Explained>> {
-    let listed = PodSandbox {
-        id: SANDBOX_ID.into(),
-        metadata: subject.config.metadata.clone(),
-        ..PodSandbox::default()
-    };
-    let runtime = Runtime::imagined(listed, config.runtime);
-    let DryRun { policy, edits, .. } = &DryRun::new(config, &Arc::new(runtime), node)
-        .context("cannot make a temporary directory")?;
-    let sandbox = Sandbox {
-        id: SANDBOX_ID.into(),
-        ..Sandbox::requested(subject.handler.clone(), &subject.config)
-    };
+) -> Vec<Explained> {
+    let node = ImaginedNode::empty(host, subject.binds.as_ref());
     let mut pod = Pod {
-        facts: subject.facts.clone().map(Arc::new),
-        imagined_binds: subject.binds.clone(),
-        // As `install` leaves a node.
+        policy: config.policy().as_enforced(),
+        runtime: Arc::new(release.profile(config.runtime)),
+        sandbox: Sandbox::requested(subject.handler.clone(), &subject.config),
+        config: subject.config.clone(),
+        manifest: subject.facts.clone().map(Arc::new),
+        // `install` leaves a node so.
         has_wrapper: true,
-        ..Pod::new(
-            Arc::clone(policy),
-            Arc::new(release.profile(config.runtime)),
-            sandbox,
-            subject.config.clone(),
-        )
     };
-    let mut reservation = Reservation::new(None);
-    let sandbox = edits.plan_sandbox(&pod, &mut reservation).await;
-    pod.sandbox
-        .assign(sandbox.as_ref().ok().and_then(|plan| plan.range));
+    let range = gather::forecast_sandbox(&node, &pod).await;
+    let range = range.map_err(as_refusal);
+    pod.sandbox.assign(range.clone().ok().flatten());
 
     let metadata = subject.config.metadata.clone().unwrap_or_default();
     let nameless = [ContainerConfig::default()];
@@ -236,54 +222,60 @@ async fn explain(
     };
     let mut explained = Vec::new();
     for container in containers {
-        let outcome = match &sandbox {
-            Ok(_) => (edits
-                .plan_container(&pod, container, &mut reservation)
-                .await)
-                .map_err(|refusal| refusal.to_string()),
-            Err(refusal) => Err(refusal.to_string()),
+        let owner = Owner::new(&metadata.name, container.name());
+        let outcome = match &range {
+            Ok(_) => gather::forecast_container(&node, &pod, container, &owner)
+                .await
+                .map_err(as_refusal),
+            Err(refusal) => Err(refusal.clone()),
         };
-        let mut notes = subject.notes.clone();
-        let hosts = policy.mode_of(policy.cdi.mode) == Mode::Enforce;
-        if hosts && HostedRequest::of(&container.annotations).is_some() {
-            notes.push("its hosted devices and claims depend on their plugins and drivers".into());
-        }
-        let (plan, refusal) = (outcome.clone().ok(), outcome.err());
-        if plan
-            .as_ref()
-            .is_some_and(|plan| plan.user_namespace.is_some())
-        {
-            let note = |mount: &Mount| {
-                Some(format!(
-                    "{} {}",
-                    mount.container_path,
-                    subject.volume_notes.get(&mount.host_path)?
-                ))
-            };
-            notes.extend(container.mounts.iter().filter_map(note));
-            notes.extend(Mesh::warning(container.name()));
-        }
-        let namespace = plan.as_ref().and_then(|plan| plan.user_namespace.as_ref());
-        if let Some(namespace) = namespace.filter(|_| subject.binds.is_some()) {
-            let devices = &namespace.host_mounts.device_mounts;
-            let unmapped = namespace
-                .unmapped
-                .iter()
-                .filter(|path| !devices.contains(path));
-            notes.extend(unmapped.map(|path| {
-                format!("{path} is admitted only if all users of the node may use its host path")
-            }));
-        }
-        let swap = plan.as_ref().and_then(Plan::held_swap);
+        let plan = outcome.as_ref().ok();
         explained.push(Explained {
             namespace: metadata.namespace.clone(),
             pod: metadata.name.clone(),
             name: container.name().to_owned(),
-            swap_max_bytes: swap.map(|swap| swap.bytes),
-            plan,
-            refusal,
-            notes,
+            swap_max_bytes: plan.and_then(Plan::held_swap).map(|swap| swap.bytes),
+            notes: notes(subject, &pod, container, plan),
+            plan: plan.cloned(),
+            refusal: outcome.err(),
         });
     }
-    Ok(explained)
+    explained
+}
+
+fn as_refusal(error: CallError) -> Refusal {
+    match error {
+        CallError::Refused(refusal) => refusal,
+        CallError::Status(status) => Refusal::unavailable(status.message()),
+    }
+}
+
+/// What the forecast for this container had to assume.
+fn notes(
+    subject: &Subject,
+    pod: &Pod,
+    container: &ContainerConfig,
+    plan: Option<&Plan>,
+) -> Vec<String> {
+    let mut notes = subject.notes.clone();
+    if pod.policy.enforces(Feature::Cdi) && HostedRequest::of(&container.annotations).is_some() {
+        notes.push("its hosted devices and claims depend on their plugins and drivers".into());
+    }
+    let Some(namespace) = plan.and_then(|plan| plan.user_namespace.as_ref()) else {
+        return notes;
+    };
+    for mount in &container.mounts {
+        if let Some(note) = subject.volume_notes.get(&mount.host_path) {
+            notes.push(format!("{} {note}", mount.container_path));
+        }
+    }
+    notes.extend(Mesh::warning(container.name()));
+    for path in &namespace.unmapped {
+        if subject.binds.is_some() && !namespace.host_mounts.device_mounts.contains(path) {
+            notes.push(format!(
+                "{path} is admitted only if all users of the node may use its host path"
+            ));
+        }
+    }
+    notes
 }

@@ -1,25 +1,28 @@
-//! Judges the pods that run today as the daemon would if they were made again, with all that is
+//! What the daemon would do to the pods that run today if they were made again, with all that is
 //! audited enforced.
 
 use std::sync::{Arc, OnceLock};
 
+use cri_shim_agent::gc::Owner;
+use cri_shim_agent::pod::Pod;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
+use cri_shim_agent::policy::Policy;
 use cri_shim_oci::plan::TRIPWIRE;
 use cri_shim_proto::cri::{self, ContainerConfig, PodSandboxConfig, PodSandboxStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tonic::Status;
 
-use super::dry_run::DryRun;
+use super::imagined_node::ImaginedNode;
 use cri_shim_daemon::config::{Config, CpuPolicy, Mode};
-use cri_shim_daemon::edits::{Pod, isolation_reason};
-use cri_shim_daemon::machine::Machine;
+use cri_shim_daemon::edits::{Host, gather};
+use cri_shim_daemon::error::CallError;
 use cri_shim_daemon::node::pod_watch::PodWatch;
 use cri_shim_daemon::node::runtime::{Profile, Runtime};
 use cri_shim_daemon::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
 use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
-use cri_shim_daemon::state::pending::Reservation;
+use cri_shim_daemon::state::id_ranges::held_by_running_pods;
 
 #[derive(Serialize)]
 pub(super) struct Stale {
@@ -37,7 +40,9 @@ pub(super) fn must_be_isolated(config: &Config, sandbox: &PodSandboxStatus) -> b
     let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
     config.mode_of(config.userns.mode) != Mode::Off
         && matches!(
-            isolation_reason(config, namespace, &sandbox.annotations),
+            config
+                .userns
+                .reason_to_isolate(namespace, &sandbox.annotations),
             Ok(Some(_))
         )
 }
@@ -48,30 +53,32 @@ pub(super) fn is_unisolated(config: &Config, sandbox: &PodSandboxStatus) -> bool
         && sent_mapping(sandbox.namespace_options()).is_none()
 }
 
-/// It gives out ranges in a directory of its own, so a pool that is too small for all shows too.
-pub(super) struct Judge<'a> {
+pub(super) struct Forecast<'a> {
     config: &'a Config,
+    policy: Policy,
     runtime: &'a Runtime,
     profile: &'a Arc<Profile>,
-    dry_run: DryRun,
+    node: ImaginedNode<'a>,
     pods: OnceLock<PodWatch>,
 }
 
-impl<'a> Judge<'a> {
-    pub(super) fn new(
+impl<'a> Forecast<'a> {
+    pub(super) async fn new(
         config: &'a Config,
+        host: &'a Host,
         runtime: &'a Arc<Runtime>,
         profile: &'a Arc<Profile>,
-    ) -> Result<Self, Status> {
-        // Which exclusive CPUs will be free then, nobody knows.
-        let mut policy = config.clone();
+    ) -> Result<Self, CallError> {
+        let mut policy = config.policy().as_enforced();
+        // Nobody knows which exclusive CPUs will be free then.
         policy.cpu.policy = CpuPolicy::None;
-        let dry_run = DryRun::new(&policy, runtime, &Arc::new(Machine::detect()))?;
+        let ranges = held_by_running_pods(runtime, &policy).await?;
         Ok(Self {
             config,
+            policy,
             runtime,
             profile,
-            dry_run,
+            node: ImaginedNode::like_this(host, Arc::clone(runtime), ranges),
             pods: OnceLock::new(),
         })
     }
@@ -93,21 +100,15 @@ impl<'a> Judge<'a> {
         containers: &[&cri::Container],
     ) -> Result<Option<String>, Status> {
         let config = sandbox_config(sandbox);
-        let DryRun { policy, edits, .. } = &self.dry_run;
-        let requested = Sandbox {
-            id: sandbox.id.clone(),
-            ..Sandbox::requested(handler.into(), &config)
-        };
         let mut pod = Pod::new(
-            Arc::clone(policy),
+            self.policy.clone(),
             Arc::clone(self.profile),
-            requested,
+            Sandbox::requested(handler.into(), &config),
             config.clone(),
         );
         pod.has_wrapper = self.profile.wrapper_run_dir(handler) == Some(&self.config.run_dir);
-        let mut reservation = Reservation::new(None);
-        match edits.plan_sandbox(&pod, &mut reservation).await {
-            Ok(plan) => pod.sandbox.assign(plan.range),
+        match gather::forecast_sandbox(&self.node, &pod).await {
+            Ok(range) => pod.sandbox.assign(range),
             Err(refusal) => return Ok(Some(refusal.to_string())),
         }
         let layers = FuseMountDirectory::new(self.config);
@@ -133,16 +134,15 @@ impl<'a> Judge<'a> {
                 .security_context
                 .get_or_insert_default();
             context.namespace_options = config.namespace_options().cloned();
-            let mut planned = edits
-                .plan_container(&pod, &container, &mut reservation)
-                .await;
+            let owner = Owner::new(&sandbox.id, container.name());
+            let mut planned =
+                gather::forecast_container(&self.node, &pod, &container, &owner).await;
             // Only the manifest can show that a host path is a claim's.
-            if planned.is_err() && pod.facts.is_none() {
-                pod.facts = self.manifest(&config).await;
-                if pod.facts.is_some() {
-                    planned = edits
-                        .plan_container(&pod, &container, &mut reservation)
-                        .await;
+            if planned.is_err() && pod.manifest.is_none() {
+                pod.manifest = self.manifest(&config).await;
+                if pod.manifest.is_some() {
+                    planned =
+                        gather::forecast_container(&self.node, &pod, &container, &owner).await;
                 }
             }
             if let Err(refusal) = planned {

@@ -19,7 +19,7 @@ use self::containers::{Container, Found, Inspector};
 use super::output::Output;
 use super::running_pods::Stale;
 use crate::install::live::{ask_daemon, block_on, within};
-use cri_shim_daemon::config::{Config, ConfigFile, SocketFlags};
+use cri_shim_daemon::config::{Config, ConfigFile, LiveConfig, SocketFlags};
 use cri_shim_daemon::daemon::state::DaemonState;
 use cri_shim_daemon::edits::Edits;
 use cri_shim_daemon::machine::Machine;
@@ -104,7 +104,8 @@ pub fn run(args: &Args) -> Result<ExitCode> {
 }
 
 fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
-    let (node, run_dir) = (Machine::detect(), RunDir::new(&config.run_dir));
+    let node = Machine::detect();
+    let run_dir = RunDir::new(&config.run_dir);
     let inspector = Inspector {
         config,
         node: &node,
@@ -158,9 +159,10 @@ fn gather(config: &Config, config_error: Option<String>) -> Result<Status> {
 
 /// From the state files alone.
 fn stored_pools(config: &Config) -> Result<Vec<Pool>> {
-    let runtime = Arc::new(Runtime::imagined(Default::default(), config.runtime));
+    let upstream = Upstream::unchecked(config.runtime_endpoint.clone(), Vec::new());
+    let runtime = Arc::new(Runtime::new(upstream, config.runtime));
     let edits = Edits::new(
-        config,
+        &LiveConfig::new(config.clone()),
         &runtime,
         &Arc::new(Machine::detect()),
         &Arc::new(Plans::new(config)),

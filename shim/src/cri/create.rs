@@ -1,8 +1,9 @@
-//! CreateContainer: gather facts, plan and reserve, rewrite, forward, and record the outcome.
+//! CreateContainer: gather and decide, act, forward, and record the outcome.
 
 use std::sync::Arc;
 
 use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::pod::Pod;
 use cri_shim_agent::text::joined;
 use cri_shim_oci::Plan;
 use cri_shim_oci::plan::LOST_USER_NAMESPACE;
@@ -12,11 +13,11 @@ use tracing::info;
 
 use super::{Facts, hints};
 use crate::config::Mode;
-use crate::edits::{Edits, Pod, rewrite};
+use crate::edits::{Edits, audit, gather, rewrite};
 use crate::enforce::{Background, ImageCheck, LostNamespaces};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
-use crate::node::events::Reason;
+use crate::node::events::{self, Reason};
 use crate::node::runtime::Family;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::Plans;
@@ -44,18 +45,18 @@ impl CreateContainer {
             return Ok(call.forward().await?);
         };
 
-        let mut reservation = self.background.reservation();
-        let plan = self
-            .edits
-            .plan_container(&pod, &container, &mut reservation)
-            .await?;
-        let stored = self.plans.store_if_needed(&plan)?;
+        let node = &self.edits.node;
+        let decision = gather::container(node, &pod, &container).await?;
 
+        let mut reservation = self.background.reservation();
+        let mut plan = self
+            .edits
+            .carry_out_container(&pod, &container, decision, &mut reservation)
+            .await?;
+        audit::container(node, &pod, &container, &mut plan).await;
+        let stored = self.plans.store_if_needed(&plan)?;
         let token = stored.as_ref().map(|stored| stored.token);
-        call.edit(|request| {
-            self.edits
-                .rewrite_create(request, &pod, &container, &plan, token)
-        })?;
+        call.edit(|request| rewrite::create(request, &pod, &container, &plan, token))?;
         report(&plan);
 
         reservation.outcome = Outcome::Unknown;
@@ -107,7 +108,7 @@ pub fn without_variables(call: &UnaryCall) -> Result<CreateContainerRequest, Dec
 
 /// One line for each create that is edited, or that policy could not be applied to.
 fn report(plan: &Plan) {
-    let (pod, container) = (&plan.pod, &plan.container);
+    let Plan { pod, container, .. } = plan;
     let left = Some(plan.unenforced.join("; ")).filter(|left| !left.is_empty());
     if left.is_some() || plan.swap.is_some() && plan.held_swap().is_none() {
         metrics::count(Event::NotEnforced);
@@ -134,5 +135,5 @@ fn report_losses(pod: &Pod, plan: &Plan, of_image: &[String]) {
     info!(pod = plan.pod, container, losses, "lost to isolation");
     let message =
         format!("container {container} is isolated in a user namespace, where it loses {losses}");
-    pod.report(container, Reason::LostToIsolation, &message);
+    events::report_on(pod, container, Reason::LostToIsolation, &message);
 }

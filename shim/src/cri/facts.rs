@@ -2,15 +2,17 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::pod::Pod;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
+use cri_shim_agent::policy::{Feature, Policy};
 use cri_shim_agent::text::excerpt;
 use cri_shim_proto::cri::PodSandboxConfig;
 use tonic::Status;
 
 use crate::activity;
-use crate::config::{Config, LiveConfig, Mode};
-use crate::edits::{Edits, Pod, isolation_reason};
+use crate::config::{LiveConfig, Mode};
+use crate::edits::Edits;
 use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::{Profile, Runtime};
@@ -28,13 +30,13 @@ pub struct Facts {
 
 impl Facts {
     pub(super) fn edits_are_off(&self) -> bool {
-        self.edits.are_off(&self.config.get())
+        self.config.get().policy().is_off()
     }
 
     /// Where nothing is enforced, no call fails for want of the runtime's configuration.
     pub(super) async fn profile(&self) -> Result<Arc<Profile>, CallError> {
         match self.runtime.profile().await {
-            Err(_) if !self.edits.any_in_mode(&self.config.get(), Mode::Enforce) => {
+            Err(_) if !self.config.get().policy().has_any_in(Mode::Enforce) => {
                 Ok(self.runtime.profile_by_version().await)
             }
             profile => Ok(profile?),
@@ -43,7 +45,8 @@ impl Facts {
 
     /// A pod whose sandbox is about to be made.
     pub async fn new_pod(&self, handler: &str, config: PodSandboxConfig) -> Result<Pod, CallError> {
-        let (policy, profile) = (self.config.get(), self.profile().await?);
+        let policy = self.config.get().policy();
+        let profile = self.profile().await?;
         let sandbox =
             Sandbox::requested(profile.handler_for(handler, &config.annotations), &config);
         self.complete(Pod::new(policy, profile, sandbox, config), "")
@@ -60,7 +63,7 @@ impl Facts {
         let Some(mut pod) = self.pod_of_sandbox(id, config, container).await? else {
             return Ok(None);
         };
-        pod.facts = self
+        pod.manifest = self
             .manifest(&pod.policy, &pod.config, Some(container))
             .await;
         Ok(Some(pod))
@@ -73,8 +76,8 @@ impl Facts {
         mut config: PodSandboxConfig,
         container: &str,
     ) -> Result<Option<Pod>, CallError> {
-        let policy = self.config.get();
-        if self.edits.are_off(&policy) && !self.has_user_namespace(id).await? {
+        let policy = self.config.get().policy();
+        if policy.is_off() && !self.has_user_namespace(id).await? {
             return Ok(None);
         }
         let profile = self.profile().await?;
@@ -113,23 +116,25 @@ impl Facts {
     }
 
     /// Whether a sandbox of which the runtime gives no status may have a range of the shim's.
-    async fn may_be_isolated(&self, policy: &Config, pod: &PodSandboxConfig) -> bool {
-        let reason = isolation_reason(policy, pod.namespace(), &pod.annotations);
-        let is_enforced = policy.mode_of(policy.userns.mode) == Mode::Enforce;
+    async fn may_be_isolated(&self, policy: &Policy, pod: &PodSandboxConfig) -> bool {
+        let reason = policy
+            .userns
+            .reason_to_isolate(pod.namespace(), &pod.annotations);
+        let is_enforced = policy.enforces(Feature::Userns);
         is_enforced && !matches!(reason, Ok(None)) || !self.edits.id_ranges.are_none().await
     }
 
     /// What the API server says of the pod, after a short wait for it and for its `container`.
     pub(super) async fn manifest(
         &self,
-        policy: &Config,
+        policy: &Policy,
         pod: &PodSandboxConfig,
         container: Option<&str>,
     ) -> Option<Arc<PodFacts>> {
-        let is_on = |mode| policy.mode_of(mode) != Mode::Off;
-        let is_used = is_on(policy.swap.mode)
-            || is_on(policy.cpu.mode)
-            || is_on(policy.userns.mode) && policy.userns.covers(pod.namespace());
+        let is_on = |feature| policy.mode_of(feature) != Mode::Off;
+        let is_used = is_on(Feature::Swap)
+            || is_on(Feature::Cpu)
+            || is_on(Feature::Userns) && policy.userns.covers(pod.namespace());
         // A static pod's mirror has another UID.
         let metadata = pod
             .metadata

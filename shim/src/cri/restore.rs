@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use cri_shim_agent::Refusal;
 use cri_shim_agent::drift::Cause;
+use cri_shim_agent::gc::Owner;
 use cri_shim_proto::cri::RestorePodRequest;
 
 use super::Facts;
-use crate::edits::{Edits, rewrite};
+use crate::edits::{Edits, audit, gather, rewrite};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::proxy::{Reply, UnaryCall};
-use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 
 pub struct RestorePod {
@@ -29,8 +29,7 @@ impl RestorePod {
             .facts
             .new_pod(&request.runtime_handler, request.config.unwrap_or_default())
             .await?;
-        pod.facts = self.facts.manifest(&pod.policy, &pod.config, None).await;
-        pod.dry_run = true;
+        pod.manifest = self.facts.manifest(&pod.policy, &pod.config, None).await;
         let refuse = |need: &str| {
             Err(Refusal::failed_precondition(format!(
                 "pod {} cannot be restored with {need}",
@@ -40,17 +39,17 @@ impl RestorePod {
             .into())
         };
 
-        let mut nothing = Reservation::new(None);
-        let sandbox = self.edits.plan_sandbox(&pod, &mut nothing).await?;
-        if sandbox.range.is_some() {
+        let node = &self.edits.node;
+        let sandbox = gather::sandbox(node, &pod).await?;
+        if gather::forecast_sandbox(node, &pod).await?.is_some() {
             return refuse("a user namespace from the shim");
         }
+        audit::sandbox(node, &pod, false).await;
         let mut stored = Vec::new();
         for container in &request.container_configs {
-            let plan = self
-                .edits
-                .plan_container(&pod, container, &mut nothing)
-                .await?;
+            let owner = Owner::new(&pod.sandbox.id, container.name());
+            let mut plan = gather::forecast_container(node, &pod, container, &owner).await?;
+            audit::container(node, &pod, container, &mut plan).await;
             if !plan.only_verifies() {
                 return refuse(&plan.to_string());
             }
@@ -62,7 +61,7 @@ impl RestorePod {
         }
         call.edit(|request| {
             request.nested(RestorePodRequest::CONFIG, |config| {
-                rewrite::sandbox(config, &sandbox)
+                rewrite::sandbox(config, &sandbox, None)
             })?;
             request.each(RestorePodRequest::CONTAINER_CONFIGS, |index, config| {
                 let stored = stored.get(index).and_then(Option::as_ref);

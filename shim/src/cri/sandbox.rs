@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::decide::SandboxDecision;
 use cri_shim_agent::gc::Outcome;
 use cri_shim_proto::cri::{RunPodSandboxRequest, RunPodSandboxResponse};
 use tracing::info;
 
 use super::{Facts, hints};
 use crate::config::Mode;
-use crate::edits::{Edits, SandboxPlan, rewrite};
+use crate::edits::{Edits, audit, gather, rewrite};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::sandboxes::Sandboxes;
@@ -27,7 +28,7 @@ impl RunPodSandbox {
     pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         if self.facts.edits_are_off() {
             call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
-                rewrite::sandbox(config, &SandboxPlan::default())
+                rewrite::sandbox(config, &SandboxDecision::default(), None)
             })?;
             return Ok(call.forward().await?);
         }
@@ -37,12 +38,22 @@ impl RunPodSandbox {
             .new_pod(&request.runtime_handler, request.config.unwrap_or_default())
             .await?;
 
+        let node = &self.edits.node;
+        let decision = gather::sandbox(node, &pod).await?;
+
         let mut reservation = Reservation::new(None);
-        let plan = self.edits.plan_sandbox(&pod, &mut reservation).await?;
+        let range = self
+            .edits
+            .carry_out_sandbox(&pod, &decision, &mut reservation)
+            .await?;
+        if audit::sandbox(node, &pod, range.is_some()).await {
+            // Later forecasts must count this pod, though the runtime does not list it yet.
+            reservation.add(self.edits.id_ranges.begin(pod.key()));
+        }
         call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
-            rewrite::sandbox(config, &plan)
+            rewrite::sandbox(config, &decision, range)
         })?;
-        if let Some(range) = plan.range {
+        if let Some(range) = range {
             metrics::count(Event::Edit("userns", Mode::Enforce));
             info!(pod = pod.name(), %range, "assigned host ids");
         }
@@ -54,11 +65,11 @@ impl RunPodSandbox {
         reservation.outcome = reply.outcome();
 
         let mut sandbox = pod.sandbox;
-        sandbox.assign(plan.range);
+        sandbox.assign(range);
         if sandbox.has_user_namespace() {
             hints::half_copy(&mut reply)?;
         }
-        if plan.range.is_some() {
+        if range.is_some() {
             hints::isolated(&mut reply, "the sandbox")?;
         }
         if let Some(RunPodSandboxResponse { pod_sandbox_id }) = reply.message() {

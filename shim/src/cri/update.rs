@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use cri_shim_agent::decide::Update;
 use cri_shim_agent::gc::Outcome;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::refusal::Kind;
@@ -12,7 +13,7 @@ use tracing::{info, warn};
 
 use super::Facts;
 use crate::activity;
-use crate::edits::{Edits, Update};
+use crate::edits::{Edits, Node, rewrite};
 use crate::enforce::Limits;
 use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
@@ -44,7 +45,8 @@ impl UpdateContainerResources {
             .amend(&request, resources)
             .await
             .unwrap_or_else(|error| {
-                let (container, reason) = (&request.container_id, error.to_string());
+                let container = &request.container_id;
+                let reason = error.to_string();
                 warn!(container, reason, "forwarding an update without its plan");
                 None
             });
@@ -57,11 +59,11 @@ impl UpdateContainerResources {
             return Ok(call.forward().await?);
         };
         call.edit_field(UpdateContainerResourcesRequest::LINUX, |editor| {
-            self.edits.rewrite_update(editor, resources, &after)
+            rewrite::update(editor, resources, &after, &self.edits.node.host().machine)
         })?;
 
         let reply = call.forward().await?;
-        let (pod, container) = (&after.pod, &after.container);
+        let Plan { pod, container, .. } = &after;
         if reply.code() == Code::Ok {
             if after.to_string() != before.to_string() {
                 info!(pod, container, plan = after.to_string(), "updated");
@@ -88,7 +90,7 @@ impl UpdateContainerResources {
         Ok(reply)
     }
 
-    /// Stored before the call is forwarded, because the wrapper reads the plan during it.
+    /// The plan is stored before the call is forwarded, because the wrapper reads the plan during it.
     async fn amend(
         &self,
         request: &UpdateContainerResourcesRequest,
@@ -97,7 +99,7 @@ impl UpdateContainerResources {
         let Some(planned) = self.facts.planned(&request.container_id).await? else {
             return Ok(None);
         };
-        let facts = self.manifest(&planned, resources).await?;
+        let manifest = self.manifest(&planned, resources).await?;
         let _lock = self.plans.lock(&planned.id).await;
         let before = self.plans.read(&planned)?;
         activity::is_about(&before.pod, &before.pod_uid, &before.container);
@@ -106,14 +108,15 @@ impl UpdateContainerResources {
             resources,
             annotations: &request.annotations,
             labels: &planned.labels,
-            facts: facts.as_deref(),
+            manifest: manifest.as_deref(),
         };
-        let mut result = self.edits.plan_update(update, &mut after);
+        let mut result = self.edits.update_plan(update, &mut after).await;
         if after != before {
             result = result.and(self.plans.write(&planned, &after).map_err(CallError::from));
         }
         if let Err(error) = result {
-            let (pod, container, reason) = (&after.pod, &after.container, error.to_string());
+            let Plan { pod, container, .. } = &after;
+            let reason = error.to_string();
             warn!(
                 pod,
                 container, reason, "cannot bring all of its plan up to date"

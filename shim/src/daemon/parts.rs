@@ -50,7 +50,7 @@ impl Parts {
             runtime: runtime.clone(),
             sandboxes: Arc::new(Sandboxes::new(runtime.clone())),
             pods: Arc::new(PodWatch::start(&at_start.pods)),
-            edits: Arc::new(Edits::new(&at_start, &runtime, &machine, &plans)),
+            edits: Arc::new(Edits::new(config, &runtime, &machine, &plans)),
             plans,
         });
         events::start(&at_start.pods);

@@ -1,86 +1,77 @@
-//! Audit mode plans a second time, as if all were enforced, and logs how that differs.
+//! Audit mode decides a second time, as if all were enforced, and reports how that differs.
 
-use std::sync::Arc;
-
+use cri_shim_agent::gc::Owner;
+use cri_shim_agent::plan::Plan;
+use cri_shim_agent::pod::Pod;
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::mesh::Mesh;
-use cri_shim_oci::Plan;
+use cri_shim_proto::cri::ContainerConfig;
 use tracing::{info, warn};
 
-use super::{Pod, SandboxPlan};
+use super::Node;
+use super::gather::{forecast_container, forecast_sandbox};
 use crate::config::Mode;
 use crate::error::CallError;
 use crate::metrics::{self, Event};
-use crate::node::events::Reason;
+use crate::node::events::{self, Reason};
 
-pub(super) fn as_enforced(pod: &Pod) -> Pod {
-    Pod {
-        policy: Arc::new(pod.policy.as_enforced()),
-        dry_run: true,
-        ..pod.clone()
+/// `has_range` is whether the pod gets a range under what is enforced. Returns whether it would
+/// get one only if the rest were enforced too.
+pub async fn sandbox(node: &dyn Node, pod: &Pod, has_range: bool) -> bool {
+    if !pod.policy.has_any_in(Mode::Audit) {
+        return false;
     }
-}
-
-pub fn report_refusal(pod: &Pod, container: &str, refusal: &CallError) {
-    pod.report(
-        container,
-        Reason::WouldBeRefused,
-        &format!("audit: in enforce mode, cri-shim would refuse {refusal}"),
-    );
-    metrics::count(Event::Refusal(Mode::Audit));
-    warn!(
-        pod = pod.name(),
-        reason = refusal.to_string(),
-        "audit: would refuse"
-    );
-}
-
-pub(super) fn report_sandbox(
-    pod: &Pod,
-    audited: Result<SandboxPlan, CallError>,
-    enforced: &SandboxPlan,
-) {
-    match audited.map(|plan| plan.range) {
-        Ok(Some(range)) if enforced.range.is_none() => {
+    match forecast_sandbox(node, &pod.as_enforced()).await {
+        Ok(Some(range)) if !has_range => {
             metrics::count(Event::Edit("userns", Mode::Audit));
             info!(pod = pod.name(), %range, "audit: would assign host ids");
+            return true;
         }
         Ok(_) => {}
         Err(refusal) => report_refusal(pod, "", &refusal),
     }
+    false
+}
+
+/// `enforced` is the container's plan. It gets the forecast's notes on what would not be enforced.
+pub async fn container(node: &dyn Node, pod: &Pod, config: &ContainerConfig, enforced: &mut Plan) {
+    if !pod.policy.has_any_in(Mode::Audit) {
+        return;
+    }
+    let container = config.name();
+    let owner = Owner::new(&pod.sandbox.id, container);
+    let audited = match forecast_container(node, &pod.as_enforced(), config, &owner).await {
+        Ok(audited) => audited,
+        Err(refusal) => return report_refusal(pod, container, &refusal),
+    };
+    if audited.user_namespace.is_some() && enforced.user_namespace.is_none() {
+        report_mesh(pod, container);
+    }
+    enforced.unenforced.clone_from(&audited.unenforced);
+
+    let in_force = Vec::from_iter(enforced.parts().map(ToString::to_string));
+    let others = audited.parts();
+    let others = Vec::from_iter(others.filter(|part| !in_force.contains(&part.to_string())));
+    if !others.is_empty() {
+        let plan = joined(&others, "; ");
+        info!(pod = audited.pod, container, plan, "audit: would plan");
+        metrics::count_edits(others.into_iter(), Mode::Audit);
+    }
+}
+
+pub fn report_refusal(pod: &Pod, container: &str, refusal: &CallError) {
+    let reason = refusal.to_string();
+    let message = format!("audit: in enforce mode, cri-shim would refuse {reason}");
+    events::report_on(pod, container, Reason::WouldBeRefused, &message);
+    metrics::count(Event::Refusal(Mode::Audit));
+    warn!(pod = pod.name(), reason, "audit: would refuse");
 }
 
 /// The shim would not refuse such a pod, but whoever looks for refusals must hear of it.
 fn report_mesh(pod: &Pod, container: &str) {
     if let Some(reason) = Mesh::warning(container) {
         let message = format!("audit: in enforce mode, this pod may fail: {reason}");
-        pod.report(container, Reason::WouldBeRefused, &message);
+        events::report_on(pod, container, Reason::WouldBeRefused, &message);
         warn!(pod = pod.name(), reason, "audit: would fail");
-    }
-}
-
-pub(super) fn report_container(pod: &Pod, audited: Result<Plan, CallError>, enforced: &mut Plan) {
-    let audited = match audited {
-        Ok(audited) => audited,
-        Err(refusal) => return report_refusal(pod, &enforced.container, &refusal),
-    };
-    if audited.user_namespace.is_some() && enforced.user_namespace.is_none() {
-        report_mesh(pod, &audited.container);
-    }
-    enforced.unenforced.clone_from(&audited.unenforced);
-    let in_force = Vec::from_iter(enforced.parts().map(ToString::to_string));
-    let others = Vec::from_iter(
-        audited
-            .parts()
-            .filter(|part| !in_force.contains(&part.to_string())),
-    );
-    if !others.is_empty() {
-        info!(
-            pod = audited.pod,
-            container = audited.container,
-            plan = joined(&others, "; "),
-            "audit: would plan"
-        );
-        metrics::count_edits(others.into_iter(), Mode::Audit);
     }
 }

@@ -1,41 +1,49 @@
 //! Writes a plan into a CRI request. Every field that the shim does not own survives.
 
+pub mod devices;
+mod limits;
+mod user_namespace;
+
+use cri_shim_agent::decide::{OWN_KEYS, SandboxDecision};
+use cri_shim_agent::plan::{PLAN_LABEL, Plan, TRIPWIRE};
+use cri_shim_agent::pod::Pod;
+use cri_shim_agent::sandbox::RANGE_LABEL;
 use cri_shim_agent::userns::id_range::IdRange;
 use cri_shim_agent::userns::sysctls::PING_GROUP_RANGE;
-use cri_shim_oci::plan::{PLAN_LABEL, TRIPWIRE};
-use cri_shim_oci::{Plan, PlanToken};
-use cri_shim_proto::Editor;
+use cri_shim_oci::PlanToken;
 use cri_shim_proto::cri::{
-    ContainerConfig, CreateContainerRequest, LinuxContainerConfig, LinuxContainerResources,
-    LinuxPodSandboxConfig, Mount, PodSandboxConfig,
+    ContainerConfig, CreateContainerRequest, LinuxContainerConfig, LinuxPodSandboxConfig, Mount,
+    PodSandboxConfig,
 };
+use cri_shim_proto::{DecodeError, Editor};
 
-use super::edit::Edited;
-use super::{Edits, Pod, SandboxPlan, userns};
+pub use self::limits::update;
 use crate::node::runtime::CRI_O_HANDLER;
-use crate::node::sandboxes::RANGE_LABEL;
 
-/// Keys that only the shim may set.
-pub(super) fn is_ours(key: &[u8]) -> bool {
-    [PLAN_LABEL, RANGE_LABEL]
-        .iter()
-        .any(|ours| ours.as_bytes() == key)
+type Edited = Result<(), DecodeError>;
+
+fn is_ours(key: &[u8]) -> bool {
+    OWN_KEYS.iter().any(|ours| ours.as_bytes() == key)
 }
 
-pub fn sandbox(config: &mut Editor<PodSandboxConfig>, plan: &SandboxPlan) -> Edited {
-    sandbox_labels(config, plan.range)?;
+pub fn sandbox(
+    config: &mut Editor<PodSandboxConfig>,
+    decision: &SandboxDecision,
+    range: Option<IdRange>,
+) -> Edited {
+    sandbox_labels(config, range)?;
     config.remove_keys(PodSandboxConfig::ANNOTATIONS, |key| {
         key == CRI_O_HANDLER.as_bytes()
     })?;
-    if let Some(groups) = &plan.ping_group_range {
+    if let Some(groups) = &decision.ping_group_range {
         config.nested(PodSandboxConfig::LINUX, |linux| {
             linux.insert(LinuxPodSandboxConfig::SYSCTLS, PING_GROUP_RANGE, groups)
         })?;
     }
-    let mapping = plan.range.map(IdRange::mapping);
-    mapping.map_or(Ok(()), |mapping| {
-        userns::rewrite::sandbox(config, &mapping, plan.drops_privileged)
-    })
+    if let Some(range) = range {
+        user_namespace::sandbox(config, &range.mapping(), decision.drops_privileged)?;
+    }
+    Ok(())
 }
 
 fn sandbox_labels(config: &mut Editor<PodSandboxConfig>, range: Option<IdRange>) -> Edited {
@@ -49,67 +57,58 @@ fn sandbox_labels(config: &mut Editor<PodSandboxConfig>, range: Option<IdRange>)
 pub fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToken>) -> Edited {
     config.remove_keys(ContainerConfig::LABELS, is_ours)?;
     config.remove_keys(ContainerConfig::ANNOTATIONS, is_ours)?;
-    token.map_or(Ok(()), |token| {
-        config.insert(ContainerConfig::LABELS, PLAN_LABEL, &token.to_string())
+    let Some(token) = token else { return Ok(()) };
+    config.insert(ContainerConfig::LABELS, PLAN_LABEL, &token.to_string())
+}
+
+/// `sent` is the request's container, decoded.
+pub fn create(
+    request: &mut Editor<CreateContainerRequest>,
+    pod: &Pod,
+    sent: &ContainerConfig,
+    plan: &Plan,
+    token: Option<PlanToken>,
+) -> Edited {
+    request.nested(CreateContainerRequest::CONFIG, |config| {
+        label(config, token)?;
+        container(config, sent, plan)
+    })?;
+    // containerd compares the container's user namespace with this copy, not with its own.
+    request.nested(CreateContainerRequest::SANDBOX_CONFIG, |config| {
+        sandbox_labels(config, pod.sandbox.range)?;
+        match &plan.user_namespace {
+            Some(planned) if planned.assigned => {
+                user_namespace::sandbox(config, &planned.mapping, false)
+            }
+            _ => Ok(()),
+        }
     })
 }
 
-impl Edits {
-    /// `sent` is the request's container, decoded.
-    pub fn rewrite_create(
-        &self,
-        request: &mut Editor<CreateContainerRequest>,
-        pod: &Pod,
-        sent: &ContainerConfig,
-        plan: &Plan,
-        token: Option<PlanToken>,
-    ) -> Edited {
-        request.nested(CreateContainerRequest::CONFIG, |config| {
-            label(config, token)?;
-            if plan.is_empty() {
-                return Ok(());
-            }
-            self.all
-                .iter()
-                .try_for_each(|edit| edit.rewrite(config, sent, plan))?;
-            if plan.needs_wrapper() {
-                config.extend(
-                    ContainerConfig::MOUNTS,
-                    [bind_mount("/dev/null", TRIPWIRE, true)],
-                );
-            }
-            let sent = sent.resources().cloned().unwrap_or_default();
-            config.nested(ContainerConfig::LINUX, |linux| {
-                linux.nested(LinuxContainerConfig::RESOURCES, |resources| {
-                    self.all
-                        .iter()
-                        .try_for_each(|edit| edit.rewrite_resources(resources, &sent, plan, false))
-                })
-            })
-        })?;
-        // containerd compares the container's user namespace with this copy, not with its own.
-        request.nested(CreateContainerRequest::SANDBOX_CONFIG, |config| {
-            sandbox_labels(config, pod.sandbox.range)?;
-            let supplied = plan.user_namespace.as_ref().filter(|n| n.assigned);
-            supplied.map_or(Ok(()), |n| {
-                userns::rewrite::sandbox(config, &n.mapping, false)
-            })
+fn container(config: &mut Editor<ContainerConfig>, sent: &ContainerConfig, plan: &Plan) -> Edited {
+    if plan.is_empty() {
+        return Ok(());
+    }
+    // This comes first, while the request's mounts have the positions that they were sent in.
+    if let Some(planned) = &plan.user_namespace {
+        user_namespace::container(config, sent, planned)?;
+    }
+    if let Some(planned) = &plan.devices {
+        devices::container(config, planned, plan.user_namespace.as_ref())?;
+    }
+    if plan.needs_wrapper() {
+        let tripwire = bind_mount("/dev/null", TRIPWIRE, true);
+        config.extend(ContainerConfig::MOUNTS, [tripwire]);
+    }
+    let sent = sent.resources().cloned().unwrap_or_default();
+    config.nested(ContainerConfig::LINUX, |linux| {
+        linux.nested(LinuxContainerConfig::RESOURCES, |resources| {
+            limits::create(resources, &sent, plan)
         })
-    }
-
-    pub fn rewrite_update(
-        &self,
-        resources: &mut Editor<LinuxContainerResources>,
-        sent: &LinuxContainerResources,
-        plan: &Plan,
-    ) -> Edited {
-        self.all
-            .iter()
-            .try_for_each(|edit| edit.rewrite_resources(resources, sent, plan, true))
-    }
+    })
 }
 
-pub(super) fn bind_mount(host_path: &str, container_path: &str, readonly: bool) -> Mount {
+fn bind_mount(host_path: &str, container_path: &str, readonly: bool) -> Mount {
     Mount {
         host_path: host_path.into(),
         container_path: container_path.into(),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cri_shim_agent::Refusal;
+use cri_shim_agent::cpu::is_kubelets;
 use cri_shim_agent::cpu::{CpuRole, CpuSet, conflicts};
 use cri_shim_oci::{Plan, PlanError, RuntimeId};
 use cri_shim_proto::cri::{Container, ContainerState, LinuxContainerResources};
@@ -16,7 +17,6 @@ use super::limits::Parts;
 use super::{Background, Limits};
 use crate::activity;
 use crate::config::LiveConfig;
-use crate::edits::is_kubelets;
 use crate::error::CallError;
 use crate::machine::Machine;
 use crate::node::runtime::{HandlerKind, Runtime};

@@ -6,6 +6,7 @@
 use std::io;
 use std::path::Path;
 
+use cri_shim_agent::pod::Pod;
 use cri_shim_agent::refusal::{Kind, Refusal};
 use cri_shim_agent::text::excerpt;
 use cri_shim_agent::userns::high_ids::{Account, IdCheck};
@@ -17,7 +18,7 @@ use cri_shim_proto::cri::ContainerConfig;
 use serde_json::Value;
 use tracing::warn;
 
-use crate::edits::{Pod, report_audited_refusal};
+use crate::edits::audit;
 use crate::error::CallError;
 use crate::node::runtime::{Family, Rootfs, Runtime};
 
@@ -69,7 +70,7 @@ impl<'a> ImageCheck<'a> {
         if let Err(refusal) = check.check_ids(&process, rootfs.layers())
             && refusal.is(Kind::InvalidArgument)
         {
-            report_audited_refusal(&pod, container.name(), &check.about(refusal));
+            audit::report_refusal(&pod, container.name(), &check.about(refusal));
         }
     }
 

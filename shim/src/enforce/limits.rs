@@ -9,13 +9,16 @@ use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
 use cri_shim_agent::Refusal;
+use cri_shim_agent::cpu::CpuRole;
+use cri_shim_agent::decide::Update;
 use cri_shim_agent::drift::{Limit, Step};
+use cri_shim_agent::policy::Feature;
 use cri_shim_oci::plan::Part;
 use cri_shim_oci::{Plan, Receipt, Report, RuntimeId};
 use cri_shim_proto::cri::LinuxContainerResources;
 use tracing::{info, warn};
 
-use crate::edits::{Edit, Edits, Update};
+use crate::edits::Edits;
 use crate::error::CallError;
 use crate::machine::Machine;
 use crate::metrics::{self, Event};
@@ -94,7 +97,7 @@ impl Limits {
             return Ok(());
         };
         let mut current = plan.clone();
-        let replanned = self.replan(planned, &mut current, Parts::All);
+        let replanned = self.replan(planned, &mut current, Parts::All).await;
         let drift = self.drift(plan, plan, &cgroups_path, Parts::All, true);
         let report = receipt.report.as_ref();
         let is_recorded = report.is_some_and(|report| records(report, &drift.differences));
@@ -179,37 +182,39 @@ impl Limits {
         parts: Parts,
         is_first: bool,
     ) -> Drift {
-        let update_for = |edit: &dyn Edit, plan| {
+        let update_for = |feature, plan: &Plan| {
             let mut update = LinuxContainerResources::default();
-            edit.restate(plan, &mut update);
+            plan.add_limit(feature, &mut update);
             update
         };
         let mut drift = Drift::default();
-        for edit in self.edits.all().iter().map(|edit| &**edit) {
+        for feature in [Feature::Swap, Feature::Cpu] {
             let report = Report::read_limits_named(
                 plan,
-                |name| name == edit.name(),
+                |name| name == feature.name(),
                 cgroups_path,
                 &self.machine.cgroups,
             );
             let differs = !report.changed.is_empty();
             drift.differences.extend(report.changed);
-            if parts == Parts::Cpus && edit.name() != "cpu" {
+            if parts == Parts::Cpus && feature != Feature::Cpu {
                 continue;
             }
+            // A crash may have come between the widening of a shared container's plan and its update.
+            let is_shared = feature == Feature::Cpu && plan.cpu_role() == Some(CpuRole::Shared);
             let limit = Limit {
-                is_replanned: update_for(edit, plan) != update_for(edit, told),
+                is_replanned: update_for(feature, plan) != update_for(feature, told),
                 is_unheld: !report.unheld.is_empty(),
-                may_lag: is_first && differs && edit.restates_any_difference(plan),
+                may_lag: is_first && differs && is_shared,
             };
             drift.faults.extend(report.unheld);
             match limit.step() {
                 Step::Leave => continue,
                 Step::Resend => {}
                 Step::Update => drift.is_replanned = true,
-                Step::Repair => drift.repaired.push(edit.name()),
+                Step::Repair => drift.repaired.push(feature.name()),
             }
-            edit.restate(plan, &mut drift.update);
+            plan.add_limit(feature, &mut drift.update);
         }
         drift
     }
@@ -219,7 +224,7 @@ impl Limits {
         let _lock = self.plans.lock(&planned.id).await;
         let stored = self.plans.read(planned)?;
         let mut plan = stored.clone();
-        match self.replan(planned, &mut plan, parts) {
+        match self.replan(planned, &mut plan, parts).await {
             // The other parts are still kept as planned.
             Err(error) if parts == Parts::All => warn!(
                 pod = plan.pod,
@@ -237,17 +242,22 @@ impl Limits {
 
     /// Takes in what has changed around the container: other containers' exclusive CPUs, and a
     /// resize of which only the API server has told.
-    fn replan(&self, planned: &Planned, plan: &mut Plan, parts: Parts) -> Result<(), CallError> {
+    async fn replan(
+        &self,
+        planned: &Planned,
+        plan: &mut Plan,
+        parts: Parts,
+    ) -> Result<(), CallError> {
         let facts = self.pods.get(&plan.pod_uid);
         let update = Update {
             resources: &LinuxContainerResources::default(),
             annotations: &Labels::new(),
             labels: &planned.labels,
-            facts: facts
+            manifest: facts
                 .as_deref()
                 .filter(|pod| pod.settled && parts == Parts::All),
         };
-        let replanned = self.edits.plan_update(update, plan);
+        let replanned = self.edits.update_plan(update, plan).await;
         if plan.swap.is_some() && facts.is_none() {
             self.pods.missed();
         }

@@ -105,21 +105,18 @@ impl Reconciler {
             .await;
     }
 
-    /// Starts a job for each edit, so that a hung `state_dir` keeps no CPU from being freed.
+    /// Starts a job for each collector, so that a hung `state_dir` keeps no CPU from being freed.
     fn collect_allocations(&self) -> impl Future<Output: Send> + Send + use<> {
+        let mut collectors = Vec::from(self.edits.collectors());
+        collectors.push(Arc::clone(&self.extension));
         let mut jobs = Vec::new();
-        for edit in self.edits.all() {
-            let name = edit.name().into();
-            let edit = Arc::clone(edit);
-            let policy = self.config.get();
-            let work = async move { edit.collect(&policy).await };
+        for collector in collectors {
+            let name = collector.name().into();
+            let config = self.config.get();
+            let work = async move { collector.collect(&config).await };
             jobs.push(self.background.job(name, work));
         }
-        let extension = Arc::clone(&self.extension);
-        let name = extension.name().into();
-        let policy = self.config.get();
-        let work = async move { extension.collect(&policy).await };
-        join(join_all(jobs), self.background.job(name, work))
+        join_all(jobs)
     }
 
     async fn collect_plans(self: Arc<Self>) -> Result<(), CallError> {

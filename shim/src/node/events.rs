@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
+use cri_shim_agent::pod::Pod;
 use cri_shim_proto::cri::PodSandboxMetadata;
 use k8s_openapi::api::core::v1::{self as core, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -83,6 +84,13 @@ pub fn start(config: &config::Pods) {
             quiet: Mutex::default(),
         });
         SERVICES.spawn(send_all(kubeconfig, config.node_name(), queued));
+    }
+}
+
+/// The same as [`report`], for a pod that a decision is about.
+pub fn report_on(pod: &Pod, container: &str, reason: Reason, message: &str) {
+    if let Some(metadata) = &pod.config.metadata {
+        report(metadata, container, reason, message);
     }
 }
 

@@ -1,6 +1,8 @@
 //! The questions that the shim asks the runtime on its own behalf.
 
 mod downloads;
+#[cfg(test)]
+pub(crate) mod fake;
 mod handler;
 mod listing;
 mod oci_features;
@@ -33,17 +35,11 @@ use crate::proxy::Upstream;
 use crate::sync::lock;
 
 pub struct Runtime {
-    peer: Peer,
+    upstream: Upstream,
     overrides: RuntimeOverrides,
     /// With the generation of the connection that it was read from.
     profile: Mutex<Option<(u64, Arc<Profile>)>>,
     snapshots: Snapshots,
-}
-
-enum Peer {
-    Real(Upstream),
-    /// For `explain`: it lists this one sandbox, no container, and answers nothing else.
-    Imagined(cri::PodSandbox),
 }
 
 /// Where the runtime says that a running container is.
@@ -73,47 +69,30 @@ fn info_document(info: &BTreeMap<String, String>, key: &str) -> Value {
 impl Runtime {
     pub fn new(upstream: Upstream, overrides: RuntimeOverrides) -> Self {
         Self {
-            peer: Peer::Real(upstream),
+            upstream,
             overrides,
             profile: Mutex::default(),
             snapshots: Snapshots::default(),
         }
     }
 
-    /// A runtime that runs nothing but `sandbox`.
-    pub fn imagined(sandbox: cri::PodSandbox, overrides: RuntimeOverrides) -> Self {
-        Self {
-            peer: Peer::Imagined(sandbox),
-            overrides,
-            profile: Mutex::default(),
-            snapshots: Snapshots::default(),
-        }
-    }
-
-    fn upstream(&self) -> Result<&Upstream, Status> {
-        match &self.peer {
-            Peer::Real(upstream) => Ok(upstream),
-            Peer::Imagined(_) => Err(Status::unimplemented("there is no runtime to ask")),
-        }
-    }
-
-    fn client(&self) -> Result<RuntimeServiceClient<Upstream>, Status> {
+    fn client(&self) -> RuntimeServiceClient<Upstream> {
         let origin = Uri::from_static("http://localhost");
-        let client = RuntimeServiceClient::with_origin(self.upstream()?.clone(), origin);
-        Ok(client.max_decoding_message_size(usize::MAX))
+        let client = RuntimeServiceClient::with_origin(self.upstream.clone(), origin);
+        client.max_decoding_message_size(usize::MAX)
     }
 
     /// What the runtime can do, asked again after each reconnect: it may have been upgraded.
     pub async fn profile(&self) -> Result<Arc<Profile>, Status> {
-        let generation = self.upstream()?.generation().await?;
+        let generation = self.upstream.generation().await?;
         if let Some((read_from, profile)) = &*lock(&self.profile)
             && *read_from == generation
         {
             return Ok(Arc::clone(profile));
         }
-        let version = if_known(self.client()?.version(cri::VersionRequest {}).await)?;
+        let version = if_known(self.client().version(cri::VersionRequest {}).await)?;
         let status = if_known(
-            self.client()?
+            self.client()
                 .status(cri::StatusRequest { verbose: true })
                 .await,
         )?;
@@ -139,8 +118,9 @@ impl Runtime {
 
     /// What the runtime's version alone tells.
     pub async fn profile_by_version(&self) -> Arc<Profile> {
-        let version = async { self.client()?.version(cri::VersionRequest {}).await };
-        let version = version
+        let version = self
+            .client()
+            .version(cri::VersionRequest {})
             .await
             .map(tonic::Response::into_inner)
             .unwrap_or_default();
@@ -153,7 +133,7 @@ impl Runtime {
             pod_sandbox_id: id.into(),
             verbose: false,
         };
-        Ok(if_known(self.client()?.pod_sandbox_status(request).await)?
+        Ok(if_known(self.client().pod_sandbox_status(request).await)?
             .and_then(|reply| reply.status))
     }
 
@@ -163,10 +143,7 @@ impl Runtime {
             container_id: id.into(),
             verbose: false,
         };
-        Ok(
-            if_known(self.client()?.container_status(request).await)?
-                .and_then(|reply| reply.status),
-        )
+        Ok(if_known(self.client().container_status(request).await)?.and_then(|reply| reply.status))
     }
 
     /// A container's status, and the verbose document that holds its OCI spec.
@@ -175,7 +152,7 @@ impl Runtime {
             container_id: id.into(),
             verbose: true,
         };
-        let reply = if_known(self.client()?.container_status(request).await)?.unwrap_or_default();
+        let reply = if_known(self.client().container_status(request).await)?.unwrap_or_default();
         Ok((reply.status).map(|status| (status, info_document(&reply.info, "info"))))
     }
 
@@ -199,7 +176,7 @@ impl Runtime {
         verbose: bool,
     ) -> Result<cri::ImageStatusResponse, Status> {
         let origin = Uri::from_static("http://localhost");
-        let mut client = ImageServiceClient::with_origin(self.upstream()?.clone(), origin);
+        let mut client = ImageServiceClient::with_origin(self.upstream.clone(), origin);
         Ok(if_known(
             client
                 .image_status(cri::ImageStatusRequest { image, verbose })
@@ -236,20 +213,14 @@ impl Runtime {
     }
 
     pub async fn sandboxes(&self) -> Result<Vec<cri::PodSandbox>, Status> {
-        if let Peer::Imagined(sandbox) = &self.peer {
-            return Ok(vec![sandbox.clone()]);
-        }
         let list: cri::ListPodSandboxResponse =
-            listing::ask(self.upstream()?, "ListPodSandbox").await?;
+            listing::ask(&self.upstream, "ListPodSandbox").await?;
         Ok(list.items)
     }
 
     pub async fn containers(&self) -> Result<Vec<cri::Container>, Status> {
-        if let Peer::Imagined(_) = self.peer {
-            return Ok(Vec::new());
-        }
         let list: cri::ListContainersResponse =
-            listing::ask(self.upstream()?, "ListContainers").await?;
+            listing::ask(&self.upstream, "ListContainers").await?;
         Ok(list.containers)
     }
 
@@ -263,7 +234,7 @@ impl Runtime {
             linux: Some(resources),
             annotations: Labels::new(),
         };
-        self.client()?
+        self.client()
             .update_container_resources(request)
             .await
             .map(drop)
@@ -275,18 +246,18 @@ impl Runtime {
             container_id: id.into(),
             timeout: grace_seconds,
         };
-        if_known(self.client()?.stop_container(request).await).map(drop)
+        if_known(self.client().stop_container(request).await).map(drop)
     }
 
     pub async fn remove(&self, id: &str) -> Result<(), Status> {
         let container_id = id.into();
         let request = cri::RemoveContainerRequest { container_id };
-        if_known(self.client()?.remove_container(request).await).map(drop)
+        if_known(self.client().remove_container(request).await).map(drop)
     }
 
     pub async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
         let pod_sandbox_id = id.into();
         let request = cri::StopPodSandboxRequest { pod_sandbox_id };
-        if_known(self.client()?.stop_pod_sandbox(request).await).map(drop)
+        if_known(self.client().stop_pod_sandbox(request).await).map(drop)
     }
 }

@@ -116,14 +116,12 @@ mod tests {
     use futures_util::future::join;
 
     use super::*;
-    use crate::config::RuntimeOverrides;
+    use crate::node::runtime::fake;
 
     #[tokio::test]
     async fn those_who_ask_together_share_one_and_a_later_one_gets_its_own() {
-        let runtime = Arc::new(Runtime::imagined(
-            PodSandbox::default(),
-            RuntimeOverrides::default(),
-        ));
+        let dir = tempfile::tempdir().unwrap();
+        let runtime = fake::with_sandbox(dir.path(), "ready");
         let (first, second) = join(runtime.snapshot(), runtime.snapshot()).await;
         assert!(Arc::ptr_eq(&first.unwrap(), &second.unwrap()));
         let now = Instant::now();

@@ -61,6 +61,13 @@ pub(super) fn own_socket(endpoint: &Endpoint) -> String {
 impl Upstream {
     /// Fails on an endpoint that can never work. A runtime that is not up yet is no error.
     pub fn new(endpoint: Option<Endpoint>, own_sockets: Vec<PathBuf>) -> Result<Self, CallError> {
+        let upstream = Self::unchecked(endpoint, own_sockets);
+        upstream.0.endpoint()?;
+        Ok(upstream)
+    }
+
+    /// The endpoint is not looked at until the first call.
+    pub fn unchecked(endpoint: Option<Endpoint>, own_sockets: Vec<PathBuf>) -> Self {
         let endpoint = endpoint.map(OnceLock::from).unwrap_or_default();
         let shared = Shared {
             endpoint,
@@ -68,8 +75,7 @@ impl Upstream {
             link: Mutex::default(),
             dialling: tokio::sync::Mutex::default(),
         };
-        shared.endpoint()?;
-        Ok(Self(Arc::new(shared)))
+        Self(Arc::new(shared))
     }
 
     /// A number that changes with each new connection, after which the runtime may be another.

@@ -3,23 +3,28 @@
 //! The plans of existing containers say the same, so a lost or damaged file is rebuilt from them.
 
 use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
 use cri_shim_agent::Refusal;
-use cri_shim_agent::cpu::{Assignments, CpuRequest, CpuRole, CpuSet, Rules, Topology};
+use cri_shim_agent::cpu::{Assignments, CpuRequest, CpuRole, CpuSet, Topology};
 use cri_shim_agent::gc::{Owner, Record};
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{Lifetime, StateFile};
 use cri_shim_proto::cri::{Container, ContainerState};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
+use tonic::async_trait;
 use tracing::warn;
 
+use super::collector::Collector;
 use super::pending::Reservation;
 use super::plans::Plans;
 use super::pool::{Holder, Pool};
 use super::store::{Layout, Store};
+use crate::config::{Config, CpuPolicy};
 use crate::error::CallError;
+use crate::machine::Machine;
 use crate::node::runtime::Runtime;
 use crate::node::snapshot::{is_running, owner_of};
 use crate::sync::lock;
@@ -30,8 +35,12 @@ pub struct ExclusiveCpus {
     store: Arc<Store<File>>,
     plans: Arc<Plans>,
     runtime: Arc<Runtime>,
-    /// What dry runs would have given out, so that an audit sees a shortage.
-    audited: Mutex<Assignments>,
+    machine: Arc<Machine>,
+    /// What the previews have named, so that an audit sees a shortage.
+    previewed: Mutex<Assignments>,
+    /// The plans were seen to hold no exclusive CPUs, and none have been given since. An audit
+    /// makes no file, and would otherwise read every plan for each container.
+    has_none: AtomicBool,
     freed: Notify,
 }
 
@@ -55,7 +64,7 @@ impl Record for File {
 }
 
 impl ExclusiveCpus {
-    pub fn new(runtime: &Arc<Runtime>, plans: &Arc<Plans>) -> Self {
+    pub fn new(runtime: &Arc<Runtime>, machine: &Arc<Machine>, plans: &Arc<Plans>) -> Self {
         Self {
             store: Store::new(
                 "CPUs",
@@ -65,7 +74,9 @@ impl ExclusiveCpus {
             ),
             plans: Arc::clone(plans),
             runtime: Arc::clone(runtime),
-            audited: Mutex::default(),
+            machine: Arc::clone(machine),
+            previewed: Mutex::default(),
+            has_none: AtomicBool::new(false),
             freed: Notify::new(),
         }
     }
@@ -84,7 +95,7 @@ impl ExclusiveCpus {
         Ok(self.read()?.0.cpus())
     }
 
-    pub fn pool(&self) -> Result<Pool, CallError> {
+    fn pool(&self) -> Result<Pool, CallError> {
         let File(all) = self.store.read(KEY)?.unwrap_or_default();
         Ok(Pool {
             used: all.cpus().len(),
@@ -96,52 +107,67 @@ impl ExclusiveCpus {
         })
     }
 
-    /// The container's CPUs. Without a `reservation` it is a dry run, which writes nothing.
+    /// The record, or what it would be rebuilt as. It writes nothing.
+    pub async fn assignments(&self) -> Result<Assignments, CallError> {
+        if let Some(File(stored)) = self.read_if_sound()? {
+            return Ok(stored);
+        }
+        if self.has_none.load(Ordering::Relaxed) {
+            return Ok(Assignments::default());
+        }
+        let rebuilt = self.of_plans(self.runtime.snapshot().await?.containers().await?);
+        let has_none = rebuilt.cpus().is_empty();
+        self.has_none.store(has_none, Ordering::Relaxed);
+        Ok(rebuilt)
+    }
+
+    /// The container's CPUs: those that it had before its restart, else new ones.
     pub async fn assign(
         &self,
-        request: CpuRequest<'_>,
-        rules: &Rules,
-        topology: &Topology,
-        reservation: Option<&mut Reservation>,
+        owner: &Owner,
+        request: &CpuRequest,
+        reservation: &mut Reservation,
     ) -> Result<CpuSet, CallError> {
-        if reservation.is_some() {
-            self.ensure_known().await?;
-        }
-        // So that what a pod gave up a moment ago is free.
-        let (collected, snapshot) = tokio::join!(self.collect(), self.runtime.snapshot());
-        let snapshot = collected.and(Ok(snapshot?))?;
-        let containers = snapshot.containers().await?;
-        let running = containers
-            .iter()
-            .filter(|c| is_running(c))
-            .map(owner_of)
-            .collect();
-        let owner = request.owner.clone();
-        let Some(reservation) = reservation else {
-            let live = containers
-                .iter()
-                .filter(|c| c.state() != ContainerState::ContainerExited);
-            let live: BTreeSet<_> = live.map(owner_of).collect();
-            let (File(mut all), mut audited) = (
-                self.store.read(KEY)?.unwrap_or_default(),
-                lock(&self.audited),
-            );
-            audited.retain(|owner, _| live.contains(owner));
-            all.extend(audited.clone());
-            let cpus = all.assign(request, rules, topology, &running)?;
-            all.retain(|other, _| *other == owner);
-            audited.extend(all);
-            return Ok(cpus);
-        };
+        let topology = self.machine.topology()?;
+        self.ensure_known().await?;
+        // The collection frees what a pod gave up a moment ago.
+        let (collected, snapshot) = tokio::join!(self.free_ended(), self.runtime.snapshot());
+        collected?;
+        let running = running(snapshot?.containers().await?);
+
         let lock = self.store.lock(KEY).await?;
         let mut file = self.read()?;
-        let cpus = file.0.assign(request, rules, topology, &running)?;
-        self.store.reserve(&lock, KEY, &owner, reservation);
+        let cpus = file.0.assign(owner, request, &topology, &running)?;
+        self.has_none.store(false, Ordering::Relaxed);
+        self.store.reserve(&lock, KEY, owner, reservation);
         self.store.write(&lock, KEY, &file)?;
         Ok(cpus)
     }
 
-    pub async fn collect(&self) -> Result<(), CallError> {
+    /// What [`Self::assign`] would answer if it had served the earlier previews. It writes nothing.
+    pub async fn preview(
+        &self,
+        owner: &Owner,
+        request: &CpuRequest,
+        topology: &Topology,
+    ) -> Result<CpuSet, CallError> {
+        let mut all = self.assignments().await?;
+        let snapshot = self.runtime.snapshot().await?;
+        let containers = snapshot.containers().await?;
+        let live = containers.iter();
+        let live = live.filter(|c| c.state() != ContainerState::ContainerExited);
+        let live: BTreeSet<_> = live.map(owner_of).collect();
+
+        let mut previewed = lock(&self.previewed);
+        previewed.retain(|other, _| live.contains(other));
+        all.extend(previewed.clone());
+        let cpus = all.assign(owner, request, topology, &running(containers))?;
+        all.retain(|other, _| other == owner);
+        previewed.extend(all);
+        Ok(cpus)
+    }
+
+    pub async fn free_ended(&self) -> Result<(), CallError> {
         match self.store.read(KEY) {
             Err(StateError::Damaged { .. }) => self.ensure_known().await,
             Err(error) => Err(error.into()),
@@ -164,29 +190,64 @@ impl ExclusiveCpus {
 
     /// Makes the file, from the plans, unless it is there and sound.
     pub async fn ensure_known(&self) -> Result<(), CallError> {
-        let is_known = || match self.store.read(KEY) {
-            Err(StateError::Damaged { .. }) => Ok(false),
-            other => other.map(|file| file.is_some()),
-        };
-        if is_known()? {
+        if self.read_if_sound()?.is_some() {
             return Ok(());
         }
         // These include stopped pods' containers, which the next collection drops again.
         let snapshot = self.runtime.snapshot().await?;
         let containers = snapshot.containers().await?;
         let lock = self.store.lock(KEY).await?;
-        if is_known()? {
+        if self.read_if_sound()?.is_some() {
             return Ok(());
         }
+        let file = File(self.of_plans(containers));
+        if !file.owners().is_empty() {
+            warn!(file = ?self.store.path(KEY), "rebuilt the record of exclusive CPUs from the plans");
+        }
+        Ok(self.store.write(&lock, KEY, &file)?)
+    }
+
+    fn read_if_sound(&self) -> Result<Option<File>, StateError> {
+        match self.store.read(KEY) {
+            Err(StateError::Damaged { .. }) => Ok(None),
+            other => other,
+        }
+    }
+
+    fn of_plans(&self, containers: &[Container]) -> Assignments {
         let assigned = |container: &Container| {
             let found = self.plans.find(&container.id, &container.labels).ok()??;
             let planned = self.plans.read(&found).ok()?.cpus?;
             (planned.role == CpuRole::Exclusive).then(|| (owner_of(container), planned.allowed))
         };
-        let file = File(containers.iter().filter_map(assigned).collect());
-        if !file.owners().is_empty() {
-            warn!(file = ?self.store.path(KEY), "rebuilt the record of exclusive CPUs from the plans");
+        containers.iter().filter_map(assigned).collect()
+    }
+}
+
+fn running(containers: &[Container]) -> BTreeSet<Owner> {
+    let running = containers.iter().filter(|container| is_running(container));
+    running.map(owner_of).collect()
+}
+
+#[async_trait]
+impl Collector for ExclusiveCpus {
+    fn name(&self) -> &'static str {
+        "cpu"
+    }
+
+    async fn collect(&self, config: &Config) -> Result<(), CallError> {
+        if config.assigns_cpus() {
+            self.ensure_known().await?;
         }
-        Ok(self.store.write(&lock, KEY, &file)?)
+        self.free_ended().await
+    }
+
+    async fn pools(&self, config: &Config) -> Vec<Pool> {
+        let mut pool = Pool::named("exclusive_cpus", self.pool());
+        if config.cpu.policy == CpuPolicy::Static {
+            let all = self.machine.cpus().ok();
+            pool.size = all.map(|all| all.without(&config.cpu.reserved).len());
+        }
+        Vec::from_iter(Some(pool).filter(Pool::is_shown))
     }
 }

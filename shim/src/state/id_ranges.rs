@@ -10,18 +10,19 @@ mod listing;
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
+use cri_shim_agent::policy::{Feature, Mode, Policy};
 use cri_shim_agent::refusal::Kind;
-use cri_shim_agent::userns::IdMapping;
-use cri_shim_agent::userns::id_range::{Demand, HostIds, IDS_PER_POD, IdRange};
+use cri_shim_agent::userns::id_range::{HostIds, HostIdsRequest, IdRange, RangeAllocator};
 use tokio::sync::Mutex;
+use tonic::async_trait;
 
 use self::allocations::Allocations;
-use self::listing::Lister;
-pub use self::listing::pod_key;
-use super::pending::Reservation;
+use self::listing::{Lister, Listing};
+use super::collector::Collector;
+use super::pending::{PendingAllocation, Reservation};
 use super::pool::{Holder, Pool};
 use crate::activity::waiting_for;
-use crate::config::{Config, Mode};
+use crate::config::Config;
 use crate::error::CallError;
 use crate::node::runtime::Runtime;
 use crate::sync::lock;
@@ -47,45 +48,30 @@ struct Seen {
     ended_pods: HashSet<String>,
 }
 
-/// A pod that asks for host ids.
-#[derive(Clone, Copy)]
-pub struct Applicant<'a> {
-    /// See [`pod_key`].
-    pub pod: &'a str,
-    pub policy: &'a Config,
-    pub dry_run: bool,
+/// An audit decides as if it enforced, and from the same listing.
+fn setting(policy: &Policy) -> (bool, Option<IdRange>) {
+    let is_on = policy.mode_of(Feature::Userns) != Mode::Off;
+    (is_on, policy.userns.pool)
 }
 
-/// Users and groups alike, since an assigned range serves as both.
-fn host_ids(mapping: &IdMapping) -> Vec<HostIds> {
-    let spans = mapping.uids.iter().chain(&mapping.gids);
-    spans.map(|span| (*span).into()).collect()
+/// The ids that the node's users have for namespaces of their own.
+pub fn read_subordinate_ids() -> Result<Vec<HostIds>, CallError> {
+    allocations::read_subordinate_ids(&SUBORDINATE_FILES.map(Into::into))
 }
 
-/// An audit plans as if it enforced, and from the same listing.
-fn setting(policy: &Config) -> (bool, Option<IdRange>) {
-    (
-        policy.mode_of(policy.userns.mode) != Mode::Off,
-        policy.userns.pool,
-    )
-}
-
-impl Applicant<'_> {
-    fn serve(
-        self,
-        allocations: &Allocations,
-        pool: IdRange,
-        count: u32,
-    ) -> Result<IdRange, CallError> {
-        let demand = Demand {
-            count,
-            ..Demand::new(self.pod, pool)
-        };
-        match self.dry_run {
-            true => allocations.preview(demand),
-            false => allocations.assign(demand),
-        }
+/// The ids that the running pods hold, by the runtime's account alone.
+pub async fn held_by_running_pods(
+    runtime: &Arc<Runtime>,
+    policy: &Policy,
+) -> Result<RangeAllocator, CallError> {
+    let listing = Lister::new(Arc::clone(runtime))
+        .take(&policy.userns)
+        .await?;
+    let mut allocator = RangeAllocator::default();
+    for held in listing.held_ids {
+        allocator.insert(held);
     }
+    Ok(allocator)
 }
 
 impl IdRanges {
@@ -100,79 +86,65 @@ impl IdRanges {
         }
     }
 
-    /// The pod's range of `pool`: the one that it has, else a new one.
-    pub async fn assign(
-        &self,
-        applicant: Applicant<'_>,
-        pool: IdRange,
-        reservation: &mut Reservation,
-    ) -> Result<IdRange, CallError> {
-        reservation.add(self.allocations.begin(applicant.pod.into()));
-        self.decide(applicant.policy, |all| {
-            applicant.serve(all, pool, applicant.policy.userns.ids_per_pod)
-        })
-        .await
+    /// Keeps what is known of the pod from the collector while its sandbox is being made.
+    pub fn begin(&self, pod: String) -> PendingAllocation {
+        self.allocations.begin(pod)
     }
 
-    /// The kubelet's own range stands. If the shim has given some of it to another pod, this one
-    /// gets a range of the pool in its place.
-    pub async fn admit(
+    /// The pod's range, which is on disk when this returns; `None` if the kubelet's ids stand.
+    ///
+    /// It decides from memory. Only the first decision, and a refusal, are worth listing all pods.
+    pub async fn serve(
         &self,
-        applicant: Applicant<'_>,
-        sent: &IdMapping,
+        request: &HostIdsRequest,
+        policy: &Policy,
         reservation: &mut Reservation,
     ) -> Result<Option<IdRange>, CallError> {
-        reservation.add(self.allocations.begin(applicant.pod.into()));
-        let (ids, pool) = (host_ids(sent), applicant.policy.userns.pool);
-        let ends = sent
-            .uids
-            .iter()
-            .chain(&sent.gids)
-            .map(|span| span.container.saturating_add(span.count));
-        let count = ends.fold(IDS_PER_POD, u32::max);
-        let decision = |all: &Allocations| match pool {
-            Some(pool) if all.must_move(applicant.pod, &ids) => {
-                applicant.serve(all, pool, count).map(Some)
-            }
-            _ => all
-                .admit(applicant.pod, &ids, pool.is_some() && !applicant.dry_run)
-                .map(|()| None),
-        };
-        self.decide(applicant.policy, decision).await
-    }
-
-    /// The range that the pod has from an earlier sandbox.
-    pub async fn range_of(&self, applicant: Applicant<'_>) -> Result<Option<IdRange>, CallError> {
-        self.decide(applicant.policy, |all| Ok(all.range_of(applicant.pod)))
-            .await
-    }
-
-    /// Decides from memory. Only the first decision, and a refusal, are worth listing all pods for.
-    async fn decide<T>(
-        &self,
-        policy: &Config,
-        decision: impl Fn(&Allocations) -> Result<T, CallError>,
-    ) -> Result<T, CallError> {
-        let first_listing = self.first_listing.lock().await;
-        if lock(&self.seen).under != Some(setting(policy)) {
-            self.catch_up(policy).await?;
+        reservation.add(self.begin(request.pod.clone()));
+        self.list_once(policy).await?;
+        if let Ok(served) = self.with(|all| all.serve(request)).await {
+            return Ok(served);
         }
-        drop(first_listing);
-        if let Ok(decided) = self.with(&decision).await {
-            return Ok(decided);
-        }
-        self.catch_up(policy).await?;
+        self.catch_up(policy, Allocations::agree_with).await?;
         self.with(|all| {
             loop {
-                match decision(all) {
+                match all.serve(request) {
                     Err(error)
                         if error.is(Kind::ResourceExhausted)
-                            && policy.userns.pool.is_some_and(|pool| all.reclaim(pool)) => {}
-                    decided => return decided,
+                            && request.pool.is_some_and(|pool| all.reclaim(pool)) => {}
+                    served => return served,
                 }
             }
         })
         .await
+    }
+
+    /// What [`Self::serve`] would answer if it had served the unisolated pods. It writes nothing.
+    pub async fn preview(
+        &self,
+        request: &HostIdsRequest,
+        policy: &Policy,
+    ) -> Result<Option<IdRange>, CallError> {
+        self.list_once(policy).await?;
+        if let Ok(previewed) = self.with(|all| all.preview(request)).await {
+            return Ok(previewed);
+        }
+        self.catch_up(policy, Allocations::take_in).await?;
+        self.with(|all| all.preview(request)).await
+    }
+
+    /// The range that the pod has from an earlier sandbox. It writes nothing.
+    pub async fn range_of(&self, pod: &str, policy: &Policy) -> Result<Option<IdRange>, CallError> {
+        self.list_once(policy).await?;
+        Ok(self.with(|all| all.range_of(pod)).await)
+    }
+
+    async fn list_once(&self, policy: &Policy) -> Result<(), CallError> {
+        let _alone = self.first_listing.lock().await;
+        if lock(&self.seen).under != Some(setting(policy)) {
+            self.catch_up(policy, Allocations::take_in).await?;
+        }
+        Ok(())
     }
 
     async fn with<T>(&self, work: impl FnOnce(&Allocations) -> T) -> T {
@@ -180,27 +152,20 @@ impl IdRanges {
         work(&self.allocations)
     }
 
-    async fn catch_up(&self, policy: &Config) -> Result<(), CallError> {
-        let listing = self.lister.take(policy).await?;
+    /// Lists the runtime's sandboxes, and hands the list to `merge`.
+    async fn catch_up(
+        &self,
+        policy: &Policy,
+        merge: fn(&Allocations, Listing),
+    ) -> Result<(), CallError> {
+        let listing = self.lister.take(&policy.userns).await?;
         let seen = Seen {
             under: Some(setting(policy)),
             unisolated_pods: listing.unisolated.len(),
             ended_pods: &listing.pods - &listing.live_pods,
         };
-        self.with(|all| all.agree_with(listing)).await;
+        self.with(|all| merge(all, listing)).await;
         *lock(&self.seen) = seen;
-        Ok(())
-    }
-
-    /// Frees the ranges of pods that are gone.
-    pub async fn collect(&self, policy: &Config) -> Result<(), CallError> {
-        let is_on = policy.mode_of(policy.userns.mode) != Mode::Off && policy.userns.is_set();
-        if is_on || !self.with(Allocations::is_empty).await? {
-            self.catch_up(policy).await?;
-        }
-        if !is_on {
-            lock(&self.seen).unisolated_pods = 0;
-        }
         Ok(())
     }
 
@@ -218,21 +183,45 @@ impl IdRanges {
 
     /// The kubelet's ranges are listed too, and count as used where they fall within the pool.
     /// Those of pods that have ended do not, since the next pod can have them.
-    pub async fn pool(&self, policy: &Config) -> Result<Pool, CallError> {
-        let pool = policy.userns.pool;
-        let claims = self.with(Allocations::claims).await?;
+    async fn pool(&self, config: &Config) -> Result<Pool, CallError> {
+        let pool = config.userns.pool;
+        let held_ids = self.with(Allocations::held_ids).await?;
         let ended = &lock(&self.seen).ended_pods;
-        let live = claims.iter().filter(|claim| !ended.contains(&claim.pod));
+        let live = held_ids.iter().filter(|held| !ended.contains(&held.pod));
         let is_within = |ids: &HostIds| pool.is_none_or(|pool| ids.overlaps(pool.into()));
-        let used: BTreeSet<_> = live.map(|claim| claim.ids).filter(is_within).collect();
+        let used: BTreeSet<_> = live.map(|held| held.ids).filter(is_within).collect();
         Ok(Pool {
-            size: policy.userns.capacity().map(|count| count as usize),
+            size: config.userns.capacity().map(|count| count as usize),
             used: used.len(),
-            holders: claims
+            holders: held_ids
                 .iter()
-                .map(|claim| Holder::new(&claim.pod, claim.ids))
+                .map(|held| Holder::new(&held.pod, held.ids))
                 .collect(),
             ..Pool::default()
         })
+    }
+}
+
+#[async_trait]
+impl Collector for IdRanges {
+    fn name(&self) -> &'static str {
+        "userns"
+    }
+
+    async fn collect(&self, config: &Config) -> Result<(), CallError> {
+        let policy = config.policy();
+        let is_on = policy.mode_of(Feature::Userns) != Mode::Off && policy.userns.is_set();
+        if is_on || !self.with(Allocations::is_empty).await? {
+            self.catch_up(&policy, Allocations::agree_with).await?;
+        }
+        if !is_on {
+            lock(&self.seen).unisolated_pods = 0;
+        }
+        Ok(())
+    }
+
+    async fn pools(&self, config: &Config) -> Vec<Pool> {
+        let pool = Pool::named("id_ranges", self.pool(config).await);
+        Vec::from_iter(Some(pool).filter(Pool::is_shown))
     }
 }

@@ -314,11 +314,10 @@ mod tests {
 
     use cri_shim_agent::gc::Outcome;
     use cri_shim_oci::state_file::Lifetime;
-    use cri_shim_proto::cri::PodSandbox;
     use serde::{Deserialize, Serialize};
 
     use super::*;
-    use crate::config::RuntimeOverrides;
+    use crate::node::runtime::fake;
 
     #[derive(Clone, PartialEq, Serialize, Deserialize)]
     struct Owners(BTreeMap<Owner, bool>);
@@ -340,11 +339,8 @@ mod tests {
 
     #[tokio::test]
     async fn only_a_known_failure_or_the_pods_end_frees() {
-        let ready = PodSandbox {
-            id: "ready".into(),
-            ..PodSandbox::default()
-        };
-        let runtime = Arc::new(Runtime::imagined(ready, RuntimeOverrides::default()));
+        let sockets = tempfile::tempdir().unwrap();
+        let runtime = fake::with_sandbox(sockets.path(), "ready");
         for (sandbox, outcome, is_confirmed, is_kept) in [
             ("ready", Outcome::Known, false, false),
             ("ready", Outcome::Unknown, false, true),

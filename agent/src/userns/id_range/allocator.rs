@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use serde::{Deserialize, Serialize};
 
 use super::{HostIds, IDS_PER_POD, IdRange};
+use crate::Refusal;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -17,7 +18,7 @@ pub enum Source {
 
 /// Ordered by first id.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Claim {
+pub struct HeldIds {
     pub ids: HostIds,
     pub pod: String,
     pub source: Source,
@@ -25,15 +26,15 @@ pub struct Claim {
 
 /// What one pod needs of a pool.
 #[derive(Clone, Copy)]
-pub struct Demand<'a> {
+pub struct RangeRequest<'a> {
     pub pod: &'a str,
     pub pool: IdRange,
     pub count: u32,
-    /// How many pods have no claim and are to be served first, as under audit.
+    /// How many pods hold no ids and are to be served first, as under audit.
     pub pods_ahead: usize,
 }
 
-impl<'a> Demand<'a> {
+impl<'a> RangeRequest<'a> {
     pub fn new(pod: &'a str, pool: IdRange) -> Self {
         Self {
             pod,
@@ -44,23 +45,11 @@ impl<'a> Demand<'a> {
     }
 }
 
-/// Claims may overlap: the kubelet may give one range to several pods.
-#[derive(Default)]
-pub struct RangeAllocator(BTreeSet<Claim>);
+/// Held ids may overlap: the kubelet may give one range to several pods.
+#[derive(Clone, Default)]
+pub struct RangeAllocator(BTreeSet<HeldIds>);
 
-#[derive(Debug, PartialEq, Eq, thiserror::Error)]
-#[error(
-    "it needs {count} ids; {capacity} of {capacity} ranges are in use{}; remove a pod, or \
-     enlarge [userns] pool",
-    foreign_share(*.foreign)
-)]
-pub struct Exhausted {
-    count: u32,
-    capacity: u32,
-    /// How many of the ranges the shim did not assign.
-    foreign: usize,
-}
-
+/// `ranges` is how many of those in use the shim did not assign.
 fn foreign_share(ranges: usize) -> String {
     match ranges {
         0 => String::new(),
@@ -69,53 +58,58 @@ fn foreign_share(ranges: usize) -> String {
 }
 
 impl RangeAllocator {
-    pub fn claims(&self) -> impl Iterator<Item = &Claim> {
+    pub fn held_ids(&self) -> impl Iterator<Item = &HeldIds> {
         self.0.iter()
     }
 
-    /// Returns whether the claim is new.
-    pub fn insert(&mut self, claim: Claim) -> bool {
-        self.0.insert(claim)
+    /// Returns whether they are new.
+    pub fn insert(&mut self, held: HeldIds) -> bool {
+        self.0.insert(held)
     }
 
-    /// Takes out the claims that `unwanted` picks.
-    pub fn remove(&mut self, unwanted: impl Fn(&Claim) -> bool) -> Vec<Claim> {
-        self.0.extract_if(.., |claim| unwanted(claim)).collect()
+    /// Takes out those that `unwanted` picks.
+    pub fn remove(&mut self, unwanted: impl Fn(&HeldIds) -> bool) -> Vec<HeldIds> {
+        self.0.extract_if(.., |held| unwanted(held)).collect()
     }
 
-    /// The claims that pods other than `pod` have on any of `ids`.
-    pub fn rivals(&self, pod: &str, ids: HostIds) -> impl Iterator<Item = &Claim> {
-        self.claims()
-            .filter(move |claim| claim.ids.overlaps(ids) && claim.pod != pod)
+    /// What pods other than `pod` hold of `ids`.
+    pub fn held_by_others(&self, pod: &str, ids: HostIds) -> impl Iterator<Item = &HeldIds> {
+        self.held_ids()
+            .filter(move |held| held.ids.overlaps(ids) && held.pod != pod)
     }
 
     /// The range that the shim gave to `pod`, if no other has come to share it.
     pub fn range_of(&self, pod: &str) -> Option<IdRange> {
-        self.claims()
-            .filter(|claim| claim.source == Source::Shim && claim.pod == pod)
-            .filter(|claim| self.rivals(pod, claim.ids).next().is_none())
-            .find_map(|Claim { ids, .. }| IdRange::new(ids.first(), ids.end() - ids.first()).ok())
+        self.held_ids()
+            .filter(|held| held.source == Source::Shim && held.pod == pod)
+            .filter(|held| self.held_by_others(pod, held.ids).next().is_none())
+            .find_map(|HeldIds { ids, .. }| IdRange::new(ids.first(), ids.end() - ids.first()).ok())
     }
 
-    /// The pod's own range, else the pool's lowest that is neither claimed nor `reserved`. The
+    /// The pod's own range, else the pool's lowest that is neither held nor `reserved`. The
     /// lowest, because containerd 1.7 keeps a copy of each image for each range.
-    pub fn choose(&self, demand: Demand<'_>, reserved: &[HostIds]) -> Result<IdRange, Exhausted> {
-        let Demand {
+    pub fn choose(
+        &self,
+        request: RangeRequest<'_>,
+        reserved: &[HostIds],
+    ) -> Result<IdRange, Refusal> {
+        let RangeRequest {
             pod,
             pool,
             count,
             pods_ahead,
-        } = demand;
+        } = request;
         let free = || self.free(pool, reserved, count).nth(pods_ahead);
         self.range_of(pod).or_else(free).ok_or_else(|| {
             let is_ours =
-                |claim: &&Claim| claim.source != Source::Agent && claim.ids.overlaps(pool.into());
-            let ours = self.claims().filter(is_ours).count() + pods_ahead;
-            Exhausted {
-                count,
-                capacity: pool.capacity(count),
-                foreign: (pool.capacity(count) as usize).saturating_sub(ours),
-            }
+                |held: &&HeldIds| held.source != Source::Agent && held.ids.overlaps(pool.into());
+            let ours = self.held_ids().filter(is_ours).count() + pods_ahead;
+            let capacity = pool.capacity(count);
+            Refusal::resource_exhausted(format!(
+                "it needs {count} ids; {capacity} of {capacity} ranges are in use{}",
+                foreign_share((capacity as usize).saturating_sub(ours))
+            ))
+            .way_out("remove a pod, or enlarge [userns] pool")
         })
     }
 
@@ -126,7 +120,7 @@ impl RangeAllocator {
         count: u32,
     ) -> impl Iterator<Item = IdRange> {
         let (pool, size) = (HostIds::from(pool), u64::from(count));
-        let claimed = self.claims().map(|claim| claim.ids);
+        let claimed = self.held_ids().map(|held| held.ids);
         let mut taken: Vec<HostIds> = claimed.chain(reserved.iter().copied()).collect();
         // The stable sort merges runs that are in order already.
         taken.sort();
@@ -148,9 +142,9 @@ impl RangeAllocator {
 mod tests {
     use super::*;
 
-    fn claim(ids: impl Into<HostIds>, pod: &str, source: Source) -> Claim {
+    fn held(ids: impl Into<HostIds>, pod: &str, source: Source) -> HeldIds {
         let (ids, pod) = (ids.into(), pod.into());
-        Claim { ids, pod, source }
+        HeldIds { ids, pod, source }
     }
 
     #[test]
@@ -166,14 +160,15 @@ mod tests {
                 format!("{start}:{}", rng.u32(..200_000)).parse().unwrap()
             });
             let mut allocator = RangeAllocator::default();
-            allocator.insert(claim(foreign[0], "agent's", Source::Agent));
-            allocator.insert(claim(foreign[1], "", Source::Unknown));
+            allocator.insert(held(foreign[0], "agent's", Source::Agent));
+            allocator.insert(held(foreign[1], "", Source::Unknown));
 
             let mut given = Vec::new();
-            while let Ok(range) =
-                allocator.choose(Demand::new(&given.len().to_string(), pool), &foreign[2..])
-            {
-                allocator.insert(claim(range, &given.len().to_string(), Source::Shim));
+            while let Ok(range) = allocator.choose(
+                RangeRequest::new(&given.len().to_string(), pool),
+                &foreign[2..],
+            ) {
+                allocator.insert(held(range, &given.len().to_string(), Source::Shim));
                 given.push(range);
             }
             let free: Vec<IdRange> = (0..count / 65_536)
@@ -189,13 +184,16 @@ mod tests {
         let pool = "65536:131072".parse().unwrap();
         let [low, high] = ["65536:65536", "131072:65536"].map(|r| r.parse::<IdRange>().unwrap());
         let mut allocator = RangeAllocator::default();
-        allocator.insert(claim(high, "a", Source::Shim));
-        assert_eq!(allocator.choose(Demand::new("a", pool), &[]), Ok(high));
-        allocator.insert(claim(high, "b", Source::Agent));
-        assert_eq!(allocator.choose(Demand::new("a", pool), &[]), Ok(low));
+        allocator.insert(held(high, "a", Source::Shim));
+        assert_eq!(
+            allocator.choose(RangeRequest::new("a", pool), &[]),
+            Ok(high)
+        );
+        allocator.insert(held(high, "b", Source::Agent));
+        assert_eq!(allocator.choose(RangeRequest::new("a", pool), &[]), Ok(low));
 
         let full = allocator
-            .choose(Demand::new("c", pool), &[low.into()])
+            .choose(RangeRequest::new("c", pool), &[low.into()])
             .unwrap_err();
         let text = "needs 65536 ids; 2 of 2 ranges are in use, 1 of them by /etc/subuid";
         assert!(full.to_string().contains(text), "{full}");

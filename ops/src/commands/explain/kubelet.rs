@@ -11,7 +11,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::Subject;
-use cri_shim_daemon::edits::IMAGINED_REMOTE;
+use crate::commands::imagined_node::IMAGINED_REMOTE;
 use cri_shim_daemon::node::runtime::Labels;
 
 /// RuntimeClass names that stand for a handler whose containers the node's kernel does not show.

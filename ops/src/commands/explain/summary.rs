@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use cri_shim_agent::Refusal;
+use cri_shim_agent::text::brief;
 use serde::Serialize;
 
 use super::Explained;
@@ -47,50 +49,32 @@ impl Summary {
                 .as_ref()
                 .is_some_and(|plan| plan.user_namespace.is_some())
         });
-        let mut refusals = Vec::from_iter(
-            containers
-                .iter()
-                .filter_map(|container| container.refusal.as_deref())
-                .map(without_subject),
-        );
-        refusals.sort_unstable();
-        refusals.dedup();
+        // Containers that are refused for one reason count once.
+        let refusals = containers.iter().filter_map(|c| c.refusal.as_ref());
+        let refusals = BTreeMap::from_iter(refusals.map(|refusal| (&refusal.reason, refusal)));
         for counts in [
             &mut self.all,
             self.namespaces.entry(namespace.clone()).or_default(),
         ] {
-            *match (refusals.is_empty(), is_isolated) {
-                (false, _) => &mut counts.refused,
-                (true, true) => &mut counts.isolated,
-                (true, false) => &mut counts.untouched,
-            } += 1;
+            if !refusals.is_empty() {
+                counts.refused += 1;
+            } else if is_isolated {
+                counts.isolated += 1;
+            } else {
+                counts.untouched += 1;
+            }
         }
-        for refusal in refusals {
-            let (reason, fix) = refusal
-                .split_once("; ")
-                .unwrap_or((refusal, "change the pod"));
-            match self
-                .refusals
-                .iter_mut()
-                .find(|known| known.namespace == *namespace && known.reason == reason)
-            {
+        for refusal in refusals.into_values() {
+            let reason = brief(&refusal.reason);
+            let mut all = self.refusals.iter_mut();
+            match all.find(|known| known.namespace == *namespace && known.reason == reason) {
                 Some(known) => known.pods.push(pod.clone()),
-                None => {
-                    let is_by_policy = config.userns.covers(namespace)
-                        && reason.contains("user namespace")
-                        && !fix.contains("[userns]");
-                    let exemption = if is_by_policy {
-                        ", or add its namespace to [userns] exempt_namespaces"
-                    } else {
-                        ""
-                    };
-                    self.refusals.push(Refused {
-                        namespace: namespace.clone(),
-                        reason: reason.into(),
-                        fix: format!("{fix}{exemption}"),
-                        pods: vec![pod.clone()],
-                    });
-                }
+                None => self.refusals.push(Refused {
+                    namespace: namespace.clone(),
+                    reason: reason.into(),
+                    fix: fix(refusal, config.userns.covers(namespace)),
+                    pods: vec![pod.clone()],
+                }),
             }
         }
     }
@@ -142,7 +126,10 @@ impl Summary {
     }
 }
 
-/// Without the "pod a/b: " or "container c: " in front.
-fn without_subject(refusal: &str) -> &str {
-    refusal.split_once(": ").map_or(refusal, |(_, rest)| rest)
+fn fix(refusal: &Refusal, is_under_policy: bool) -> String {
+    let way_out = brief(refusal.way_out.as_deref().unwrap_or("change the pod"));
+    if is_under_policy && refusal.yields_to_exemption {
+        return format!("{way_out}, or add its namespace to [userns] exempt_namespaces");
+    }
+    way_out.into()
 }

@@ -11,8 +11,9 @@ use cri_shim_proto::cri::{ContainerState, PodSandboxState};
 use serde::Serialize;
 use tonic::Status;
 
-use crate::commands::running_pods::{Judge, Stale, is_unisolated, must_be_isolated};
+use crate::commands::running_pods::{Forecast, Stale, is_unisolated, must_be_isolated};
 use cri_shim_daemon::config::{Config, Mode};
+use cri_shim_daemon::edits::Host;
 use cri_shim_daemon::machine::Machine;
 use cri_shim_daemon::node::runtime::{Labels, Runtime};
 use cri_shim_daemon::state::fuse_mounts::{FAULTY, FuseMountDirectory};
@@ -58,11 +59,11 @@ pub(super) struct Inspector<'a> {
 
 impl Inspector<'_> {
     pub(super) async fn of_runtime(&self, runtime: &Arc<Runtime>) -> Result<Found, Status> {
-        let (profile, listed) = (runtime.profile().await?, runtime.containers().await?);
-        let (judge, mut found) = (
-            Judge::new(self.config, runtime, &profile)?,
-            Found::default(),
-        );
+        let profile = runtime.profile().await?;
+        let listed = runtime.containers().await?;
+        let host = Host::new(self.config, Arc::new(Machine::detect()));
+        let forecast = Forecast::new(self.config, &host, runtime, &profile).await?;
+        let mut found = Found::default();
         let faulty = FuseMountDirectory::new(self.config).faulty_sandboxes();
         let faulty = faulty.map_err(|error| Status::internal(error.to_string()))?;
         for sandbox in runtime.sandboxes().await? {
@@ -82,8 +83,9 @@ impl Inspector<'_> {
                 let mut container = self.read(planned.ok().flatten(), &id, &running.cgroups_path);
                 container.kernel.host_ids = running.pid.and_then(host_ids);
                 container.name = member.metadata.clone().unwrap_or_default().name;
-                (container.pod, container.sandbox_id) = (pod.clone(), sandbox.id.clone());
-                reasons.extend(self.trespass(&container));
+                container.pod.clone_from(&pod);
+                container.sandbox_id.clone_from(&sandbox.id);
+                reasons.extend(self.on_reserved_cpus(&container));
                 found.containers.push(container);
             }
             let mut refusal = None;
@@ -102,7 +104,7 @@ impl Inspector<'_> {
                     reasons.push("it predates cri-shim-oci, and bypasses it".into());
                 }
                 if !reasons.is_empty() || must_be_isolated(self.config, &status) {
-                    refusal = judge.refusal(&status, &handler, &members).await?;
+                    refusal = forecast.refusal(&status, &handler, &members).await?;
                 }
             }
             let stale = |reason| Stale {
@@ -175,14 +177,15 @@ impl Inspector<'_> {
                     plan.unenforced.clone(),
                 ]
                 .concat();
-                (container.pod, container.name) = (plan.pod.clone(), plan.container.clone());
+                container.pod.clone_from(&plan.pod);
+                container.name.clone_from(&plan.container);
                 container.plan = Some(plan);
             }
         }
         container
     }
 
-    fn trespass(&self, container: &Container) -> Option<String> {
+    fn on_reserved_cpus(&self, container: &Container) -> Option<String> {
         let cpu = &self.config.cpu;
         let used = container.kernel.cpus.as_ref()?.shared_with(&cpu.reserved);
         (self.config.mode_of(cpu.mode) != Mode::Off && !used.is_empty()).then(|| {

@@ -70,7 +70,7 @@ impl Reconciler {
     /// Without any file, only the runtime's list shows the containers that had a plan.
     async fn may_have_lost_all_plans(&self) -> bool {
         let may_have_planned =
-            !self.saw_no_plans.load(Ordering::Relaxed) && !self.edits.are_off(&self.config.get());
+            !self.saw_no_plans.load(Ordering::Relaxed) && !self.config.get().policy().is_off();
         may_have_planned || !self.edits.id_ranges.are_none().await
     }
 

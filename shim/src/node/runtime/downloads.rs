@@ -87,7 +87,8 @@ impl Downloads {
         if runtime.profile().await?.family != Family::Containerd {
             return Ok(vec![Seen::Nothing; pulls.len()]);
         }
-        let (upstream, origin) = (runtime.upstream()?, Uri::from_static("http://localhost"));
+        let upstream = &runtime.upstream;
+        let origin = Uri::from_static("http://localhost");
         let mut client = Client {
             content: ContentClient::with_origin(upstream.clone(), origin.clone()),
             leases: LeasesClient::with_origin(upstream.clone(), origin),

@@ -69,7 +69,7 @@ impl Runtime {
             return Ok(Rootfs::Other);
         };
         let origin = Uri::from_static("http://localhost");
-        let mut client = SnapshotsClient::with_origin(self.upstream()?.clone(), origin);
+        let mut client = SnapshotsClient::with_origin(self.upstream.clone(), origin);
         let request = in_cri_namespace(MountsRequest {
             snapshotter: snapshotter.into(),
             key: key.into(),
@@ -103,7 +103,7 @@ impl Runtime {
         let id = status.image?.id;
 
         let origin = Uri::from_static("http://localhost");
-        let mut client = ImageServiceClient::with_origin(self.upstream().ok()?.clone(), origin);
+        let mut client = ImageServiceClient::with_origin(self.upstream.clone(), origin);
         let usage = client.image_fs_info(ImageFsInfoRequest {}).await.ok()?;
         let filesystem = usage.into_inner().image_filesystems.into_iter().next()?;
         let images_dir = PathBuf::from(filesystem.fs_id?.mountpoint);

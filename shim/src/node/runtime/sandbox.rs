@@ -17,7 +17,7 @@ impl Runtime {
             pod_sandbox_id: id.into(),
             verbose: true,
         };
-        let reply = if_known(self.client()?.pod_sandbox_status(request).await)?;
+        let reply = if_known(self.client().pod_sandbox_status(request).await)?;
         Ok(info_document(&reply.unwrap_or_default().info, "info"))
     }
 

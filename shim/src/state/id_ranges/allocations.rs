@@ -14,7 +14,7 @@ use std::{fs, io};
 
 use cri_shim_agent::Refusal;
 use cri_shim_agent::userns::id_range::{
-    Claim, Demand, HostIds, IdRange, RangeAllocator, Source, subordinate_ids,
+    HeldIds, HostIds, HostIdsRequest, IdRange, RangeAllocator, Source, subordinate_ids,
 };
 use cri_shim_oci::StateError;
 use tracing::{info, warn};
@@ -64,142 +64,140 @@ impl Allocations {
         self.pending.begin(pod)
     }
 
-    pub(super) fn claims(&self) -> Result<Vec<Claim>, CallError> {
+    pub(super) fn held_ids(&self) -> Result<Vec<HeldIds>, CallError> {
         let mut state = lock(&self.state);
         state.load()?;
-        Ok(state.allocator.claims().cloned().collect())
+        Ok(state.allocator.held_ids().cloned().collect())
     }
 
     pub(super) fn is_empty(&self) -> Result<bool, CallError> {
         Ok(lock(&self.state).is_empty()?)
     }
 
-    /// The pod's range: the one that it has, else a new one. It is on disk when this returns.
-    pub(super) fn assign(&self, demand: Demand<'_>) -> Result<IdRange, CallError> {
+    /// The pod's range, which is on disk when this returns; `None` if the kubelet's ids stand.
+    pub(super) fn serve(&self, request: &HostIdsRequest) -> Result<Option<IdRange>, CallError> {
+        let pod = &request.pod;
         let mut state = lock(&self.state);
+        // Without a pool the shim assigns nothing, and so need not record the kubelet's ids.
+        if request.pool.is_none() {
+            request.needs_of_pool(&state.allocator)?;
+            return Ok(None);
+        }
         let locked = state.lock_files();
-        let range = self.choose(&state, demand)?;
-        let is_new = state.add(range.into(), demand.pod, Source::Shim);
-        state.await_sandbox(demand.pod);
+        let Some(needed) = request.needs_of_pool(&state.allocator)? else {
+            for ids in request.kubelets.iter().flatten() {
+                state.add(*ids, pod, Source::Agent);
+            }
+            state.await_sandbox(pod);
+            // Unusable files are no reason to refuse what the kubelet has chosen.
+            warn_if_unsaved(locked.and_then(|_lock| state.save()));
+            return Ok(None);
+        };
+        let reserved = read_subordinate_ids(&self.subordinate_files)?;
+        let range = state.allocator.choose(needed, &reserved)?;
+        let is_new = state.add(range.into(), pod, Source::Shim);
+        state.await_sandbox(pod);
         match locked.and_then(|_lock| state.save()) {
             Err(refusal) if is_new => {
-                state
-                    .allocator
-                    .remove(|claim| claim.pod == demand.pod && claim.ids == range.into());
+                let is_it = |held: &HeldIds| held.pod == *pod && held.ids == range.into();
+                state.allocator.remove(is_it);
                 return Err(refusal);
             }
             // Its file or its last sandbox records it already.
             saved => warn_if_unsaved(saved),
         }
-        Ok(range)
+        Ok(Some(range))
     }
 
-    /// What [`Self::assign`] would answer if it had served the unisolated pods. It writes nothing.
-    pub(super) fn preview(&self, demand: Demand<'_>) -> Result<IdRange, CallError> {
+    /// What [`Self::serve`] would answer if it had served the unisolated pods. It writes nothing.
+    pub(super) fn preview(&self, request: &HostIdsRequest) -> Result<Option<IdRange>, CallError> {
         let mut state = lock(&self.state);
+        if request.needs_of_pool(&state.allocator)?.is_none() {
+            return Ok(None);
+        }
         state.load()?;
-        let pods_ahead = state
-            .unisolated
-            .iter()
-            .filter(|pod| *pod != demand.pod)
-            .count();
-        let range = self.choose(
-            &state,
-            Demand {
-                pods_ahead,
-                ..demand
-            },
-        )?;
-        state.unisolated.insert(demand.pod.into());
-        Ok(range)
+        let Some(mut needed) = request.needs_of_pool(&state.allocator)? else {
+            return Ok(None);
+        };
+        let others = state.unisolated.iter().filter(|pod| **pod != request.pod);
+        needed.pods_ahead = others.count();
+        let reserved = read_subordinate_ids(&self.subordinate_files)?;
+        let range = state.allocator.choose(needed, &reserved).or_else(|_| {
+            let mut reclaimed = state.allocator.clone();
+            reclaimed.remove(|held| self.is_spare(&state, held));
+            reclaimed.choose(needed, &reserved)
+        })?;
+        state.unisolated.insert(request.pod.clone());
+        Ok(Some(range))
     }
 
     pub(super) fn range_of(&self, pod: &str) -> Option<IdRange> {
         lock(&self.state).allocator.range_of(pod)
     }
 
-    /// Whether a pod for which the kubelet has chosen these ids needs, or has, others from the shim.
-    pub(super) fn must_move(&self, pod: &str, sent: &[HostIds]) -> bool {
-        let allocator = &lock(&self.state).allocator;
-        let mut rivals = sent.iter().flat_map(|ids| allocator.rivals(pod, *ids));
-        rivals.any(|claim| claim.source == Source::Shim) || allocator.range_of(pod).is_some()
+    /// Whether the pod that holds these ids has ended, so that another may have them.
+    fn is_spare(&self, state: &State, held: &HeldIds) -> bool {
+        let is_settled = |at| self.pending.is_settled(&held.pod, at);
+        state.ended.contains(&held.pod)
+            && !state.files.is_foreign(held.ids)
+            && state.listed_at.is_some_and(is_settled)
     }
 
     /// Frees some of the pool that a pod which has ended still holds. Returns whether there was any.
     pub(super) fn reclaim(&self, pool: IdRange) -> bool {
         let mut state = lock(&self.state);
-        let is_spare = |claim: &&Claim| {
-            claim.ids.overlaps(pool.into())
-                && state.ended.contains(&claim.pod)
-                && !state.files.is_foreign(claim.ids)
-                && state
-                    .listed_at
-                    .is_some_and(|at| self.pending.is_settled(&claim.pod, at))
-        };
-        let Some(spare) = state.allocator.claims().find(is_spare).cloned() else {
+        let is_spare =
+            |held: &&HeldIds| held.ids.overlaps(pool.into()) && self.is_spare(&state, held);
+        let Some(spare) = state.allocator.held_ids().find(is_spare).cloned() else {
             return false;
         };
         info!(pod = spare.pod, ids = %spare.ids, "took back the host ids of a pod that has ended");
-        state.allocator.remove(|claim| *claim == spare);
+        state.allocator.remove(|held| *held == spare);
         state.unsaved.insert(spare.ids);
         true
-    }
-
-    /// Refuses ids from the kubelet that the shim has assigned, and with `record` keeps the others
-    /// from being assigned. Unusable files are no reason to refuse.
-    pub(super) fn admit(&self, pod: &str, sent: &[HostIds], record: bool) -> Result<(), CallError> {
-        let mut state = lock(&self.state);
-        let locked = record.then(|| state.lock_files());
-        for ids in sent {
-            let mut rivals = state.allocator.rivals(pod, *ids);
-            if let Some(rival) = rivals.find(|claim| claim.source == Source::Shim) {
-                return Err(Refusal::failed_precondition(format!(
-                    "its host ids {ids} overlap {}, which cri-shim gave to pod {}",
-                    rival.ids, rival.pod
-                ))
-                .way_out("delete this pod to draw other ids, or set [userns] pool")
-                .into());
-            }
-        }
-        if let Some(locked) = locked {
-            for ids in sent {
-                state.add(*ids, pod, Source::Agent);
-            }
-            state.await_sandbox(pod);
-            warn_if_unsaved(locked.and_then(|_lock| state.save()));
-        }
-        Ok(())
     }
 
     /// Records the ids that sandboxes have, and frees those of pods that are gone.
     pub(super) fn agree_with(&self, listing: Listing) {
         let mut state = lock(&self.state);
+        let locked = state.is_concerned_by(&listing).then(|| state.lock_files());
+        if let Some(Err(_)) = locked {
+            // A failure shows again when there is something to write.
+            let _ = state.load();
+        }
+        self.merge(&mut state, listing);
+        if let Some(locked) = locked {
+            warn_if_unsaved(locked.and_then(|_lock| state.save()));
+        }
+    }
+
+    /// The same in memory alone. The next writer saves what it has changed.
+    pub(super) fn take_in(&self, listing: Listing) {
+        let mut state = lock(&self.state);
+        if state.is_concerned_by(&listing) {
+            let _ = state.load();
+        }
+        self.merge(&mut state, listing);
+    }
+
+    fn merge(&self, state: &mut State, listing: Listing) {
         // An older list could bring back a pod whose range has gone to another since.
         if state.listed_at > Some(listing.asked_at) {
             return;
         }
         state.listed_at = Some(listing.asked_at);
-        let has_work = !listing.claims.is_empty()
-            || !listing.ended_claims.is_empty()
-            || state.is_empty().is_ok_and(|empty| !empty);
-        let locked = has_work.then(|| state.lock_files());
-        if let Some(Err(_)) = locked {
-            // A failure shows again when there is something to write.
-            let _ = state.load();
+        for held in listing.held_ids {
+            state.add(held.ids, &held.pod, held.source);
         }
-
-        for claim in listing.claims {
-            state.add(claim.ids, &claim.pod, claim.source);
-        }
-        for claim in listing.ended_claims {
+        for held in listing.held_by_ended {
             // Its label stays after the ids were taken back.
-            let has_moved = state.allocator.range_of(&claim.pod).is_some();
+            let has_moved = state.allocator.range_of(&held.pod).is_some();
             let is_taken = state
                 .allocator
-                .rivals(&claim.pod, claim.ids)
+                .held_by_others(&held.pod, held.ids)
                 .any(|c| c.source != Source::Unknown);
             if !has_moved && !is_taken {
-                state.add(claim.ids, &claim.pod, claim.source);
+                state.add(held.ids, &held.pod, held.source);
             }
         }
         state
@@ -207,13 +205,13 @@ impl Allocations {
             .retain(|pod| !self.pending.is_settled(pod, listing.asked_at));
         state.unisolated.extend(listing.unisolated);
         state.forget_repaired();
-        let ours = state.allocator.claims();
-        let ours = ours.filter(|claim| !state.files.is_foreign(claim.ids));
-        let pods = ours.map(|claim| claim.pod.clone());
+        let ours = state.allocator.held_ids();
+        let ours = ours.filter(|held| !state.files.is_foreign(held.ids));
+        let pods = ours.map(|held| held.pod.clone());
         let is_listed = |pod: &String| listing.pods.contains(pod);
         let gone = self.pending.expired(pods, is_listed, listing.asked_at);
         let gone: HashSet<String> = gone.into_iter().collect();
-        for Claim { ids, pod, .. } in state.allocator.remove(|claim| gone.contains(&claim.pod)) {
+        for HeldIds { ids, pod, .. } in state.allocator.remove(|held| gone.contains(&held.pod)) {
             info!(pod, %ids, "freed host ids");
             state.unsaved.insert(ids);
         }
@@ -223,28 +221,23 @@ impl Allocations {
             listing.pods.contains(pod) && self.pending.is_settled(pod, listing.asked_at)
         });
         state.ended = &state.files.created - &listing.live_pods;
-
-        if let Some(locked) = locked {
-            warn_if_unsaved(locked.and_then(|_lock| state.save()));
-        }
     }
+}
 
-    /// Reads the subordinate ids each time, since `useradd` may hand some out at any moment.
-    fn choose(&self, state: &State, demand: Demand<'_>) -> Result<IdRange, CallError> {
-        let mut reserved = Vec::new();
-        for path in &self.subordinate_files {
-            match fs::read(path) {
-                Ok(text) => reserved.extend(subordinate_ids(&String::from_utf8_lossy(&text))),
-                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-                Err(error) => {
-                    let path = path.display();
-                    return Err(Refusal::internal(format!("cannot read {path}: {error}")).into());
-                }
+/// They are read for each decision, since `useradd` may hand some out at any moment.
+pub(super) fn read_subordinate_ids(files: &[PathBuf]) -> Result<Vec<HostIds>, CallError> {
+    let mut reserved = Vec::new();
+    for path in files {
+        match fs::read(path) {
+            Ok(text) => reserved.extend(subordinate_ids(&String::from_utf8_lossy(&text))),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => {
+                let path = path.display();
+                return Err(Refusal::internal(format!("cannot read {path}: {error}")).into());
             }
         }
-        let range = state.allocator.choose(demand, &reserved);
-        range.map_err(|full| Refusal::resource_exhausted(full).into())
     }
+    Ok(reserved)
 }
 
 fn warn_if_unsaved(saved: Result<(), CallError>) {
@@ -255,13 +248,20 @@ fn warn_if_unsaved(saved: Result<(), CallError>) {
 
 impl State {
     fn is_empty(&self) -> Result<bool, StateError> {
-        Ok(self.allocator.claims().next().is_none() && self.files.are_absent()?)
+        Ok(self.allocator.held_ids().next().is_none() && self.files.are_absent()?)
     }
 
-    /// Returns whether the claim is new.
+    /// Whether there is anything to record or to free. If not, the files are left alone.
+    fn is_concerned_by(&self, listing: &Listing) -> bool {
+        !listing.held_ids.is_empty()
+            || !listing.held_by_ended.is_empty()
+            || self.is_empty().is_ok_and(|is_empty| !is_empty)
+    }
+
+    /// Returns whether the pod did not hold the ids before.
     fn add(&mut self, ids: HostIds, pod: &str, source: Source) -> bool {
         let pod = pod.into();
-        let is_new = self.allocator.insert(Claim { ids, pod, source });
+        let is_new = self.allocator.insert(HeldIds { ids, pod, source });
         self.unsaved.extend(is_new.then_some(ids));
         is_new
     }
@@ -270,17 +270,17 @@ impl State {
     fn await_sandbox(&mut self, pod: &str) {
         self.ended.remove(pod);
         if self.files.created.remove(pod) {
-            let own = self.allocator.claims().filter(|claim| claim.pod == pod);
-            self.unsaved.extend(own.map(|claim| claim.ids));
+            let own = self.allocator.held_ids().filter(|held| held.pod == pod);
+            self.unsaved.extend(own.map(|held| held.ids));
         }
     }
 
     fn record_created(&mut self, exists: impl Fn(&String) -> bool) {
         let is_news =
-            |claim: &&Claim| !self.files.created.contains(&claim.pod) && exists(&claim.pod);
-        for claim in Vec::from_iter(self.allocator.claims().filter(is_news)) {
-            self.unsaved.insert(claim.ids);
-            self.files.created.insert(claim.pod.clone());
+            |held: &&HeldIds| !self.files.created.contains(&held.pod) && exists(&held.pod);
+        for held in Vec::from_iter(self.allocator.held_ids().filter(is_news)) {
+            self.unsaved.insert(held.ids);
+            self.files.created.insert(held.pod.clone());
         }
     }
 
@@ -291,11 +291,11 @@ impl State {
         };
         let lost = self
             .allocator
-            .claims()
-            .filter(|claim| !stored.contains(claim));
-        self.unsaved.extend(lost.map(|claim| claim.ids));
-        for claim in stored {
-            self.allocator.insert(claim);
+            .held_ids()
+            .filter(|held| !stored.contains(held));
+        self.unsaved.extend(lost.map(|held| held.ids));
+        for held in stored {
+            self.allocator.insert(held);
         }
         Ok(())
     }
@@ -311,21 +311,21 @@ impl State {
     fn forget_repaired(&mut self) {
         let known = self
             .allocator
-            .claims()
+            .held_ids()
             .filter(|c| c.source != Source::Unknown);
-        let known: HashSet<HostIds> = known.map(|claim| claim.ids).collect();
-        let repaired = self.allocator.remove(|claim| {
-            claim.source == Source::Unknown
-                && known.contains(&claim.ids)
-                && !self.files.is_foreign(claim.ids)
+        let known: HashSet<HostIds> = known.map(|held| held.ids).collect();
+        let repaired = self.allocator.remove(|held| {
+            held.source == Source::Unknown
+                && known.contains(&held.ids)
+                && !self.files.is_foreign(held.ids)
         });
-        self.unsaved.extend(repaired.iter().map(|claim| claim.ids));
+        self.unsaved.extend(repaired.iter().map(|held| held.ids));
     }
 
     fn save(&mut self) -> Result<(), CallError> {
         while let Some(&ids) = self.unsaved.first() {
-            let claims = self.allocator.claims().filter(|claim| claim.ids == ids);
-            self.files.write(ids, claims)?;
+            let held_ids = self.allocator.held_ids().filter(|held| held.ids == ids);
+            self.files.write(ids, held_ids)?;
             self.unsaved.remove(&ids);
         }
         Ok(())

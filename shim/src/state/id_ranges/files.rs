@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use cri_shim_agent::Refusal;
-use cri_shim_agent::userns::id_range::{Claim, HostIds, Source};
+use cri_shim_agent::userns::id_range::{HeldIds, HostIds, Source};
 use cri_shim_oci::StateError;
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use serde::{Deserialize, Serialize};
@@ -101,8 +101,8 @@ impl Files {
         Ok(())
     }
 
-    /// Every claim on disk; `None` if no other process has written since this one did.
-    pub(super) fn read_if_changed(&mut self) -> Result<Option<BTreeSet<Claim>>, StateError> {
+    /// All that the files record; `None` if no other process has written since this one did.
+    pub(super) fn read_if_changed(&mut self) -> Result<Option<BTreeSet<HeldIds>>, StateError> {
         let signature = state_file::read(&self.dir.join(SIGNATURE)).ok().flatten();
         self.signed = signature.as_ref() == Some(&self.own_signature);
         if self.signed {
@@ -111,7 +111,7 @@ impl Files {
         let paths = state_file::list(&self.dir)?;
         self.foreign.clear();
         self.created.clear();
-        let mut claims = BTreeSet::new();
+        let mut held_ids = BTreeSet::new();
         for (path, ids) in paths.iter().filter_map(|path| Some((path, ids_of(path)?))) {
             let holders = match state_file::read::<Record>(path) {
                 Ok(record) => record.map_or(Vec::new(), |record| record.holders),
@@ -131,25 +131,25 @@ impl Files {
             let created = holders.iter().filter(|holder| holder.was_created);
             self.created
                 .extend(created.map(|holder| holder.pod.clone()));
-            let claim = |Holder { pod, source, .. }| Claim { ids, pod, source };
-            claims.extend(holders.into_iter().map(claim));
+            let held = |Holder { pod, source, .. }| HeldIds { ids, pod, source };
+            held_ids.extend(holders.into_iter().map(held));
         }
-        Ok(Some(claims))
+        Ok(Some(held_ids))
     }
 
-    /// Makes the file of `ids` list `claims`, or removes it if there are none.
+    /// Makes the file of `ids` list `held_ids`, or removes it if there are none.
     pub(super) fn write<'a>(
         &self,
         ids: HostIds,
-        claims: impl Iterator<Item = &'a Claim>,
+        held_ids: impl Iterator<Item = &'a HeldIds>,
     ) -> Result<(), StateError> {
         let path = self.dir.join(format!("{ids}.json").replace(':', "+"));
-        let holder = |claim: &Claim| Holder {
-            pod: claim.pod.clone(),
-            source: claim.source,
-            was_created: self.created.contains(&claim.pod),
+        let holder = |held: &HeldIds| Holder {
+            pod: held.pod.clone(),
+            source: held.source,
+            was_created: self.created.contains(&held.pod),
         };
-        let holders: Vec<Holder> = claims.map(holder).collect();
+        let holders: Vec<Holder> = held_ids.map(holder).collect();
         match holders[..] {
             _ if self.is_foreign(ids) => Ok(()),
             [] => state_file::remove(&path),

@@ -4,15 +4,15 @@ use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use cri_shim_agent::userns::ANNOTATION;
-use cri_shim_agent::userns::id_range::{Claim, HostIds, Source};
-use cri_shim_proto::cri::{PodSandbox, PodSandboxMetadata};
+use cri_shim_agent::pod::pod_key;
+use cri_shim_agent::policy::Userns;
+use cri_shim_agent::userns::id_range::{HeldIds, HostIds, Source};
+use cri_shim_agent::userns::{ANNOTATION, IdMapping};
+use cri_shim_proto::cri::PodSandbox;
 use futures_util::{StreamExt, stream};
 use tokio::time::timeout;
 use tracing::warn;
 
-use super::host_ids;
-use crate::config::Config;
 use crate::error::CallError;
 use crate::node::runtime::Runtime;
 use crate::node::sandboxes::{assigned_range, sent_mapping};
@@ -30,8 +30,8 @@ pub(super) struct Listing {
     pub(super) live_pods: HashSet<String>,
     /// The live pods that policy would isolate, and that have no user namespace.
     pub(super) unisolated: HashSet<String>,
-    pub(super) claims: Vec<Claim>,
-    pub(super) ended_claims: Vec<Claim>,
+    pub(super) held_ids: Vec<HeldIds>,
+    pub(super) held_by_ended: Vec<HeldIds>,
     pub(super) asked_at: Instant,
 }
 
@@ -48,24 +48,14 @@ struct Details {
     has_opted_in: bool,
 }
 
-/// A range outlives sandbox re-creation. The name counts too, as hand-written pods reuse UIDs.
-pub fn pod_key(metadata: Option<&PodSandboxMetadata>) -> String {
-    let PodSandboxMetadata {
-        name,
-        uid,
-        namespace,
-    } = metadata.cloned().unwrap_or_default();
-    format!("{namespace}/{name}/{uid}")
-}
-
 impl Listing {
     pub(super) fn new(asked_at: Instant) -> Self {
         Self {
             pods: HashSet::new(),
             live_pods: HashSet::new(),
             unisolated: HashSet::new(),
-            claims: Vec::new(),
-            ended_claims: Vec::new(),
+            held_ids: Vec::new(),
+            held_by_ended: Vec::new(),
             asked_at,
         }
     }
@@ -79,10 +69,12 @@ impl Lister {
         }
     }
 
-    pub(super) async fn take(&self, policy: &Config) -> Result<Listing, CallError> {
+    pub(super) async fn take(&self, policy: &Userns) -> Result<Listing, CallError> {
         let snapshot = self.runtime.snapshot().await?;
-        let (sandboxes, mut listing) = (&snapshot.sandboxes, Listing::new(snapshot.asked_at));
-        let (mut live, mut inhabited) = (HashSet::new(), HashSet::new());
+        let sandboxes = &snapshot.sandboxes;
+        let mut listing = Listing::new(snapshot.asked_at);
+        let mut live = HashSet::new();
+        let mut inhabited = HashSet::new();
         if !sandboxes.iter().all(is_ready) {
             live = snapshot.live_sandboxes().await?;
             inhabited.extend(
@@ -95,7 +87,7 @@ impl Lister {
         }
         // The status of a sandbox whose start was cut short can crash containerd 1.7.
         let is_asked = |sandbox: &&PodSandbox| {
-            policy.userns.is_set()
+            policy.is_set()
                 && assigned_range(&sandbox.labels).is_none()
                 && (is_ready(sandbox) || inhabited.contains(&sandbox.id))
         };
@@ -106,28 +98,26 @@ impl Lister {
 
         let mut known = lock(&self.details);
         for sandbox in sandboxes {
-            let (pod, details) = (
-                pod_key(sandbox.metadata.as_ref()),
-                known.get(&sandbox.id).cloned().unwrap_or_default(),
-            );
+            let pod = pod_key(sandbox.metadata.as_ref());
+            let details = known.get(&sandbox.id).cloned().unwrap_or_default();
             let (source, held) = match assigned_range(&sandbox.labels) {
                 Some(range) => (Source::Shim, vec![range.into()]),
                 None => (Source::Agent, details.kubelets_ids),
             };
-            let claims = held.iter().map(|&ids| Claim {
+            let held_ids = held.iter().map(|&ids| HeldIds {
                 ids,
                 pod: pod.clone(),
                 source,
             });
             if is_ready(sandbox) || live.contains(sandbox.id.as_str()) {
                 let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
-                if held.is_empty() && (details.has_opted_in || policy.userns.covers(namespace)) {
+                if held.is_empty() && (details.has_opted_in || policy.covers(namespace)) {
                     listing.unisolated.insert(pod.clone());
                 }
-                listing.claims.extend(claims);
+                listing.held_ids.extend(held_ids);
                 listing.live_pods.insert(pod.clone());
             } else {
-                listing.ended_claims.extend(claims);
+                listing.held_by_ended.extend(held_ids);
             }
             listing.pods.insert(pod);
         }
@@ -146,7 +136,10 @@ impl Lister {
         let status = status.unwrap_or_default();
         let mapping = sent_mapping(status.namespace_options());
         let details = Details {
-            kubelets_ids: mapping.as_ref().map(host_ids).unwrap_or_default(),
+            kubelets_ids: mapping
+                .as_ref()
+                .map(IdMapping::host_ids)
+                .unwrap_or_default(),
             has_opted_in: status.annotations.contains_key(ANNOTATION),
         };
         lock(&self.details).insert(id.into(), details);

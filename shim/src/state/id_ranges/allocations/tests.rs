@@ -1,8 +1,9 @@
-//! The allocations on real files, next to a runtime that is a list of claims.
+//! The allocations on real files, next to a runtime that is a list of held ids.
 
 use std::path::Path;
 
 use cri_shim_agent::gc::{Outcome, UNKNOWN_OUTCOME_GRACE};
+use cri_shim_agent::userns::{IdMapping, IdSpan};
 
 use super::*;
 
@@ -14,33 +15,52 @@ fn slot(index: u64) -> HostIds {
     IdRange::new(65_536 * (index + 1), 65_536).unwrap().into()
 }
 
-fn listing(sandboxes: &[Claim]) -> Listing {
+fn listing(sandboxes: &[HeldIds]) -> Listing {
     Listing {
-        pods: sandboxes.iter().map(|claim| claim.pod.clone()).collect(),
-        live_pods: sandboxes.iter().map(|claim| claim.pod.clone()).collect(),
-        claims: sandboxes.to_vec(),
+        pods: sandboxes.iter().map(|held| held.pod.clone()).collect(),
+        live_pods: sandboxes.iter().map(|held| held.pod.clone()).collect(),
+        held_ids: sandboxes.to_vec(),
         ..Listing::new(Instant::now())
     }
 }
 
-fn after_the_grace(sandboxes: &[Claim]) -> Listing {
+fn after_the_grace(sandboxes: &[HeldIds]) -> Listing {
     Listing {
         asked_at: Instant::now() + UNKNOWN_OUTCOME_GRACE,
         ..listing(sandboxes)
     }
 }
 
-fn start(dir: &Path, sandboxes: &[Claim]) -> Allocations {
+fn start(dir: &Path, sandboxes: &[HeldIds]) -> Allocations {
     let allocations = Allocations::new(dir.join("ranges"), vec![dir.join("subuid")]);
     allocations.agree_with(listing(sandboxes));
     allocations
 }
 
 fn assign(allocations: &Allocations, pod: &str, ranges: u64) -> Option<HostIds> {
-    allocations
-        .assign(Demand::new(pod, pool(ranges)))
-        .ok()
-        .map(Into::into)
+    let request = HostIdsRequest::of_pool(pod.into(), pool(ranges), 65_536);
+    allocations.serve(&request).ok()?.map(Into::into)
+}
+
+/// The ids that a pod gets for which the kubelet has chosen `ids`, and who has chosen those.
+fn admit(
+    allocations: &Allocations,
+    pod: &str,
+    ids: HostIds,
+    ranges: u64,
+) -> Option<(HostIds, Source)> {
+    let spans = vec![IdSpan {
+        container: 0,
+        host: ids.to_string().split(':').next()?.parse().ok()?,
+        count: 65_536,
+    }];
+    let mapping = IdMapping {
+        uids: spans.clone(),
+        gids: spans,
+    };
+    let request = HostIdsRequest::of_kubelet(pod.into(), &mapping, Some(pool(ranges)));
+    let moved_to = allocations.serve(&request).ok()?;
+    Some(moved_to.map_or((ids, Source::Agent), |range| (range.into(), Source::Shim)))
 }
 
 fn range_files(dir: &Path) -> Vec<PathBuf> {
@@ -54,9 +74,9 @@ fn range_files(dir: &Path) -> Vec<PathBuf> {
 struct World {
     dir: tempfile::TempDir,
     allocations: Allocations,
-    sandboxes: Vec<Claim>,
+    sandboxes: Vec<HeldIds>,
     /// Forwarded and not listed yet. A crash takes the hold and leaves the call.
-    in_flight: Vec<(Claim, Option<PendingAllocation>)>,
+    in_flight: Vec<(HeldIds, Option<PendingAllocation>)>,
 }
 
 impl World {
@@ -64,15 +84,14 @@ impl World {
 
     fn run_pod(&mut self, pod: String, from_agent: Option<HostIds>) -> bool {
         let hold = self.allocations.begin(pod.clone());
-        let (ids, source) = match from_agent {
-            Some(ids) => {
-                let admitted = self.allocations.admit(&pod, &[ids], true);
-                (admitted.ok().map(|()| ids), Source::Agent)
-            }
-            None => (assign(&self.allocations, &pod, Self::RANGES), Source::Shim),
+        let served = match from_agent {
+            Some(ids) => admit(&self.allocations, &pod, ids, Self::RANGES),
+            None => assign(&self.allocations, &pod, Self::RANGES).map(|ids| (ids, Source::Shim)),
         };
-        let Some(ids) = ids else { return false };
-        let in_flight = self.in_flight.iter().map(|(claim, _)| claim);
+        let Some((ids, source)) = served else {
+            return false;
+        };
+        let in_flight = self.in_flight.iter().map(|(held, _)| held);
         for other in self.sandboxes.iter().chain(in_flight) {
             match (source, other.source) {
                 (Source::Agent, Source::Agent) => {}
@@ -81,13 +100,13 @@ impl World {
             }
         }
         self.in_flight
-            .push((Claim { ids, pod, source }, Some(hold)));
+            .push((HeldIds { ids, pod, source }, Some(hold)));
         true
     }
 
     fn answer(&mut self, index: usize, made: bool) {
-        let (claim, hold) = self.in_flight.swap_remove(index);
-        self.sandboxes.extend(made.then_some(claim));
+        let (held, hold) = self.in_flight.swap_remove(index);
+        self.sandboxes.extend(made.then_some(held));
         hold.into_iter()
             .for_each(|hold| hold.release(Outcome::Known));
     }
@@ -206,17 +225,40 @@ fn a_damaged_file_reserves_for_a_while_and_a_newer_one_for_good() {
 fn without_a_usable_directory_only_new_ranges_are_refused() {
     let dir = tempfile::tempdir().unwrap();
     fs::write(dir.path().join("ranges"), "").unwrap();
-    let running = Claim {
+    let running = HeldIds {
         ids: slot(0),
         pod: "a".into(),
         source: Source::Shim,
     };
     let allocations = start(dir.path(), &[running]);
     assert_eq!(assign(&allocations, "b", 3), None);
-    allocations.admit("c", &[slot(1)], true).unwrap();
-    allocations.admit("d", &[slot(0)], true).unwrap_err();
+    assert_eq!(
+        admit(&allocations, "c", slot(1), 3),
+        Some((slot(1), Source::Agent))
+    );
+    assert_eq!(admit(&allocations, "d", slot(0), 3), None);
 
     fs::remove_file(dir.path().join("ranges")).unwrap();
     assert_eq!(assign(&allocations, "b", 3), Some(slot(2)));
     assert_eq!(range_files(dir.path()).len(), 3);
+}
+
+#[test]
+fn a_preview_counts_the_earlier_ones_and_writes_nothing() {
+    let dir = tempfile::tempdir().unwrap();
+    let allocations = Allocations::new(dir.path().join("ranges"), Vec::new());
+    allocations.take_in(listing(&[HeldIds {
+        ids: slot(0),
+        pod: "running".into(),
+        source: Source::Agent,
+    }]));
+    let preview = |pod: &str| {
+        let request = HostIdsRequest::of_pool(pod.into(), pool(3), 65_536);
+        allocations.preview(&request).ok()?.map(HostIds::from)
+    };
+    assert_eq!(
+        ["a", "b", "c"].map(preview),
+        [Some(slot(1)), Some(slot(2)), None]
+    );
+    assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 0);
 }

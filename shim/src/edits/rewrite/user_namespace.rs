@@ -1,7 +1,7 @@
 //! Writes a user namespace into a request.
 
+use cri_shim_agent::plan;
 use cri_shim_agent::userns::{self, IdSpan};
-use cri_shim_oci::plan;
 use cri_shim_proto::Editor;
 use cri_shim_proto::cri::{
     ContainerConfig, IdMapping, LinuxContainerConfig, LinuxContainerSecurityContext,
@@ -9,10 +9,9 @@ use cri_shim_proto::cri::{
     PodSandboxConfig, UserNamespace,
 };
 
-use crate::edits::edit::Edited;
-use crate::edits::rewrite::bind_mount;
+use super::{Edited, bind_mount};
 
-pub(in crate::edits) fn sandbox(
+pub(super) fn sandbox(
     config: &mut Editor<PodSandboxConfig>,
     mapping: &userns::IdMapping,
     drops_privileged: bool,
@@ -103,7 +102,7 @@ fn set_user_namespace(
     })
 }
 
-pub(in crate::edits) fn id_mappings(spans: &[IdSpan]) -> impl Iterator<Item = IdMapping> {
+pub(super) fn id_mappings(spans: &[IdSpan]) -> impl Iterator<Item = IdMapping> {
     spans.iter().map(|span| IdMapping {
         host_id: span.host,
         container_id: span.container,
