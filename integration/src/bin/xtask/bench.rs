@@ -98,7 +98,8 @@ fn measure_all(options: &Options) -> Result<(Samples, Vec<String>)> {
         host::provision()?;
         Containerd::V2.bin_dir()?;
     }
-    let (mut samples, mut failed) = (Samples::default(), Vec::new());
+    let mut samples = Samples::default();
+    let mut failed = Vec::new();
     for part in parts.iter().map(|part| part.name()) {
         let began = Instant::now();
         let mut again = Command::new("env");

@@ -49,12 +49,11 @@ fn bars(figures: &[Figure]) -> String {
             "socat" => "#d8dee4",
             _ => "#9aa4af",
         };
-        let (middle, baseline) = (top + 9, top + 14);
-        let (width, low, high) = (
-            length(figure.median),
-            length(figure.low),
-            length(figure.high),
-        );
+        let middle = top + 9;
+        let baseline = top + 14;
+        let width = length(figure.median);
+        let low = length(figure.low);
+        let high = length(figure.high);
         format!(
             "<text y='{baseline}'>{name}</text>\
              <rect x='{LABELS}' y='{top}' width='{width:.1}' height='18' fill='{colour}'/>\

@@ -73,7 +73,9 @@ pub(super) fn rows(samples: &Samples) -> Vec<Row> {
 fn small_call(samples: &Samples) -> Row {
     let check = |(load, callers), (measure, name)| {
         let added = |route| Some(samples.added(load, route, measure)?.median);
-        let (shim, haproxy, nginx) = (added("cri-shim")?, added("haproxy")?, added("nginx")?);
+        let shim = added("cri-shim")?;
+        let haproxy = added("haproxy")?;
+        let nginx = added("nginx")?;
         let best = haproxy.min(nginx);
         Some(Check {
             text: format!(
