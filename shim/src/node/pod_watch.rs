@@ -19,6 +19,7 @@ use http::StatusCode;
 use kube::Api;
 use kube::runtime::watcher::{self, Event, ListSemantic, watcher};
 use tokio::sync::watch;
+use tokio::task::yield_now;
 use tokio::time::timeout;
 use tracing::{info, warn};
 
@@ -120,6 +121,11 @@ async fn follow(kubeconfig: PathBuf, node: String, state: watch::Sender<State>) 
     let mut events = pin!(watcher(Api::<WatchedPod>::all(client), config));
     let mut listed = Pods::new();
     while let Some(event) = events.next().await {
+        if event.is_err() {
+            // Once the executor shuts down, every request fails at once. The process can end only
+            // if this loop gives its thread back.
+            yield_now().await;
+        }
         match event {
             Ok(Event::Init) => listed.clear(),
             Ok(Event::InitApply(pod)) => insert(&mut listed, &pod),

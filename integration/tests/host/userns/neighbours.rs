@@ -117,7 +117,8 @@ fn a_running_pod_keeps_a_volume_with_an_unclear_name(node: &mut Node) -> Result<
     Ok(())
 }
 
-/// Answers every list of pods with this one, and leaves watches open. Returns the section that makes the shim ask.
+/// Answers every list of pods with this one, and leaves watches open. Returns the section that
+/// makes the shim ask.
 fn serve_pod(node: &Node, pod: &Value) -> Result<String> {
     let server = node.enter(|| Ok(TcpListener::bind("127.0.0.1:0")?))?;
     let url = format!("http://{}", server.local_addr()?);
