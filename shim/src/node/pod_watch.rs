@@ -2,6 +2,7 @@
 
 mod connection;
 pub(super) mod failure;
+mod list;
 mod pod;
 
 use std::collections::HashMap;
@@ -9,8 +10,8 @@ use std::error::Error;
 use std::mem;
 use std::path::PathBuf;
 use std::pin::pin;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use cri_shim_agent::pods::PodFacts;
@@ -24,6 +25,7 @@ use tokio::time::timeout;
 use tracing::{info, warn};
 
 use self::pod::WatchedPod;
+use crate::sync::lock;
 use crate::threads::SERVICES;
 use crate::{activity, config};
 
@@ -114,12 +116,17 @@ async fn follow(kubeconfig: PathBuf, node: String, state: watch::Sender<State>) 
         page_size: None,
         ..watcher::Config::default()
     };
-    let client = connection::client(kubeconfig.clone(), {
+    let listed = Arc::new(Mutex::new(Pods::new()));
+    let on_listed = {
+        let listed = Arc::clone(&listed);
+        move |pod: WatchedPod| insert(&mut lock(&listed), &pod)
+    };
+    let on_watch = {
         let state = state.clone();
         move || note_watching(&state, &node)
-    });
+    };
+    let client = connection::client(kubeconfig.clone(), on_listed, on_watch);
     let mut events = pin!(watcher(Api::<WatchedPod>::all(client), config));
-    let mut listed = Pods::new();
     while let Some(event) = events.next().await {
         if event.is_err() {
             // Once the executor shuts down, every request fails at once. The process can end only
@@ -127,9 +134,11 @@ async fn follow(kubeconfig: PathBuf, node: String, state: watch::Sender<State>) 
             yield_now().await;
         }
         match event {
-            Ok(Event::Init) => listed.clear(),
-            Ok(Event::InitApply(pod)) => insert(&mut listed, &pod),
-            Ok(Event::InitDone) => state.send_modify(|state| state.pods = mem::take(&mut listed)),
+            Ok(Event::Init) => lock(&listed).clear(),
+            Ok(Event::InitApply(pod)) => insert(&mut lock(&listed), &pod),
+            Ok(Event::InitDone) => {
+                state.send_modify(|state| state.pods = mem::take(&mut *lock(&listed)))
+            }
             Ok(Event::Apply(pod)) => state.send_modify(|state| insert(&mut state.pods, &pod)),
             Ok(Event::Delete(pod)) => state.send_modify(|state| {
                 state.pods.remove(pod.uid());

@@ -1,8 +1,8 @@
 //! The client below kube's watcher, which adds what the watcher leaves out.
 //!
 //! The watcher keeps one client for good, while the kubelet rotates its certificate. It asks again
-//! at once when a watch ends, waits for a list without a deadline, and does not say when a broken
-//! watch works again.
+//! at once when a watch ends, holds a whole list and waits for it without a deadline, and does not
+//! say when a broken watch works again.
 
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
@@ -14,6 +14,8 @@ use kube::Client;
 use kube::client::Body;
 use tokio::time::sleep;
 
+use super::list::ListReader;
+use super::pod::WatchedPod;
 use crate::node::api_server::{self, Failure};
 use crate::sync::lock;
 
@@ -55,24 +57,31 @@ impl Pace {
     }
 }
 
-struct Connection<F> {
+struct Connection<L, W> {
     kubeconfig: PathBuf,
     pace: Mutex<Pace>,
-    on_watch: F,
+    on_listed: L,
+    on_watch: W,
 }
 
-/// The client calls `on_watch` each time that the API server accepts a watch.
-pub(super) fn client(kubeconfig: PathBuf, on_watch: impl Fn() + Send + Sync + 'static) -> Client {
+/// The client gives each pod of a list to `on_listed`, and the watcher only the list's version. It
+/// calls `on_watch` each time that the API server accepts a watch.
+pub(super) fn client(
+    kubeconfig: PathBuf,
+    on_listed: impl Fn(WatchedPod) + Send + Sync + 'static,
+    on_watch: impl Fn() + Send + Sync + 'static,
+) -> Client {
     let connection = Arc::new(Connection {
         kubeconfig,
         pace: Mutex::default(),
+        on_listed,
         on_watch,
     });
     let service = tower::service_fn(move |request| Arc::clone(&connection).send(request));
     Client::new(service, "default")
 }
 
-impl<F: Fn()> Connection<F> {
+impl<L: Fn(WatchedPod), W: Fn()> Connection<L, W> {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Failure> {
         let mut parameters = request.uri().query().unwrap_or_default().split('&');
         let verb = if parameters.any(|parameter| parameter == "watch=true") {
@@ -86,7 +95,7 @@ impl<F: Fn()> Connection<F> {
             let client = api_server::client(&self.kubeconfig).await?;
             let response = client.send(request).await?;
             if verb == Verb::List {
-                return read_whole(response).await;
+                return take_pods(response, &self.on_listed).await;
             }
             if response.status().is_success() {
                 (self.on_watch)();
@@ -97,17 +106,18 @@ impl<F: Fn()> Connection<F> {
     }
 }
 
-/// A list has megabytes on a full node. One buffer of that size goes back to the kernel when it is
-/// freed, where its many frames would stay in the heap.
-async fn read_whole(response: Response<Body>) -> Result<Response<Body>, Failure> {
+async fn take_pods(
+    response: Response<Body>,
+    on_listed: impl Fn(WatchedPod),
+) -> Result<Response<Body>, Failure> {
     let (head, mut body) = response.into_parts();
-    let mut whole = Vec::new();
+    let mut reader = ListReader::default();
     while let Some(frame) = body.frame().await {
         if let Some(data) = frame?.data_ref() {
-            whole.extend_from_slice(data);
+            reader.read(data, &on_listed)?;
         }
     }
-    Ok(Response::from_parts(head, whole.into()))
+    Ok(Response::from_parts(head, reader.into_envelope().into()))
 }
 
 #[cfg(test)]
