@@ -4,8 +4,7 @@ use std::error::Error;
 use std::hint::black_box;
 use std::time::Instant;
 
-use cri_shim_agent::cpu::CpuSet;
-use cri_shim_agent::cpu::{Place, Rules, Topology};
+use cri_shim_agent::cpu::{CpuSet, Place, Rules, Topology};
 
 const ROUNDS: usize = 2000;
 
@@ -32,7 +31,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         times.push(began.elapsed());
     }
     times.sort();
-    let (p50, p99) = (times[ROUNDS / 2], times[ROUNDS * 99 / 100]);
+    let p50 = times[ROUNDS / 2];
+    let p99 = times[ROUNDS * 99 / 100];
     println!("one choice among 512 CPUs: p50 {p50:?}, p99 {p99:?}");
     Ok(())
 }

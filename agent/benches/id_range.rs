@@ -33,7 +33,8 @@ fn main() -> Result<(), Box<dyn Error>> {
         }
     }
     times.sort();
-    let (p50, p99) = (times[ROUNDS / 2], times[ROUNDS * 99 / 100]);
+    let p50 = times[ROUNDS / 2];
+    let p99 = times[ROUNDS * 99 / 100];
     println!("one allocation at {PODS} pods: p50 {p50:?}, p99 {p99:?}");
     Ok(())
 }

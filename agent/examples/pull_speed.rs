@@ -21,7 +21,8 @@ fn main() -> Result<(), serde_json::Error> {
             .map(|message| median(501, message, &credentials))
             .collect();
         times.sort();
-        let (middle, slowest) = (times[times.len() / 2], times[times.len() - 1]);
+        let middle = times[times.len() / 2];
+        let slowest = times[times.len() - 1];
         println!("{name}: recorded errors take {middle:.1?}, the slowest {slowest:.1?}");
         for size in [1 << 18, 1 << 20] {
             let message = "a: %41?b=c ".repeat(size / 11);

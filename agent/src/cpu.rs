@@ -110,7 +110,8 @@ pub fn pack(topology: &Topology, count: usize, mut free: CpuSet) -> Option<CpuSe
     if free.len() < count {
         return None;
     }
-    let (mut chosen, mut needed) = (CpuSet::default(), count);
+    let mut chosen = CpuSet::default();
+    let mut needed = count;
     for depth in 0..=Topology::CORE {
         for unit in topology.fullest_first(depth, &free) {
             if unit.len() <= needed && unit.iter().all(|&cpu| free.contains(cpu)) {

@@ -1,4 +1,4 @@
-//! The node agent's decisions: facts and time go in, and a part of a plan or a refusal comes out.
+//! The shim's decisions: facts and time go in, and a part of a plan or a refusal comes out.
 //!
 //! Nothing here does I/O or is async. Enforcing, audit mode and `explain` all run this same code.
 //! Begin with [`decide`], which calls every rule, and [`facts`], which is how a rule asks the node.

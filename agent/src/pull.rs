@@ -14,11 +14,10 @@ mod subject;
 
 pub use self::attempts::{Attempt, Attempts};
 pub use self::cause::Cause;
+use self::classify::classify;
 pub use self::denial::Sent;
 pub use self::history::{History, LastFailure};
 pub use self::redact::{Credentials, Redactor};
-
-use self::classify::classify;
 use self::shorten::shorten;
 
 const UNKNOWN: &str = "Unknown";

@@ -243,7 +243,8 @@ fn handlers(
     config: &Value,
     handler_of: impl Fn(&str) -> Handler,
 ) -> (BTreeMap<String, Handler>, &str) {
-    let (containerd, cri_o) = (&config["containerd"], &config["crio"]);
+    let containerd = &config["containerd"];
+    let cri_o = &config["crio"];
     let mut handlers = BTreeMap::new();
     let mut add = |name: &str, binary: Option<&str>| {
         let unknown = Handler::without_binary(HandlerKind::Unknown);

@@ -43,7 +43,7 @@ pub fn decide(facts: SwapFacts, control: SwapControl, node: Capacity) -> Result<
     };
     let overrides = facts.override_agent && facts.memory_request.is_some() && ours.is_ok();
     let due = match facts.sent {
-        Some(sent) if !overrides => Ok((sent, SwapSource::Agent)),
+        Some(sent) if !overrides => Ok((sent, SwapSource::Kubelet)),
         _ => ours,
     };
     let lowered = match (due, facts.ceiling) {
@@ -54,7 +54,7 @@ pub fn decide(facts: SwapFacts, control: SwapControl, node: Capacity) -> Result<
         (due, _) => due?,
     };
     let (bytes, source) = match (control, lowered) {
-        (SwapControl::V1, (1.., source)) if source != SwapSource::Agent => {
+        (SwapControl::V1, (1.., source)) if source != SwapSource::Kubelet => {
             (0, SwapSource::CgroupV1)
         }
         _ => lowered,
@@ -127,10 +127,10 @@ mod tests {
     }
 
     #[test]
-    fn the_agents_value_stands_and_a_ceiling_only_lowers() {
+    fn the_kubelets_value_stands_and_a_ceiling_only_lowers() {
         for (sent, memory_limit, ceiling, expected) in [
-            (Some(MI), Some(MI), None, (MI, Agent)),
-            (Some(MI), Some(MI), Some(2 * MI), (MI, Agent)),
+            (Some(MI), Some(MI), None, (MI, Kubelet)),
+            (Some(MI), Some(MI), Some(2 * MI), (MI, Kubelet)),
             (Some(Swap::UNLIMITED), Some(MI), Some(MI), (MI, Ceiling)),
             (None, Some(MI), Some(MI), (0, Ceiling)),
             (None, None, Some(MI), (MI, Ceiling)),
@@ -146,10 +146,10 @@ mod tests {
     }
 
     #[test]
-    fn the_agent_is_overridden_only_on_request_and_with_a_known_request() {
+    fn the_kubelet_is_overridden_only_on_request_and_with_a_known_request() {
         for (override_agent, request, expected) in [
-            (false, Some(256 * MI), (0, Agent)),
-            (true, None, (0, Agent)),
+            (false, Some(256 * MI), (0, Kubelet)),
+            (true, None, (0, Kubelet)),
             (true, Some(256 * MI), (KUBELETS, RequestAnnotation)),
         ] {
             let facts = SwapFacts {
@@ -180,7 +180,9 @@ mod tests {
                 let bits = rng.u32(1..=34);
                 rng.u64(1..1 << bits) << 10
             });
-            let (node, mut left, mut sum) = (Capacity { memory, swap }, memory, 0);
+            let node = Capacity { memory, swap };
+            let mut left = memory;
+            let mut sum = 0;
             while left > 0 {
                 let request = rng.u64(1..=left);
                 left -= request;

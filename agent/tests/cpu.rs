@@ -1,8 +1,7 @@
 //! The allocator against cases worked out from the kubelet's rules, and on random machines.
 #![cfg(test)]
 
-use cri_shim_agent::cpu::CpuSet;
-use cri_shim_agent::cpu::{Place, Rules, Shortage, Topology, pack};
+use cri_shim_agent::cpu::{CpuSet, Place, Rules, Shortage, Topology, pack};
 use cri_shim_agent::pods::{ContainerFacts, PodFacts, Role};
 use cri_shim_agent::qos::Qos;
 use cri_shim_agent::quantity::parse_millis;
@@ -149,7 +148,8 @@ fn only_an_init_containers_cpus_are_used_again() {
         (22, Role::Init, [2, 1], "1,5", "4", "0,2-3,6-7"),
         (23, Role::Sidecar, [2, 2], "1,5", "2,6", "0,3-4,7"),
     ] {
-        let (rules, none) = (rules("0"), set(""));
+        let rules = rules("0");
+        let none = set("");
         let taken = rules.allocate(&a(), counts[0], &none).unwrap();
         let in_use = if role.ends_first() { &none } else { &taken };
         let own = rules.allocate(&a(), counts[1], in_use).unwrap();
@@ -182,7 +182,8 @@ fn on_any_machine_exclusive_sets_are_whole_and_disjoint() {
         let mut owners: Vec<CpuSet> = Vec::new();
         for _ in 0..30 {
             let taken: CpuSet = owners.iter().flat_map(CpuSet::iter).collect();
-            let (count, free) = (rng.usize(1..9), rules.shared(&topology, &taken));
+            let count = rng.usize(1..9);
+            let free = rules.shared(&topology, &taken);
             match rules.allocate(&topology, count, &taken) {
                 Ok(own) => {
                     assert!(own.len() == count && own.without(&free).is_empty());

@@ -22,9 +22,8 @@ use std::time::Duration;
 
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_agent::userns::layers::below::MountBelow;
-use cri_shim_oci::StateError;
-use cri_shim_oci::atomic_file;
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
+use cri_shim_oci::{StateError, atomic_file};
 use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::process::{FlockType, Pid, PidfdFlags, fcntl_getlk, pidfd_open};
 use serde::{Deserialize, Serialize};

@@ -173,7 +173,8 @@ mod tests {
 
     #[test]
     fn a_page_without_an_original_is_written_whole() {
-        let (mut originals, page) = (Originals::default(), [0; BLOCK]);
+        let mut originals = Originals::default();
+        let page = [0; BLOCK];
         originals.record_read(0, BLOCK, &[]);
         assert!(originals.changes(0, &page, &page).is_empty());
         originals.begin_sweep();

@@ -1,10 +1,9 @@
 //! Running the layer on a connection that is mounted.
 
-use std::io;
 use std::os::fd::OwnedFd;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
-use std::thread;
+use std::{io, thread};
 
 use cri_shim_agent::userns::IdMapping;
 use fuser::{Config, INodeNo, Session, SessionACL};

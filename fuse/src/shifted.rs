@@ -10,7 +10,8 @@ use crate::below::kind_of;
 use crate::ids;
 
 pub(crate) fn shifted(below: &Statx, ino: INodeNo, mapping: &IdMapping) -> FileAttr {
-    let (major, minor) = (below.stx_rdev_major, below.stx_rdev_minor);
+    let major = below.stx_rdev_major;
+    let minor = below.stx_rdev_minor;
     FileAttr {
         ino,
         size: below.stx_size,

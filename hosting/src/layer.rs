@@ -5,10 +5,10 @@ use std::sync::Arc;
 use cri_shim_agent::Refusal;
 use cri_shim_agent::devices::{ANNOTATIONS, HostedRequest};
 use cri_shim_agent::pod::Pod;
-use cri_shim_agent::policy::Feature;
-use cri_shim_daemon::config::{Config, Mode};
+use cri_shim_agent::policy::{Feature, Mode};
+use cri_shim_daemon::config::Config;
 use cri_shim_daemon::cri::layers::Method;
-use cri_shim_daemon::cri::{Facts, without_variables};
+use cri_shim_daemon::cri::{Lookup, without_variables};
 use cri_shim_daemon::daemon::Extension;
 use cri_shim_daemon::edits::{audit, owner_of};
 use cri_shim_daemon::enforce::Background;
@@ -26,17 +26,17 @@ use crate::rewrite::add_grant;
 
 struct Hosting {
     managers: Managers,
-    facts: Arc<Facts>,
+    lookup: Arc<Lookup>,
     background: Background,
 }
 
 /// Lets plugins and drivers register, and returns the extension that gives out their devices.
-pub fn start(facts: Arc<Facts>, background: Background) -> Arc<dyn Extension> {
-    let managers = Managers::new(&facts.config.get(), &facts.runtime);
+pub fn start(lookup: Arc<Lookup>, background: Background) -> Arc<dyn Extension> {
+    let managers = Managers::new(&lookup.config.get(), &lookup.runtime);
     managers.start();
     Arc::new(Hosting {
         managers,
-        facts,
+        lookup,
         background,
     })
 }
@@ -97,7 +97,7 @@ impl Hosting {
         };
         let sandbox_config = request.sandbox_config.unwrap_or_default();
         let pod = self
-            .facts
+            .lookup
             .pod_of_sandbox(&request.pod_sandbox_id, sandbox_config, name);
         let Some(pod) = pod.await? else {
             return inner.answer(call).await;
@@ -146,7 +146,7 @@ impl Hosting {
 
     /// A restore makes its containers in one step, which no grant can enter.
     async fn restore(self: Arc<Self>, call: UnaryCall, inner: Method) -> Result<Reply, CallError> {
-        if mode(&self.facts.config.get()) != Mode::Enforce || !may_ask(&call) {
+        if mode(&self.lookup.config.get()) != Mode::Enforce || !may_ask(&call) {
             return inner.answer(call).await;
         }
         let request: RestorePodRequest = call.decode()?;
@@ -155,7 +155,10 @@ impl Hosting {
             return inner.answer(call).await;
         }
         let config = request.config.unwrap_or_default();
-        let pod = self.facts.new_pod(&request.runtime_handler, config).await?;
+        let pod = self
+            .lookup
+            .new_pod(&request.runtime_handler, config)
+            .await?;
         let reason = format!(
             "pod {} cannot be restored with devices that the shim hosts",
             pod.name()

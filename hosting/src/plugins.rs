@@ -6,12 +6,12 @@ mod channel;
 mod device_plugins;
 mod drivers;
 
-pub(crate) use device_plugins::{DevicePlugins, Plugin};
-pub(crate) use drivers::{Drivers, PreparedDevice};
-
 use cri_shim_agent::Refusal;
 use cri_shim_agent::text::{excerpt, joined};
 use cri_shim_daemon::error::CallError;
+
+pub(crate) use device_plugins::{DevicePlugins, Plugin};
+pub(crate) use drivers::{Drivers, PreparedDevice};
 
 /// Why a plugin or driver did not do what it was asked.
 #[derive(Debug, thiserror::Error)]

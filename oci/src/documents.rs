@@ -1,10 +1,10 @@
 //! Applies a plan to the three documents that an OCI runtime is handed.
 
+use cri_shim_agent::plan::{Plan, TRIPWIRE};
 use serde_json::Value;
 
-use crate::Plan;
 use crate::json::{Malformed, array_at};
-use crate::plan::{TRIPWIRE, Target};
+use crate::plan::{Target, applied};
 
 pub(crate) fn edit_config(
     config: &mut Value,
@@ -14,19 +14,19 @@ pub(crate) fn edit_config(
     if plan.needs_wrapper() {
         array_at(config, &["mounts"])?.retain(|mount| mount["destination"] != TRIPWIRE);
     }
-    crate::plan::applied(plan)
+    applied(plan)
         .rev()
         .try_for_each(|part| part.edit_config(config, target))
 }
 
 pub(crate) fn edit_update(resources: &mut Value, plan: &Plan) -> Result<(), Malformed> {
-    crate::plan::applied(plan)
+    applied(plan)
         .rev()
         .try_for_each(|part| part.edit_update(resources))
 }
 
 pub(crate) fn edit_process(process: &mut Value, plan: &Plan) -> Result<(), Malformed> {
-    crate::plan::applied(plan)
+    applied(plan)
         .rev()
         .try_for_each(|part| part.edit_process(process))
 }
@@ -101,7 +101,7 @@ mod tests {
     }
 
     #[test]
-    fn the_agents_swap_is_restated_but_not_replaced_and_cpus_are_never_empty() {
+    fn the_kubelets_swap_is_written_again_but_not_replaced_and_cpus_are_never_empty() {
         let config = |resources| json!({"linux": {"resources": resources}});
         for (sent, swap) in [
             (json!({}), "4096"),

@@ -23,7 +23,8 @@ pub struct Snapshot {
 impl Snapshot {
     /// From the options of its mount. `None` for any other kind of mount.
     pub fn from_options<'a>(options: impl IntoIterator<Item = &'a str>) -> Option<Self> {
-        let (mut upper, mut lower) = (None, Vec::new());
+        let mut upper = None;
+        let mut lower = Vec::new();
         for (key, value) in options.into_iter().filter_map(|o| o.split_once('=')) {
             match key {
                 "upperdir" => upper = Some(Path::new(value)),

@@ -1,4 +1,4 @@
-//! The plan, its application to OCI documents, and its verification.
+//! A plan's files, its application to OCI documents, and its verification.
 //!
 //! Nothing here is async: the wrapper runs for every runc call on the node.
 
@@ -17,9 +17,7 @@ pub mod wrapper;
 
 pub use cdi_edits::inject_cdi;
 pub use cgroups::Cgroups;
-pub use cri_shim_agent::runtime::OciRuntime;
 pub use oci_runtime::oci_runtime_of;
-pub use plan::Plan;
 pub use run_dir::{BadName, DEFAULT_RUN_DIR, PlanError, PlanToken, Receipt, RunDir, RuntimeId};
 pub use state_file::StateError;
 pub use verify::{ContainerLocation, Report};

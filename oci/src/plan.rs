@@ -9,7 +9,7 @@ mod runtime_files;
 mod swap;
 mod user_namespace;
 
-pub use cri_shim_agent::plan::*;
+use cri_shim_agent::plan::Plan;
 
 pub(crate) use self::file::read;
 pub(crate) use self::part::{Applied, Target};

@@ -11,11 +11,12 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::{fmt, fs, io};
 
+use cri_shim_agent::plan::Plan;
 use serde::{Deserialize, Serialize};
 
+use crate::Report;
 use crate::state_file::{self, Lifetime, StateError, StateFile, if_present};
 use crate::wrapper::DeviceNode;
-use crate::{Plan, Report};
 
 pub const DEFAULT_RUN_DIR: &str = "/run/cri-shim";
 

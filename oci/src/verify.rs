@@ -8,12 +8,14 @@ use std::io;
 
 use cri_shim_agent::cpu::CpuSet;
 use cri_shim_agent::drift::{Cause, Faults, Unverified};
+use cri_shim_agent::plan::Plan;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::process::{MountTable, Process};
 use crate::cgroups::FileError;
-use crate::{Cgroups, Plan, RuntimeId};
+use crate::plan::applied;
+use crate::{Cgroups, RuntimeId};
 
 /// What verification found. Empty means that the container has all that was planned.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -78,7 +80,7 @@ impl Report {
             return Self::unverified(Unverified::unknown_handler());
         }
         let mut report = Self::read_limits(plan, container.cgroups_path, cgroups);
-        if crate::plan::applied(plan).any(|part| part.shows_in_process())
+        if applied(plan).any(|part| part.shows_in_process())
             && let Err(unverified) = report.read_process(plan, container, cgroups)
         {
             report.unverified.push(unverified.about("the process"));
@@ -100,7 +102,7 @@ impl Report {
     ) -> Self {
         let cgroup = Cgroup { cgroups, path };
         let mut report = Self::default();
-        for part in crate::plan::applied(plan).filter(|part| wanted(part.name())) {
+        for part in applied(plan).filter(|part| wanted(part.name())) {
             let what = format!("its cgroup for {}", part.name());
             report.check(&what, |report| part.verify_cgroup(&cgroup, report));
         }
@@ -133,7 +135,7 @@ impl Report {
             cgroups,
             path: container.cgroups_path,
         };
-        for part in crate::plan::applied(plan).filter(|part| part.shows_in_process()) {
+        for part in applied(plan).filter(|part| part.shows_in_process()) {
             let what = format!("its process for {}", part.name());
             self.check(&what, |report| {
                 part.verify_process(&process, &cgroup, report)

@@ -22,14 +22,14 @@ pub(crate) mod unit;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
+use cri_shim_agent::runtime::Family;
+use cri_shim_daemon::config::{self, Config};
+use cri_shim_daemon::proxy::USUAL_SOCKETS;
 
 use self::clients::{Kubelet, Service};
 use self::kinds::rancher::Rancher;
 use self::tree::Tree;
 use self::unit::Unit;
-use cri_shim_daemon::config::{self, Config};
-use cri_shim_daemon::node::runtime::Family;
-use cri_shim_daemon::proxy::USUAL_SOCKETS;
 
 pub(crate) const SOCKET_UNIT: &str = "cri-shim.socket";
 pub(crate) const SERVICE_UNIT: &str = "cri-shim.service";

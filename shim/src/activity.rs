@@ -70,7 +70,8 @@ struct Key(usize);
 
 impl Call {
     pub fn begin(method: &'static str) -> Self {
-        let (began, mut calls) = (Instant::now(), lock(&CALLS));
+        let began = Instant::now();
+        let mut calls = lock(&CALLS);
         calls.last_began = Some(began);
         Self(Arc::new(Key(calls.in_flight.insert(Entry {
             method,

@@ -12,8 +12,8 @@ mod userns;
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-pub use cri_shim_agent::policy::{Cpu, CpuPolicy, Mode, Policy, Swap, SwapBehavior, Userns};
-pub use cri_shim_agent::runtime::RuntimeOverrides;
+use cri_shim_agent::policy::{Cpu, CpuPolicy, Mode, Policy, Swap, SwapBehavior, Userns};
+use cri_shim_agent::runtime::RuntimeOverrides;
 use cri_shim_oci::DEFAULT_RUN_DIR;
 use serde::Deserialize;
 

@@ -3,9 +3,9 @@
 //! All other calls, lists and statuses among them, go straight through.
 
 mod create;
-mod facts;
 mod hints;
 pub mod layers;
+mod lookup;
 mod pull;
 mod restore;
 mod router;
@@ -16,7 +16,7 @@ mod stop;
 mod update;
 
 pub use self::create::{CreateContainer, without_variables};
-pub use self::facts::Facts;
+pub use self::lookup::Lookup;
 pub use self::pull::Pulls;
 pub use self::restore::RestorePod;
 pub use self::router::Router;

@@ -1,9 +1,8 @@
 //! What the kernel says of this machine: cgroups, memory, swap and CPUs.
 
-use std::fs;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
+use std::{fs, io};
 
 use cri_shim_agent::Refusal;
 use cri_shim_agent::cpu::{CpuSet, Place, Topology, check_present};
@@ -78,7 +77,8 @@ impl Machine {
 
     /// Read again when a CPU has gone offline or come back.
     pub fn topology(&self) -> Result<Arc<Topology>, CallError> {
-        let (cpus, mut known) = (self.cpus()?, lock(&self.topology));
+        let cpus = self.cpus()?;
+        let mut known = lock(&self.topology);
         if *known.cpus() != cpus {
             let places: io::Result<Vec<_>> = cpus.iter().map(|cpu| self.place(cpu)).collect();
             *known = Arc::new(Topology::new(&places.map_err(unreadable)?));
@@ -119,7 +119,8 @@ mod tests {
             fs::write(path, text).unwrap();
         };
         for cpu in 0..8 {
-            let (core, socket) = (cpu % 4, cpu % 2);
+            let core = cpu % 4;
+            let socket = cpu % 2;
             let threads = format!("{core},{}\n", core + 4);
             write(&format!("cpu{cpu}/topology/thread_siblings_list"), &threads);
             write(

@@ -6,8 +6,9 @@ mod pulls;
 use std::sync::LazyLock;
 
 use cri_shim_agent::drift::Cause;
+use cri_shim_agent::plan::Part;
+use cri_shim_agent::policy::Mode;
 use cri_shim_agent::pull::Failure;
-use cri_shim_oci::plan::Part;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
@@ -15,7 +16,6 @@ use prometheus_client::registry::Registry;
 pub use self::calls::{Measured, method_label};
 pub use self::pulls::{count_pulled_bytes, time_pull};
 use crate::activity;
-use crate::config::Mode;
 
 type Labels = Vec<(&'static str, &'static str)>;
 

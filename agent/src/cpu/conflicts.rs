@@ -5,7 +5,7 @@ use super::{CpuRole, CpuSet, Cpus};
 /// Whether the static policy of the shim, or that of the kubelet, keeps a container with this plan
 /// off others' CPUs. A kubelet sends a cpuset exactly when its own static policy is on.
 pub fn is_managed(planned: &Cpus, is_from_kubelet: bool) -> bool {
-    planned.role != CpuRole::Agent || (is_from_kubelet && !planned.asked.is_empty())
+    planned.role != CpuRole::Kubelet || (is_from_kubelet && !planned.asked.is_empty())
 }
 
 /// The plan of an unmanaged container that runs on `current`. If some of those are `exclusive` to
@@ -46,9 +46,9 @@ mod tests {
         };
         assert!(is_managed(&planned(CpuRole::Shared, ""), false));
         assert!(is_managed(&planned(CpuRole::Exclusive, ""), false));
-        assert!(is_managed(&planned(CpuRole::Agent, "2"), true));
-        assert!(!is_managed(&planned(CpuRole::Agent, "2"), false));
-        assert!(!is_managed(&planned(CpuRole::Agent, ""), true));
+        assert!(is_managed(&planned(CpuRole::Kubelet, "2"), true));
+        assert!(!is_managed(&planned(CpuRole::Kubelet, "2"), false));
+        assert!(!is_managed(&planned(CpuRole::Kubelet, ""), true));
     }
 
     #[test]

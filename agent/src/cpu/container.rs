@@ -63,19 +63,20 @@ pub(crate) fn update(
         return Ok((plan, warnings));
     };
     let sent = parse(&update.resources.cpuset_cpus, facts)?;
-    if cpus.role != CpuRole::Agent && is_kubelets(update.labels) && !sent.is_empty() {
+    if cpus.role != CpuRole::Kubelet && is_kubelets(update.labels) && !sent.is_empty() {
         warnings.push(Warning::KubeletAssignsCpus);
-        cpus.role = CpuRole::Agent;
+        cpus.role = CpuRole::Kubelet;
     }
     match cpus.role {
         CpuRole::Exclusive => {}
         CpuRole::Shared => {
             let asked = if sent.is_empty() { &cpus.asked } else { &sent };
-            let (usable, exclusive) = (facts.usable_cpus()?, facts.exclusive_cpus()?);
+            let usable = facts.usable_cpus()?;
+            let exclusive = facts.exclusive_cpus()?;
             *cpus = Cpus::shared(asked.clone(), usable, &cpus.reserved, exclusive)?;
         }
-        CpuRole::Agent if sent.is_empty() => {}
-        CpuRole::Agent => match Cpus::kept(sent.clone(), &sent, &cpus.reserved, cpus.exclusive) {
+        CpuRole::Kubelet if sent.is_empty() => {}
+        CpuRole::Kubelet => match Cpus::kept(sent.clone(), &sent, &cpus.reserved, cpus.exclusive) {
             Ok(kept) => *cpus = kept,
             Err(refusal) => {
                 warnings.push(Warning::UpdateOnReservedCpus(refusal));

@@ -28,7 +28,8 @@ pub struct Cpus {
 pub enum CpuRole {
     /// The kubelet chooses; the shim takes out the reserved ones.
     #[default]
-    Agent,
+    #[serde(rename = "agent")]
+    Kubelet,
     /// All that are neither reserved nor another container's own.
     Shared,
     Exclusive,
@@ -86,7 +87,7 @@ impl Cpus {
         Ok(Self {
             allowed,
             reserved: reserved.clone(),
-            role: CpuRole::Agent,
+            role: CpuRole::Kubelet,
             asked,
             exclusive,
         })
@@ -106,7 +107,7 @@ impl Cpus {
 
     /// Whether the shim chooses them, or keeps the container off some.
     pub fn is_imposed(&self) -> bool {
-        self.role != CpuRole::Agent || !self.barred().is_empty()
+        self.role != CpuRole::Kubelet || !self.barred().is_empty()
     }
 
     /// The reserved CPUs, less those of an update that had to be forwarded as it was.
@@ -118,7 +119,7 @@ impl Cpus {
 impl fmt::Display for Cpus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let role = match self.role {
-            CpuRole::Agent => "",
+            CpuRole::Kubelet => "",
             CpuRole::Shared => "shared ",
             CpuRole::Exclusive => "exclusive ",
         };

@@ -109,7 +109,8 @@ impl FromStr for CpuSet {
         }
         // In order, so that overlapping ranges are not walked again.
         ranges.sort_unstable();
-        let (mut cpus, mut unseen) = (Self::default(), 0);
+        let mut cpus = Self::default();
+        let mut unseen = 0;
         for (first, last) in ranges {
             cpus.extend(first.max(unseen)..=last);
             unseen = unseen.max(last + 1);
@@ -190,7 +191,8 @@ mod tests {
         let mut draw = || -> BTreeSet<u16> { (0..rng.u8(..60)).map(|_| rng.u16(..200)).collect() };
         let set = |cpus: &BTreeSet<u16>| cpus.iter().copied().collect::<CpuSet>();
         for _ in 0..500 {
-            let (a, b) = (draw(), draw());
+            let a = draw();
+            let b = draw();
             assert_eq!(set(&a).to_string().parse(), Ok(set(&a)));
             assert!(set(&a).len() == a.len() && set(&a).iter().eq(a.iter().copied()));
             assert_eq!(set(&a).with(&set(&b)), set(&(&a | &b)));

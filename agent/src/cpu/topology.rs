@@ -74,7 +74,8 @@ impl Topology {
 
     /// The units of one level, by their parents' order, then fewest free CPUs, then lowest id.
     pub(super) fn fullest_first(&self, depth: usize, free: &CpuSet) -> Vec<&[u16]> {
-        let (mut order, mut parent_ranks) = (Vec::new(), vec![0]);
+        let mut order = Vec::new();
+        let mut parent_ranks = vec![0];
         for level in &self.levels[..=depth] {
             let key = |(index, unit): (usize, &Unit)| {
                 let free = unit.cpus.iter().filter(|&&cpu| free.contains(cpu)).count();

@@ -38,7 +38,8 @@ impl DeviceList {
         if free.len() >= wanted.into() {
             return Ok(free);
         }
-        let (total, unused) = (self.devices.len(), unused().count());
+        let total = self.devices.len();
+        let unused = unused().count();
         Err(Shortage {
             resource: self.resource.clone(),
             wanted,

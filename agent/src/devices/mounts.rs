@@ -63,7 +63,9 @@ mod tests {
 
     #[test]
     fn a_mount_takes_the_cheapest_route_that_loses_nothing() {
-        let (file, dir, socket) = (0o100_000, 0o040_000, 0o140_000);
+        let file = 0o100_000;
+        let dir = 0o040_000;
+        let socket = 0o140_000;
         for (filesystem, mode, is_read_only, mapper, route) in [
             ("ext4", dir | 0o750, true, Shim, Route::IdMapped),
             ("ext4", dir | 0o750, true, RuntimeMapsAll, Route::IdMapped),

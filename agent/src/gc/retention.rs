@@ -176,9 +176,11 @@ mod tests {
 
     #[test]
     fn calls_that_reserve_nothing_do_not_pile_up() {
-        let (mut retention, start) = (Retention::default(), Instant::now());
+        let mut retention = Retention::default();
+        let start = Instant::now();
         let at = |minute: u64| start + Duration::from_secs(60 * minute);
-        let (reserved, in_flight) = (0, 1);
+        let reserved = 0;
+        let in_flight = 1;
         retention.call_began(in_flight, start);
         retention.call_began(reserved, start);
         retention.call_ended(&reserved, Outcome::Known, start);

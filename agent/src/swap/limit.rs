@@ -25,7 +25,8 @@ pub struct Swap {
 #[serde(rename_all = "snake_case")]
 pub enum SwapSource {
     /// The kubelet sent the value.
-    Agent,
+    #[serde(rename = "agent")]
+    Kubelet,
     /// The pod is not Burstable, or is critical.
     QosClass,
     /// The LimitedSwap formula, from the request in the pod's manifest.
@@ -79,7 +80,7 @@ impl Swap {
 
     /// Whether the shim itself chose it, as opposed to one that it verifies or reports.
     pub fn is_imposed(&self) -> bool {
-        self.is_held() && self.source != SwapSource::Agent
+        self.is_held() && self.source != SwapSource::Kubelet
     }
 
     /// Whether policy forbids any more, whoever chose the value.
@@ -99,7 +100,7 @@ impl Swap {
 impl fmt::Display for Swap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let source = match self.source {
-            SwapSource::Agent => "from the agent",
+            SwapSource::Kubelet => "from the kubelet",
             SwapSource::QosClass => "not Burstable, or critical",
             SwapSource::ApiServer => "from the pod's memory request",
             SwapSource::RequestAnnotation => "from cri-shim/memory-request",

@@ -187,7 +187,8 @@ impl<'a> Security<'a> {
         let has = |list: &[String], name: &str| {
             (list.iter()).any(|listed| listed.to_uppercase().trim_start_matches("CAP_") == name)
         };
-        let (added, dropped) = (self.added_capabilities, self.dropped_capabilities);
+        let added = self.added_capabilities;
+        let dropped = self.dropped_capabilities;
         let is_added = has(added, "SYS_ADMIN") || has(added, "ALL");
         // containerd ignores a drop that is spelt with `CAP_`.
         let is_dropped = dropped

@@ -95,7 +95,8 @@ fn choose_mapping(
             if has_range && pod_sent.as_ref() == Some(&sent) {
                 return Ok(Some((own, ChosenBy::ShimInPlaceOfKubelet)));
             }
-            let (sent, own) = (describe(&sent), describe(&own));
+            let sent = describe(&sent);
+            let own = describe(&own);
             let reason = format!("it asks for {sent}, and its pod has {own}");
             Err(Refusal::invalid_argument(reason).way_out("send the pod's mapping, or none"))
         }

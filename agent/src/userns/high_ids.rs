@@ -82,7 +82,8 @@ impl<'a> IdCheck<'a> {
 
     /// `what` is as in "volume /data". One that works all the same counts as a loss.
     pub fn directory(&mut self, what: &str, owner: Ownership, used: Use) {
-        let (uids, gids) = (&self.mapping.uids, &self.mapping.gids);
+        let uids = &self.mapping.uids;
+        let gids = &self.mapping.gids;
         let lacks_user = lacks(uids, owner.uid.into());
         if !lacks_user && !lacks(gids, owner.gid.into()) {
             return;
@@ -239,7 +240,9 @@ mod tests {
 
     #[test]
     fn a_directory_is_refused_where_it_would_be_denied() {
-        let (refused, lost, kept) = (None, Some(1), Some(0));
+        let refused = None;
+        let lost = Some(1);
+        let kept = Some(0);
         for (uid, gid, mode, used, outcome) in [
             (65_535, 0, 0o700, Use::Writable, kept),
             (65_536, 0, 0o777, Use::Writable, refused),

@@ -7,12 +7,12 @@ mod request;
 use std::fmt;
 use std::str::FromStr;
 
-use crate::userns::{IdMapping, IdSpan};
 use serde::{Deserialize, Serialize};
 
 pub use self::allocator::{HeldIds, RangeAllocator, RangeRequest, Source};
 pub use self::host_ids::{HostIds, subordinate_ids};
 pub use self::request::HostIdsRequest;
+use crate::userns::{IdMapping, IdSpan};
 
 /// Enough for every id that images commonly use, `nobody` included.
 pub const IDS_PER_POD: u32 = 65_536;

@@ -72,8 +72,8 @@ impl Catalog {
                 Some(Owner::Disputed(..)) => continue,
                 Some(Owner::File {
                     priority: rank,
-                    file: rival,
-                }) if *rank == priority => Owner::Disputed(rival.path.clone(), file.path.clone()),
+                    file: other,
+                }) if *rank == priority => Owner::Disputed(other.path.clone(), file.path.clone()),
                 _ => Owner::File {
                     priority,
                     file: Arc::clone(&file),

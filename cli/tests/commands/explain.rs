@@ -79,7 +79,8 @@ fn pods_are_found_in_templates_and_lists_and_the_rest_is_named() {
     let object = |kind: &str, spec: &Value| json!({"kind": kind, "metadata": {"name": kind.to_lowercase()}, "spec": spec});
     let cron = object("CronJob", &json!({"jobTemplate": {"spec": spec}}));
     let list = json!({"kind": "List", "items": [object("StatefulSet", &spec), cron]});
-    let (deployment, service) = (object("Deployment", &spec), object("Service", &json!({})));
+    let deployment = object("Deployment", &spec);
+    let service = object("Service", &json!({}));
     let ran = explain(
         "",
         &format!("{deployment}\n---\n{service}\n---\n{list}"),

@@ -127,7 +127,8 @@ impl Root {
 
     /// Each file's mode and text, and each link's target.
     fn files(&self) -> BTreeMap<PathBuf, String> {
-        let (mut files, mut dirs) = (BTreeMap::new(), vec![self.0.path().to_owned()]);
+        let mut files = BTreeMap::new();
+        let mut dirs = vec![self.0.path().to_owned()];
         while let Some(dir) = dirs.pop() {
             for path in fs::read_dir(dir).unwrap().map(|e| e.unwrap().path()) {
                 let mode = path.symlink_metadata().unwrap().permissions().mode();
@@ -266,7 +267,8 @@ fn every_form_of_containerds_file_gets_the_wrapper() {
 
 #[test]
 fn the_imported_file_that_counts_is_edited() {
-    let (root, drop_in) = (Root::kubeadm(), "etc/containerd/conf.d/99-gpu.toml");
+    let root = Root::kubeadm();
+    let drop_in = "etc/containerd/conf.d/99-gpu.toml";
     let main = format!("imports = [\"conf.d/*.toml\", \"config.toml\"]\n{HANDLERS}");
     root.write(CONTAINERD, &main);
     let table = format!("[plugins.\"{V2}\".containerd.runtimes.runc]");
@@ -301,7 +303,8 @@ fn cri_o_gets_the_socket_name_that_the_kubelet_looks_for() {
 
 #[test]
 fn flags_and_drop_ins_are_redirected_and_another_image_service_stays() {
-    let (root, drop_in) = (Root::kubeadm(), "etc/kubelet.d/more/10.conf");
+    let root = Root::kubeadm();
+    let drop_in = "etc/kubelet.d/more/10.conf";
     let flags = format!(
         "KUBELET_KUBEADM_ARGS=\"--config-dir /etc/kubelet.d --container-runtime-endpoint {RUNTIME} \
          --image-service-endpoint=unix:///run/stargz.sock\"\n"
@@ -412,10 +415,8 @@ fn the_runtime_is_looked_for_where_the_daemon_looks() {
 
 #[test]
 fn a_link_is_followed_inside_the_root() {
-    let (root, outside) = (
-        Root::kubeadm(),
-        Root::with(&[("crictl.yaml", "debug: true\n")]),
-    );
+    let root = Root::kubeadm();
+    let outside = Root::with(&[("crictl.yaml", "debug: true\n")]);
     let target = outside.path("crictl.yaml");
     root.write(target.to_str().unwrap(), "timeout: 5\n");
     symlink(&target, root.path(CRICTL)).unwrap();

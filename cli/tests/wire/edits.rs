@@ -237,7 +237,8 @@ async fn containers_follow_their_sandbox_with_the_shim_switched_off() {
     let volume = field(7, &[field(1, b"/data"), field(2, b"/srv")].concat());
     let arrived = rig.relay(CREATE, &create("", &volume), b"").await;
     let arrived = CreateContainerRequest::decode(&arrived[..]).unwrap();
-    let (container, sandbox) = (arrived.config.unwrap(), arrived.sandbox_config.unwrap());
+    let container = arrived.config.unwrap();
+    let sandbox = arrived.sandbox_config.unwrap();
     let ids = [IdMapping {
         host_id: 131_072,
         container_id: 0,

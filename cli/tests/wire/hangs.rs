@@ -64,7 +64,8 @@ async fn a_log_reader_that_stalls() {
 async fn a_plan_that_cannot_be_read() {
     let mut rig = containerd(POLICY).await;
     let token = planned_container(&mut rig).await;
-    let (caller, request) = (rig.caller().await, field(1, b"c1"));
+    let caller = rig.caller().await;
+    let request = field(1, b"c1");
     let plan = rig.path(&format!("run/plans/{token}.json"));
     let _hang = hang_on(&plan, caller.send(START, &request)).await;
 

@@ -51,7 +51,8 @@ async fn run(
 
 #[tokio::test]
 async fn pods_that_have_ended_give_way() {
-    let (mut rig, mut listed) = (containerd(POLICY).await, Vec::new());
+    let mut rig = containerd(POLICY).await;
+    let mut listed = Vec::new();
     let database = run(
         &mut rig,
         &mut listed,
@@ -77,7 +78,8 @@ async fn pods_that_have_ended_give_way() {
 
 #[tokio::test]
 async fn a_pod_that_was_refused_holds_nothing_and_blocks_no_other() {
-    let (mut rig, mut listed) = (containerd(POLICY).await, Vec::new());
+    let mut rig = containerd(POLICY).await;
+    let mut listed = Vec::new();
     let own = run(
         &mut rig,
         &mut listed,

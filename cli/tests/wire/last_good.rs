@@ -124,7 +124,8 @@ async fn without_the_program_the_kubelet_starts_only_if_no_isolation_is_enforced
 #[tokio::test]
 async fn a_copy_that_could_not_be_replaced_does_not_come_back() {
     let mut rig = containerd("metrics_address = '127.0.0.1:0'").await;
-    let (state, aside) = (rig.path("state"), rig.path("aside"));
+    let state = rig.path("state");
+    let aside = rig.path("aside");
     fs::rename(&state, &aside).unwrap();
     fs::write(&state, "a file in the directory's place").unwrap();
     rig.reload(POLICY).await;

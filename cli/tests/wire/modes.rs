@@ -46,12 +46,10 @@ async fn an_audit_tells_of_devices_that_nothing_hosts() {
 #[tokio::test]
 async fn an_audit_tells_of_a_shortage_of_cpus() {
     let mut rig = containerd("[cpu]\nmode = 'audit'\npolicy = 'static'").await;
-    let (cpus, mut containers) = (
-        nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)
-            .unwrap()
-            .unwrap(),
-        Vec::new(),
-    );
+    let cpus = nix::unistd::sysconf(nix::unistd::SysconfVar::_NPROCESSORS_ONLN)
+        .unwrap()
+        .unwrap();
+    let mut containers = Vec::new();
     let status = Some(PodSandboxStatus {
         id: "pod1".into(),
         ..Default::default()

@@ -145,7 +145,8 @@ async fn the_manifest_wins_and_outlasts_an_outage() {
     send(&mut watch, &events.concat()).await;
     until(|| rig.log().contains("cannot read a pod")).await;
 
-    let (ordinary, critical) = (planned(&mut rig, "a").await, planned(&mut rig, "b").await);
+    let ordinary = planned(&mut rig, "a").await;
+    let critical = planned(&mut rig, "b").await;
     assert_eq!(request(ordinary), (Some(64 * MIB), true));
     assert_eq!(
         (ordinary.eligible, critical.eligible),

@@ -38,11 +38,18 @@ async fn only_its_owner_can_open_the_socket_and_it_keeps_few_capabilities() {
         let bits = status.lines().find_map(|line| line.strip_prefix(name));
         u64::from_str_radix(bits.unwrap(), 16).unwrap()
     };
-    let (dac_override, dac_read_search, sys_ptrace) = (1 << 1, 1 << 2, 1 << 19);
-    let (sys_admin, setfcap) = (1 << 21, 1 << 31);
+    let dac_override = 1 << 1;
+    let dac_read_search = 1 << 2;
+    let sys_ptrace = 1 << 19;
+    let sys_admin = 1 << 21;
+    let setfcap = 1 << 31;
     let own = dac_override | dac_read_search | sys_ptrace;
     assert_eq!(set("CapEff:\t") & !own, 0);
-    let (chown, fowner, fsetid, setgid, setuid) = (1 << 0, 1 << 3, 1 << 4, 1 << 6, 1 << 7);
+    let chown = 1 << 0;
+    let fowner = 1 << 3;
+    let fsetid = 1 << 4;
+    let setgid = 1 << 6;
+    let setuid = 1 << 7;
     let for_layers = chown | fowner | fsetid | setgid | setuid;
     assert_eq!(
         set("CapPrm:\t") & !(own | sys_admin | setfcap | for_layers),

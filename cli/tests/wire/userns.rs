@@ -62,10 +62,8 @@ async fn the_agents_pod_arrives_unchanged_even_with_unusable_state() {
 
 #[tokio::test]
 async fn a_sandbox_that_never_ran_anything_is_not_asked_about() {
-    let (ready, stopped) = (
-        PodSandboxState::SandboxReady,
-        PodSandboxState::SandboxNotready,
-    );
+    let ready = PodSandboxState::SandboxReady;
+    let stopped = PodSandboxState::SandboxNotready;
     for (state, inhabited, questions) in [(stopped, "b", 0), (stopped, "a", 1), (ready, "b", 1)] {
         let mut rig = Rig::start(POOL).await;
         answer_version(&rig, "v2.1.0");
@@ -90,7 +88,8 @@ async fn a_sandbox_that_never_ran_anything_is_not_asked_about() {
 async fn status_does_not_wait_for_an_oci_runtime_that_hangs() {
     let mut rig = Rig::without_runtime("").await;
     // The OCI runtime behind the wrapper waits until the rig's directory is gone.
-    let (link, asked) = (rig.path("runc"), rig.path("asked"));
+    let link = rig.path("runc");
+    let asked = rig.path("asked");
     symlink(env!("CARGO_BIN_EXE_cri-shim-oci"), &link).unwrap();
     let hang = rig.path("crun");
     let script = "#!/bin/sh\nf=$(dirname \"$0\")/asked; : > \"$f\"\nwhile [ -e \"$f\" ]; do sleep 0.1; done\n";

@@ -37,10 +37,8 @@ pub(crate) fn run_with_plan(
     plan.as_object_mut()
         .unwrap()
         .extend(parts.as_object().unwrap().clone());
-    let (token, plan) = (
-        PlanToken::random().unwrap(),
-        serde_json::from_value(plan).unwrap(),
-    );
+    let token = PlanToken::random().unwrap();
+    let plan = serde_json::from_value(plan).unwrap();
     RunDir::new(rig.path("run"))
         .write_plan(token, &plan)
         .unwrap();
@@ -141,7 +139,8 @@ async fn a_plan_that_only_verifies_needs_no_run_dir() {
     fs::remove_dir_all(rig.path("run")).unwrap();
     fs::write(rig.path("run"), "a file in the directory's place").unwrap();
 
-    let (request, id) = (create("1", b""), field(1, b"0"));
+    let request = create("1", b"");
+    let id = field(1, b"0");
     assert_eq!(rig.relay(CREATE, &request, &id).await, request);
     rig.relay(START, &id, b"").await;
     assert!(rig.log().contains("in place of 1"), "{}", rig.log());

@@ -1,12 +1,12 @@
 //! CDI mounts, their order, and their id mapping under a user namespace.
 
+use cri_shim_agent::plan::MountMapping;
 use cri_shim_cdi::Mount;
 use oci_spec::runtime as oci;
 use serde_json::{Value, json};
 
 use super::{put_last_by, unless_empty};
 use crate::json::{Malformed, array_at};
-use crate::plan::MountMapping;
 
 pub(super) fn add(config: &mut Value, mounts: &[Mount]) -> Result<(), Malformed> {
     if mounts.is_empty() {

@@ -42,7 +42,8 @@ pub fn lost_privileges(copy: &Path, image: &Layers) -> io::Result<Vec<Privileged
                     pending.push((dir.join(name), below));
                 }
                 Some(Entry::Other(path, file)) if file.is_file() && file.mode() & 0o111 != 0 => {
-                    let (mode, capabilities) = (file.mode() & 0o7777, capabilities_of(&path)?);
+                    let mode = file.mode() & 0o7777;
+                    let capabilities = capabilities_of(&path)?;
                     let lacks_bits =
                         mode & SET_ID_BITS != 0 && mode != copied.metadata()?.mode() & 0o7777;
                     let lacks_capabilities =

@@ -47,17 +47,17 @@ impl Applied for Cpus {
 
     fn verify_cgroup(&self, cgroup: &Cgroup<'_>, report: &mut Report) -> io::Result<()> {
         let held = cgroup.cpus()?;
-        let trespass = held.shared_with(&self.barred());
+        let reserved = held.shared_with(&self.barred());
         let is_fault = match self.role {
-            CpuRole::Agent => false,
+            CpuRole::Kubelet => false,
             // A parent cgroup may well narrow it.
             CpuRole::Shared => !held.without(&self.allowed).is_empty(),
             CpuRole::Exclusive => true,
         };
-        if !trespass.is_empty() {
+        if !reserved.is_empty() {
             report
                 .unheld
-                .push(format!("it may run on reserved CPUs {trespass}"));
+                .push(format!("it may run on reserved CPUs {reserved}"));
         } else if held != self.allowed {
             let findings = if is_fault {
                 &mut report.unheld
@@ -81,7 +81,8 @@ impl Applied for Cpus {
         cgroup: &Cgroup<'_>,
         report: &mut Report,
     ) -> io::Result<()> {
-        let (cpuset, own) = (cgroup.cpus()?, process.affinity()?);
+        let cpuset = cgroup.cpus()?;
+        let own = process.affinity()?;
         if own != cpuset && own == process.parents_affinity()?.shared_with(&cpuset) {
             let findings = match self.role {
                 CpuRole::Exclusive => &mut report.lacking,
@@ -98,7 +99,7 @@ impl Applied for Cpus {
 
 /// What is left of the document's own set, which an NRI plugin may have chosen after the kubelet.
 fn unreserved(sent: Option<&Value>, cpus: &Cpus) -> Result<Option<CpuSet>, Malformed> {
-    if cpus.role != CpuRole::Agent {
+    if cpus.role != CpuRole::Kubelet {
         return Ok(Some(cpus.allowed.clone()));
     }
     let Some(sent) = sent.filter(|sent| !sent.is_null()) else {

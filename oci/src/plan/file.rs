@@ -3,10 +3,10 @@
 
 use std::path::Path;
 
+use cri_shim_agent::plan::Plan;
 use serde::Deserialize;
 use serde_json::Value;
 
-use super::Plan;
 use crate::state_file::{self, Lifetime, StateError, StateFile};
 
 impl StateFile for Plan {

@@ -7,11 +7,10 @@ use std::fs;
 use std::os::unix::fs::{MetadataExt, lchown};
 use std::path::{Path, PathBuf};
 
+use cri_shim_agent::plan::UserNamespace;
 use cri_shim_agent::userns::{IdMapping, IdSpan, host_id};
 use nix::mount::{MsFlags, mount};
 use serde_json::Value;
-
-use super::UserNamespace;
 
 pub(super) fn hand_over(config: &Value, plan: &UserNamespace) {
     if let Some(shm) = own_shm(config, plan) {

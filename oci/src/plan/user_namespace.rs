@@ -5,12 +5,13 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::fs::{MetadataExt, fchown};
 use std::path::Path;
 
+use cri_shim_agent::plan::UserNamespace;
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::{IdMapping, IdSpan, host_id};
 use nix::sys::stat::{SFlag, fstat};
 use serde_json::{Value, json};
 
-use super::{Applied, Target, UserNamespace, adjustments};
+use super::{Applied, Target, adjustments};
 use crate::json::{Malformed, array_at};
 use crate::verify::{Cgroup, Process};
 use crate::{Report, RuntimeId};

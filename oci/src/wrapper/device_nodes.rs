@@ -11,6 +11,7 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use cri_shim_agent::plan::Adjustments;
 use cri_shim_agent::userns::{IdMapping, host_id};
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -26,7 +27,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::json::{Malformed, array_at};
-use crate::plan::Adjustments;
 use crate::verify::Process;
 
 /// Any directory would do: the tmpfs covers it only in a mount namespace of one thread.
@@ -49,16 +49,19 @@ pub struct DeviceNode {
 }
 
 /// Takes the planned devices out of `config`. Their rules in the device cgroup stay.
-pub(super) fn take(config: &mut Value, parity: &Adjustments) -> Result<Vec<DeviceNode>, Malformed> {
-    if parity.devices.is_empty() && parity.device_directories.is_empty() {
+pub(super) fn take(
+    config: &mut Value,
+    planned: &Adjustments,
+) -> Result<Vec<DeviceNode>, Malformed> {
+    if planned.devices.is_empty() && planned.device_directories.is_empty() {
         return Ok(Vec::new());
     }
     let is_planned = |device: &mut Value| {
         let path = Path::new(device["path"].as_str().unwrap_or_default());
-        let mut directories = parity.device_directories.iter();
+        let mut directories = planned.device_directories.iter();
         // runc makes this one a link, whatever the list says.
         let is_listed = path != Path::new("/dev/ptmx") && directories.any(|d| path.starts_with(d));
-        is_listed || parity.devices.iter().any(|named| path == Path::new(named))
+        is_listed || planned.devices.iter().any(|named| path == Path::new(named))
     };
     // Of several devices at one path, the last counts.
     let mut nodes = BTreeMap::new();
@@ -67,7 +70,7 @@ pub(super) fn take(config: &mut Value, parity: &Adjustments) -> Result<Vec<Devic
             .map_err(|_| Malformed::new(&["linux", "devices"], "a list of devices"))?;
         nodes.insert(PathBuf::from(&node.path), node);
     }
-    let mut named = parity.devices.iter();
+    let mut named = planned.devices.iter();
     if let Some(path) = named.find(|path| !nodes.contains_key(Path::new(path))) {
         return Err(Malformed::new(&[path], "a device in linux.devices"));
     }
@@ -210,12 +213,12 @@ mod tests {
         let device = |path: &str| json!({"path": path, "type": "c", "major": 60});
         let devices = ["/dev/dri/card0", "/dev/drive", "/dev/a", "/dev/dri/x/y"].map(device);
         let mut config = json!({"linux": {"devices": devices}});
-        let parity = Adjustments {
+        let planned = Adjustments {
             devices: vec!["/dev/a".into()],
             device_directories: vec!["/dev/dri/".into()],
             ..Adjustments::default()
         };
-        let nodes = take(&mut config, &parity).unwrap();
+        let nodes = take(&mut config, &planned).unwrap();
         let paths = Vec::from_iter(nodes.iter().map(|node| node.path.as_str()));
         assert_eq!(paths, ["/dev/a", "/dev/dri/card0", "/dev/dri/x/y"]);
         assert_eq!(config["linux"]["devices"], json!([device("/dev/drive")]));
@@ -224,6 +227,6 @@ mod tests {
             json!({"destination": "/dev/dri/card0", "source": "/dev/null", "type": "bind", "options": ["bind"]})
         );
         // A device that the runtime has left out must not go unnoticed.
-        take(&mut config, &parity).unwrap_err();
+        take(&mut config, &planned).unwrap_err();
     }
 }

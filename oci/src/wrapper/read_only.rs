@@ -17,6 +17,7 @@ use std::os::fd::OwnedFd;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
+use cri_shim_agent::plan::UserNamespace;
 use nix::errno::Errno;
 use nix::mount::{MsFlags, mount};
 use nix::sched::{CloneFlags, setns, unshare};
@@ -26,7 +27,6 @@ use rustix::mount::{MoveMountFlags, OpenTreeFlags, move_mount, open_tree};
 use serde_json::Value;
 
 use crate::json::{Malformed, array_at};
-use crate::plan::UserNamespace;
 use crate::verify::Process;
 
 /// The argument with which the wrapper runs [`hold_namespaces`].

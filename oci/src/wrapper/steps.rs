@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io::{self, Seek};
 use std::path::{Path, PathBuf};
 
+use cri_shim_agent::plan::{PLAN_LABEL, Plan, UserNamespace};
 use cri_shim_agent::userns::sysctls::DOMAIN_NAME;
 use nix::sys::memfd::{MFdFlags, memfd_create};
 use serde::Deserialize;
@@ -13,12 +14,11 @@ use serde_json::Value;
 use super::command_line::{CommandLine, Verb};
 use super::{Error, device_mounts, device_nodes, image_copy, read_only};
 use crate::json::Malformed;
-use crate::plan::{PLAN_LABEL, Target, UserNamespace};
-use crate::state_file;
+use crate::plan::{Target, applied, is_in_config};
 use crate::verify::Process;
 use crate::{
-    Cgroups, ContainerLocation, Plan, PlanToken, Receipt, Report, RunDir, RuntimeId, StateError,
-    documents,
+    Cgroups, ContainerLocation, PlanToken, Receipt, Report, RunDir, RuntimeId, StateError,
+    documents, state_file,
 };
 
 /// CRI-O's copy of the container's labels. It creates before the shim learns the id.
@@ -125,8 +125,7 @@ impl Steps<'_> {
             device_nodes.extend(of_mounts.map_err(Error::DeviceNodes)?);
             self.lock_read_only_mounts(planned)?;
         }
-        (crate::plan::applied(&plan).try_for_each(|part| part.prepare_to_exec()))
-            .map_err(Error::Stdio)?;
+        (applied(&plan).try_for_each(|part| part.prepare_to_exec())).map_err(Error::Stdio)?;
         let cgroups_path = config["linux"]["cgroupsPath"].as_str().unwrap_or_default();
         let label = config["linux"]["mountLabel"].as_str();
         let receipt = Receipt {
@@ -165,7 +164,7 @@ impl Steps<'_> {
         };
         let plan = self.run_dir.plan(token)?;
         if let Some(path) = self.own_copy().filter(|_| plan.needs_wrapper()) {
-            // Limits change while the container runs, and the shim restates those.
+            // Limits change while the container runs, and the shim reapplies those.
             let lasting = Plan {
                 swap: None,
                 cpus: None,
@@ -248,7 +247,7 @@ impl Steps<'_> {
     fn exec(&self) -> Result<(), Error> {
         if let (Some(path), Some(plan)) = (&self.line.process, self.plan_if_readable()) {
             edit_file(path, |process| documents::edit_process(process, &plan))?;
-            for part in crate::plan::applied(&plan) {
+            for part in applied(&plan) {
                 // A probe that cannot reopen its output is better than one that cannot run.
                 let _ = part.prepare_to_exec();
             }
@@ -297,7 +296,7 @@ fn set_domain_name_directly(config: &mut Value) -> Result<(), Malformed> {
 /// A CRI-O that has restarted leaves it out of the containers of pods that ran before.
 fn require_user_namespace(config: &Value, plan: &Plan) -> Result<(), Error> {
     match &plan.user_namespace {
-        Some(planned) if !crate::plan::is_in_config(planned, config) => {
+        Some(planned) if !is_in_config(planned, config) => {
             Err(Error::LostUserNamespace(plan.container.clone()))
         }
         _ => Ok(()),

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 
 use cri_shim_cdi::{FileReport, Inventory, Registry};
+use cri_shim_daemon::config::ConfigFile;
 use serde::Serialize;
 
 use super::output::{Output, table};
-use cri_shim_daemon::config::ConfigFile;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

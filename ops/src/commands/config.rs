@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
+use cri_shim_daemon::config::ConfigFile;
 use serde::Serialize;
 
 use super::output::{Output, inert};
-use cri_shim_daemon::config::ConfigFile;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

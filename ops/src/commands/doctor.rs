@@ -13,12 +13,12 @@ mod tests;
 use std::io::IsTerminal;
 use std::process::ExitCode;
 
+use cri_shim_daemon::config::ConfigFile;
 use serde::Serialize;
 
 use self::features::Feature;
 use self::node::Node;
 use super::output::{Output, inert, table};
-use cri_shim_daemon::config::ConfigFile;
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:

@@ -10,14 +10,21 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use cri_shim_agent::devices::HostedRequest;
 use cri_shim_agent::gc::Owner;
+use cri_shim_agent::plan::Plan;
 use cri_shim_agent::pod::Pod;
 use cri_shim_agent::pods::PodFacts;
-use cri_shim_agent::policy::Feature;
+use cri_shim_agent::policy::{Feature, Mode};
 use cri_shim_agent::quantity::parse_bytes;
+use cri_shim_agent::sandbox::Sandbox;
 use cri_shim_agent::swap::SwapControl;
 use cri_shim_agent::userns::mesh::Mesh;
-use cri_shim_oci::Plan;
+use cri_shim_agent::{Labels, Refusal};
+use cri_shim_daemon::config::{Config, ConfigFile};
+use cri_shim_daemon::edits::{Host, gather};
+use cri_shim_daemon::error::CallError;
+use cri_shim_daemon::machine::Machine;
 use cri_shim_proto::cri::{ContainerConfig, PodSandboxConfig};
 use serde::{Serialize, Serializer};
 
@@ -27,14 +34,6 @@ use self::summary::Summary;
 use super::imagined_node::ImaginedNode;
 use super::output::Output;
 use crate::install::live::block_on;
-use cri_shim_agent::Refusal;
-use cri_shim_agent::devices::HostedRequest;
-use cri_shim_daemon::config::{Config, ConfigFile, Mode};
-use cri_shim_daemon::edits::{Host, gather};
-use cri_shim_daemon::error::CallError;
-use cri_shim_daemon::machine::Machine;
-use cri_shim_daemon::node::runtime::Labels;
-use cri_shim_daemon::node::sandboxes::Sandbox;
 
 /// The exit code when the input is sound and the shim would refuse some of it.
 const WOULD_REFUSE: u8 = 3;

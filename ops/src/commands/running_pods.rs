@@ -4,25 +4,26 @@
 use std::sync::{Arc, OnceLock};
 
 use cri_shim_agent::gc::Owner;
+use cri_shim_agent::plan::TRIPWIRE;
 use cri_shim_agent::pod::Pod;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
-use cri_shim_agent::policy::Policy;
-use cri_shim_oci::plan::TRIPWIRE;
+use cri_shim_agent::policy::{CpuPolicy, Mode, Policy};
+use cri_shim_agent::runtime::Profile;
+use cri_shim_agent::sandbox::{Sandbox, assigned_range, sent_mapping};
+use cri_shim_daemon::config::Config;
+use cri_shim_daemon::edits::{Host, gather};
+use cri_shim_daemon::error::CallError;
+use cri_shim_daemon::node::pod_watch::PodWatch;
+use cri_shim_daemon::node::runtime::Runtime;
+use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
+use cri_shim_daemon::state::id_ranges::held_by_running_pods;
 use cri_shim_proto::cri::{self, ContainerConfig, PodSandboxConfig, PodSandboxStatus};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use tonic::Status;
 
 use super::imagined_node::ImaginedNode;
-use cri_shim_daemon::config::{Config, CpuPolicy, Mode};
-use cri_shim_daemon::edits::{Host, gather};
-use cri_shim_daemon::error::CallError;
-use cri_shim_daemon::node::pod_watch::PodWatch;
-use cri_shim_daemon::node::runtime::{Profile, Runtime};
-use cri_shim_daemon::node::sandboxes::{Sandbox, assigned_range, sent_mapping};
-use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
-use cri_shim_daemon::state::id_ranges::held_by_running_pods;
 
 #[derive(Serialize)]
 pub(super) struct Stale {

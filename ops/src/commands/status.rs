@@ -12,13 +12,6 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cri_shim_agent::pull::History;
-use cri_shim_oci::RunDir;
-use serde::Serialize;
-
-use self::containers::{Container, Found, Inspector};
-use super::output::Output;
-use super::running_pods::Stale;
-use crate::install::live::{ask_daemon, block_on, within};
 use cri_shim_daemon::config::{Config, ConfigFile, LiveConfig, SocketFlags};
 use cri_shim_daemon::daemon::state::DaemonState;
 use cri_shim_daemon::edits::Edits;
@@ -29,6 +22,13 @@ use cri_shim_daemon::proxy::Upstream;
 use cri_shim_daemon::state::plans::Plans;
 use cri_shim_daemon::state::pool::Pool;
 use cri_shim_daemon::state::pull_history;
+use cri_shim_oci::RunDir;
+use serde::Serialize;
+
+use self::containers::{Container, Found, Inspector};
+use super::output::Output;
+use super::running_pods::Stale;
+use crate::install::live::{ask_daemon, block_on, within};
 
 /// For all that the runtime is asked.
 const RUNTIME_LIMIT: Duration = Duration::from_secs(15);

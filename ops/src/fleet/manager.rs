@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use anyhow::{Context, Result, bail};
+use cri_shim_daemon::config::{DEFAULT_SOCKET, Endpoint};
 use cri_shim_oci::state_file;
 
 use super::cluster::{Cluster, Marks};
@@ -14,7 +15,6 @@ use super::host::Host;
 use super::rollout::{self, Order, Outcome, PROGRAMS, UNIT};
 use super::{COMMAND, READY_FILE};
 use crate::install::live;
-use cri_shim_daemon::config::{DEFAULT_SOCKET, Endpoint};
 
 const WHILE_WORKING: Duration = Duration::from_secs(3);
 const ONCE_SETTLED: Duration = Duration::from_secs(15);

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use cri_shim_daemon::config::{self, DEFAULT_FILE, DEFAULT_SOCKET, Endpoint};
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
 use cri_shim_oci::{atomic_file, wrapper};
 use serde::{Deserialize, Serialize};
@@ -16,7 +17,6 @@ use serde::{Deserialize, Serialize};
 use crate::install::clients::Kubelet;
 use crate::install::tree::Tree;
 use crate::install::{SERVICE_UNIT, live, unit};
-use cri_shim_daemon::config::{self, DEFAULT_FILE, DEFAULT_SOCKET, Endpoint};
 
 /// `/usr` is read-only on some nodes, and is the packages' place.
 pub(super) const HOME: &str = "/opt/cri-shim";

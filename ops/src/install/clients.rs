@@ -3,12 +3,12 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use cri_shim_daemon::config::Endpoint;
 
 use super::kinds::rancher::Rancher;
 use super::text;
 use super::tree::Tree;
 use super::unit::{self, Unit};
-use cri_shim_daemon::config::Endpoint;
 
 pub(crate) const KUBELET_UNIT: &str = "kubelet.service";
 pub(crate) const CRICTL_FILE: &str = "/etc/crictl.yaml";

@@ -5,15 +5,15 @@ use std::path::Path;
 
 use anyhow::Result;
 use cri_shim_agent::devices::Injector;
+use cri_shim_agent::plan::Plan;
+use cri_shim_agent::sandbox::assigned_range;
 use cri_shim_agent::text::joined;
-use cri_shim_oci::Plan;
+use cri_shim_daemon::config::Config;
+use cri_shim_daemon::state::plans::Plans;
 use cri_shim_proto::cri::{Container, ContainerState, PodSandbox, PodSandboxState};
 use serde::Serialize;
 
 use super::live;
-use cri_shim_daemon::config::Config;
-use cri_shim_daemon::node::sandboxes::assigned_range;
-use cri_shim_daemon::state::plans::Plans;
 
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub(crate) struct Dependent {
@@ -80,7 +80,7 @@ fn losses_of(plan: &Plan, hosts_plugins: bool) -> impl Iterator<Item = String> {
 mod tests {
     use cri_shim_oci::PlanToken;
     use cri_shim_oci::RunDir;
-    use cri_shim_oci::plan::PLAN_LABEL;
+    use cri_shim_agent::plan::PLAN_LABEL;
 
     use super::*;
 

@@ -3,10 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
+use cri_shim_daemon::config::NOT_ENFORCED_MARK;
 
 use super::tree::{Entry, Tree};
 use super::{SOCKET_UNIT, kinds, unit};
-use cri_shim_daemon::config::NOT_ENFORCED_MARK;
 
 const NAME: &str = "90-cri-shim.conf";
 

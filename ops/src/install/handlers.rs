@@ -7,13 +7,13 @@ use std::collections::{BTreeMap, VecDeque};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use cri_shim_agent::runtime::Family;
 use toml_edit::{DocumentMut, Item, Table, TableLike};
 
 use super::kinds::rancher::Rancher;
 use super::text;
 use super::tree::Tree;
 use super::unit::{self, Unit};
-use cri_shim_daemon::node::runtime::Family;
 
 pub(super) const CONTAINERD_FILE: &str = "/etc/containerd/config.toml";
 pub(super) const CRI_O_DIR: &str = "/etc/crio";

@@ -8,16 +8,17 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use cri_shim_agent::runtime::{Family, Profile};
+use cri_shim_daemon::config::{Config, Endpoint};
+use cri_shim_daemon::daemon::state::{self, DaemonState};
+use cri_shim_daemon::node::runtime::Runtime;
+use cri_shim_daemon::proxy::{Request, Upstream};
 use http_body_util::BodyExt;
 use tokio::net::UnixStream;
 use tonic::Status;
 
 use super::kinds;
 use super::tree::Tree;
-use cri_shim_daemon::config::{Config, Endpoint};
-use cri_shim_daemon::daemon::state::{self, DaemonState};
-use cri_shim_daemon::node::runtime::{Family, Profile, Runtime};
-use cri_shim_daemon::proxy::{Request, Upstream};
 
 /// It covers a few calls that a healthy runtime answers in milliseconds.
 const CALL_LIMIT: Duration = Duration::from_secs(30);

@@ -7,6 +7,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
+use cri_shim_agent::runtime::{Family, Profile};
+use cri_shim_daemon::config::{Config, ConfigFile, Endpoint, PACKAGED};
 
 use super::clients::{self, KUBELET_UNIT, Kubelet, Service, url};
 use super::kinds::{self, Kind};
@@ -17,8 +19,6 @@ use super::{
     CONFIG_FILE, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SERVICE_UNIT, SOCKET, SOCKET_UNIT, guard,
     handlers, live, text, unit,
 };
-use cri_shim_daemon::config::{Config, ConfigFile, Endpoint, PACKAGED};
-use cri_shim_daemon::node::runtime::{Family, Profile};
 
 const UNITS: [(&str, &str); 2] = [
     (

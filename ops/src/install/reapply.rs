@@ -6,6 +6,7 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use cri_shim_daemon::config::{Config, ConfigFile};
 
 use super::clients::{Kubelet, Service};
 use super::planner::Planner;
@@ -13,7 +14,6 @@ use super::record::Record;
 use super::steps::{self, Action, Job, Phase};
 use super::tree::Tree;
 use super::{CONFIG_FILE, SOCKET_UNIT, guard, handlers, kinds, live};
-use cri_shim_daemon::config::{Config, ConfigFile};
 
 pub(crate) struct Reapply<'a> {
     pub(crate) root: &'a Path,

@@ -9,6 +9,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
+use cri_shim_agent::runtime::Family;
+use cri_shim_daemon::config::{Config, ConfigFile};
 
 use super::clients::{self, CRICTL_FILE, KUBELET_UNIT, Kubelet, Mention, Service};
 use super::dependents::{self, Dependent};
@@ -20,8 +22,6 @@ use super::{
     CONFIG_DIR, CONFIG_FILE, ENABLING_LINKS, SERVICE_UNIT, SOCKET_UNIT, guard, handlers, kinds,
     links, live,
 };
-use cri_shim_daemon::config::{Config, ConfigFile};
-use cri_shim_daemon::node::runtime::Family;
 
 /// A kubelet that cannot use its files or its endpoint exits within this time.
 const SETTLING: Duration = Duration::from_secs(5);

@@ -81,7 +81,8 @@ impl ConfigFile {
             Machine::detect()
                 .check_cpus(&config.cpu.reserved)
                 .map_err(|refusal| {
-                    let (key, message) = ("reserved", refusal.to_string());
+                    let key = "reserved";
+                    let message = refusal.to_string();
                     locate(&text, Fault { key, message })
                 })?;
             let error = None;
@@ -110,7 +111,8 @@ impl ConfigFile {
     /// It is not checked again: a later release may be stricter, and must not end its policy.
     fn last_good(&self, bad: &str) -> anyhow::Result<Option<Loaded>> {
         let load = |text: String| {
-            let (config, error) = (toml::from_str(&text)?, None);
+            let config = toml::from_str(&text)?;
+            let error = None;
             Ok(Loaded {
                 config,
                 error,

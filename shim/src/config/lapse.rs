@@ -4,9 +4,10 @@
 //! to its default. So a new file is compared with the one in force.
 
 use anyhow::Result;
+use cri_shim_agent::policy::{CpuPolicy, Mode, Userns};
 use toml::{Table, Value};
 
-use super::{Config, Cpu, CpuPolicy, Mode, PACKAGED, Swap, SwapBehavior, Userns};
+use super::{Config, Cpu, PACKAGED, Swap, SwapBehavior};
 
 /// The sections that can hold a policy.
 const SECTIONS: [&str; 4] = ["userns", "swap", "cpu", "pulls"];
@@ -89,7 +90,8 @@ pub(super) fn lapsed_keys(in_force: &str, new: &str) -> Result<Vec<String>> {
     let new: Table = new.parse()?;
     let mut lapsed = Vec::new();
     for section in SECTIONS {
-        let (old_keys, new_keys) = (keys(&in_force, section), keys(&new, section));
+        let old_keys = keys(&in_force, section);
+        let new_keys = keys(&new, section);
         // A policy that is off still counts, since the loss of its `mode` would switch it on.
         let mut switched_on = old_keys.clone();
         switched_on.insert("mode".into(), Mode::Enforce.name().into());
@@ -163,7 +165,8 @@ mod tests {
     fn a_cut_is_accepted_exactly_if_it_changes_no_policy() {
         let isolating = PACKAGED.replace("auto_namespaces = []", "auto_namespaces = ['a-*']");
         for whole in [edited(), isolating] {
-            let (wanted, mut rejected) = (policies(&whole).unwrap(), 0);
+            let wanted = policies(&whole).unwrap();
+            let mut rejected = 0;
             for cut in (0..=whole.len()).filter_map(|length| whole.get(..length)) {
                 let Some(found) = policies(cut) else { continue };
                 let lapsed = lapsed_keys(&whole, cut).unwrap();

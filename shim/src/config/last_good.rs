@@ -53,7 +53,8 @@ fn by_path(file: &Path) -> Vec<PathBuf> {
 
 /// Fails unless the copies that a reboot needs were written.
 pub(super) fn keep(file: &Path, text: &str, config: &Config) -> Result<(), StateError> {
-    let (of, text) = (absolute(file), text.to_owned());
+    let of = absolute(file);
+    let text = text.to_owned();
     let copy = Copy { of, text };
     let [in_state_dir, in_run_dir] = in_own_dirs(config);
     let kept = write(&in_state_dir, &copy);

@@ -20,7 +20,8 @@ pub struct IsolationPolicy {
 }
 
 pub(super) fn check(userns: &Userns) -> Result<(), Fault> {
-    let (key, count) = ("ids_per_pod", userns.ids_per_pod);
+    let key = "ids_per_pod";
+    let count = userns.ids_per_pod;
     if count == 0 || !count.is_multiple_of(IDS_PER_POD) {
         let next = u64::from(count.max(1)).next_multiple_of(IDS_PER_POD.into());
         return Err(Fault {

@@ -3,27 +3,27 @@
 use std::sync::Arc;
 
 use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::plan::Plan;
 use cri_shim_agent::pod::Pod;
+use cri_shim_agent::policy::Mode;
+use cri_shim_agent::runtime::Family;
 use cri_shim_agent::text::joined;
-use cri_shim_oci::Plan;
 use cri_shim_oci::plan::LOST_USER_NAMESPACE;
 use cri_shim_proto::DecodeError;
 use cri_shim_proto::cri::{ContainerConfig, CreateContainerRequest, CreateContainerResponse};
 use tracing::info;
 
-use super::{Facts, hints};
-use crate::config::Mode;
+use super::{Lookup, hints};
 use crate::edits::{Edits, audit, gather, rewrite};
 use crate::enforce::{Background, ImageCheck, LostNamespaces};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::events::{self, Reason};
-use crate::node::runtime::Family;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::Plans;
 
 pub struct CreateContainer {
-    pub facts: Arc<Facts>,
+    pub lookup: Arc<Lookup>,
     pub edits: Arc<Edits>,
     pub plans: Arc<Plans>,
     pub lost_namespaces: Arc<LostNamespaces>,
@@ -35,9 +35,9 @@ impl CreateContainer {
         let request = without_variables(&call)?;
         let container = request.config.unwrap_or_default();
         let sandbox_config = request.sandbox_config.unwrap_or_default();
-        let pod = self
-            .facts
-            .running_pod(&request.pod_sandbox_id, sandbox_config, container.name());
+        let pod =
+            self.lookup
+                .running_pod(&request.pod_sandbox_id, sandbox_config, container.name());
         let Some(pod) = pod.await? else {
             call.edit_field(CreateContainerRequest::CONFIG, |config| {
                 rewrite::label(config, None)
@@ -66,7 +66,7 @@ impl CreateContainer {
         if let Some(stored) = stored {
             stored.pending.release(reply.outcome());
         }
-        let image = ImageCheck::new(&self.facts.runtime, &pod, &container, &plan);
+        let image = ImageCheck::new(&self.lookup.runtime, &pod, &container, &plan);
         if let Some(CreateContainerResponse { container_id: id }) = reply.message() {
             if token.is_none() {
                 self.plans.keep_in_memory(&id, &plan);
@@ -78,7 +78,7 @@ impl CreateContainer {
             };
             reservation.confirm().await;
             report_losses(&pod, &plan, &lost_of_image);
-            ImageCheck::audit(&self.facts.runtime, &pod, &container, &id).await;
+            ImageCheck::audit(&self.lookup.runtime, &pod, &container, &id).await;
         } else if pod.runtime.family == Family::CriO
             && reply
                 .error_text()

@@ -3,9 +3,8 @@
 use std::fmt::Display;
 
 use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::plan::{Plan, TRIPWIRE};
 use cri_shim_agent::userns::start_failure::likely_cause;
-use cri_shim_oci::Plan;
-use cri_shim_oci::plan::TRIPWIRE;
 use tonic::Status;
 
 use crate::proxy::Reply;
@@ -91,14 +90,14 @@ fn upgrade(reply: &mut Reply) -> Result<(), Status> {
 
 /// Adds the shim's own finding to a runtime's complaint about devices that were left to it.
 fn devices(reply: &mut Reply, plan: &Plan) -> Result<(), Status> {
-    let doubt = plan
+    let cause = plan
         .devices
         .as_ref()
         .and_then(|d| d.likely_failure.as_ref());
     let is_about_devices = |text: &str| text.contains("CDI") || text.contains("/dev/");
-    match (doubt, reply.error_text()) {
-        (Some(doubt), Some(text)) if is_about_devices(&text) => {
-            let text = format!("{text}; cri-shim: {doubt}");
+    match (cause, reply.error_text()) {
+        (Some(cause), Some(text)) if is_about_devices(&text) => {
+            let text = format!("{text}; cri-shim: {cause}");
             reply.set_error(reply.code(), text)
         }
         _ => Ok(()),

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use cri_shim_agent::Refusal;
+use cri_shim_agent::policy::Mode;
 use cri_shim_proto::cri::PodSandboxMetadata;
 use tonic::Status;
 use tower::Layer;
@@ -11,7 +12,6 @@ use tracing::warn;
 
 use super::{Pulls, router};
 use crate::activity::{self, Call, Subject};
-use crate::config::Mode;
 use crate::error::CallError;
 use crate::metrics::{self, Event, Measured};
 use crate::node::events::{self, Reason};

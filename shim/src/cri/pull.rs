@@ -4,6 +4,7 @@ use std::borrow::Cow;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant, SystemTime};
 
+use cri_shim_agent::policy::Mode;
 use cri_shim_agent::pull::{Attempts, Cause, Credentials, Failure, Redactor, Sent};
 use cri_shim_proto::cri::{AuthConfig, ImageSpec, ImageStatusRequest, PullImageRequest};
 use tokio::time::timeout;
@@ -11,7 +12,7 @@ use tonic::{Code, Status};
 use tracing::{debug, info};
 
 use crate::activity;
-use crate::config::{LiveConfig, Mode};
+use crate::config::LiveConfig;
 use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::pulls_in_progress::PullsInProgress;
@@ -124,7 +125,8 @@ impl Pulls {
         let request: ImageStatusRequest = call.decode().unwrap_or_default();
         let mut reply = call.forward().await?;
         if reply.code() != Code::Ok {
-            let (image, redactor) = (request.image.unwrap_or_default(), Redactor::default());
+            let image = request.image.unwrap_or_default();
+            let redactor = Redactor::default();
             let failure = Some(Failure::explain(
                 &image.image,
                 &reply.error_bytes(),
@@ -139,7 +141,8 @@ impl Pulls {
 
     /// In the background, and only for a scraper.
     fn count_bytes(&self, image: ImageSpec) {
-        let (runtime, config) = (Arc::clone(&self.runtime), self.config.get());
+        let runtime = Arc::clone(&self.runtime);
+        let config = self.config.get();
         if config.metrics_address.is_some() {
             tokio::spawn(async move {
                 if let Ok(Ok(Some(size))) = timeout(SIZE_TIMEOUT, runtime.image_size(image)).await {

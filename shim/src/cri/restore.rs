@@ -7,7 +7,7 @@ use cri_shim_agent::drift::Cause;
 use cri_shim_agent::gc::Owner;
 use cri_shim_proto::cri::RestorePodRequest;
 
-use super::Facts;
+use super::Lookup;
 use crate::edits::{Edits, audit, gather, rewrite};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
@@ -15,7 +15,7 @@ use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::Plans;
 
 pub struct RestorePod {
-    pub facts: Arc<Facts>,
+    pub lookup: Arc<Lookup>,
     pub edits: Arc<Edits>,
     pub plans: Arc<Plans>,
 }
@@ -26,10 +26,10 @@ impl RestorePod {
     pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request: RestorePodRequest = call.decode()?;
         let mut pod = self
-            .facts
+            .lookup
             .new_pod(&request.runtime_handler, request.config.unwrap_or_default())
             .await?;
-        pod.manifest = self.facts.manifest(&pod.policy, &pod.config, None).await;
+        pod.manifest = self.lookup.manifest(&pod.policy, &pod.config, None).await;
         let refuse = |need: &str| {
             Err(Refusal::failed_precondition(format!(
                 "pod {} cannot be restored with {need}",

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use cri_shim_agent::decide::SandboxDecision;
 use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::policy::Mode;
 use cri_shim_proto::cri::{RunPodSandboxRequest, RunPodSandboxResponse};
 use tracing::info;
 
-use super::{Facts, hints};
-use crate::config::Mode;
+use super::{Lookup, hints};
 use crate::edits::{Edits, audit, gather, rewrite};
 use crate::error::CallError;
 use crate::metrics::{self, Event};
@@ -18,7 +18,7 @@ use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 
 pub struct RunPodSandbox {
-    pub facts: Arc<Facts>,
+    pub lookup: Arc<Lookup>,
     pub edits: Arc<Edits>,
     pub plans: Arc<Plans>,
     pub sandboxes: Arc<Sandboxes>,
@@ -26,7 +26,7 @@ pub struct RunPodSandbox {
 
 impl RunPodSandbox {
     pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
-        if self.facts.edits_are_off() {
+        if self.lookup.edits_are_off() {
             call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
                 rewrite::sandbox(config, &SandboxDecision::default(), None)
             })?;
@@ -34,7 +34,7 @@ impl RunPodSandbox {
         }
         let request: RunPodSandboxRequest = call.decode()?;
         let pod = self
-            .facts
+            .lookup
             .new_pod(&request.runtime_handler, request.config.unwrap_or_default())
             .await?;
 

@@ -6,7 +6,7 @@ use cri_shim_agent::gc::Outcome;
 use cri_shim_proto::cri::StartContainerRequest;
 use tonic::Code;
 
-use super::{Facts, hints};
+use super::{Lookup, hints};
 use crate::activity;
 use crate::enforce::{CpusetConflicts, LostNamespaces, Verifier};
 use crate::error::CallError;
@@ -14,7 +14,7 @@ use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::{Planned, Plans};
 
 pub struct StartContainer {
-    pub facts: Arc<Facts>,
+    pub lookup: Arc<Lookup>,
     pub plans: Arc<Plans>,
     pub lost_namespaces: Arc<LostNamespaces>,
     pub cpuset_conflicts: Arc<CpusetConflicts>,
@@ -39,7 +39,7 @@ impl Drop for Forwarded<'_> {
 impl StartContainer {
     pub async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         let request: StartContainerRequest = call.decode()?;
-        let Some(planned) = self.facts.planned(&request.container_id).await? else {
+        let Some(planned) = self.lookup.planned(&request.container_id).await? else {
             let reply = call.forward().await?;
             self.cpuset_conflicts.started_without_plan();
             return Ok(reply);
@@ -51,7 +51,7 @@ impl StartContainer {
         activity::is_about(&plan.pod, &plan.pod_uid, &plan.container);
         if plan.user_namespace.is_some() {
             // The last shim may have died between the create and this same check.
-            let profile = self.facts.profile().await?;
+            let profile = self.lookup.profile().await?;
             self.lost_namespaces
                 .check(planned.id.as_str(), &plan, &profile)
                 .await?;

@@ -4,14 +4,14 @@ use std::sync::Arc;
 
 use cri_shim_agent::decide::Update;
 use cri_shim_agent::gc::Outcome;
+use cri_shim_agent::plan::Plan;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::refusal::Kind;
-use cri_shim_oci::Plan;
 use cri_shim_proto::cri::{LinuxContainerResources, UpdateContainerResourcesRequest};
 use tonic::Code;
 use tracing::{info, warn};
 
-use super::Facts;
+use super::Lookup;
 use crate::activity;
 use crate::edits::{Edits, Node, rewrite};
 use crate::enforce::Limits;
@@ -21,7 +21,7 @@ use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::{Planned, Plans};
 
 pub struct UpdateContainerResources {
-    pub facts: Arc<Facts>,
+    pub lookup: Arc<Lookup>,
     pub pods: Arc<PodWatch>,
     pub edits: Arc<Edits>,
     pub plans: Arc<Plans>,
@@ -96,7 +96,7 @@ impl UpdateContainerResources {
         request: &UpdateContainerResourcesRequest,
         resources: &LinuxContainerResources,
     ) -> Result<Option<Amendment>, CallError> {
-        let Some(planned) = self.facts.planned(&request.container_id).await? else {
+        let Some(planned) = self.lookup.planned(&request.container_id).await? else {
             return Ok(None);
         };
         let manifest = self.manifest(&planned, resources).await?;

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::cri::Facts;
+use crate::cri::Lookup;
 use crate::cri::layers::Method;
 use crate::enforce::Background;
 use crate::state::collector::Collector;
@@ -15,4 +15,4 @@ pub trait Extension: Collector {
 }
 
 /// The daemon calls this once, on its executor, before it serves.
-pub type StartExtension = fn(Arc<Facts>, Background) -> Arc<dyn Extension>;
+pub type StartExtension = fn(Arc<Lookup>, Background) -> Arc<dyn Extension>;

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::extension::{Extension, StartExtension};
 use super::state::StateReader;
 use crate::config::LiveConfig;
-use crate::cri::{Facts, Pulls};
+use crate::cri::{Lookup, Pulls};
 use crate::edits::Edits;
 use crate::enforce::{
     Background, CpusetConflicts, FuseMountKeeper, Limits, LostNamespaces, Reconciler, Verifier,
@@ -21,7 +21,7 @@ use crate::state::plans::Plans;
 
 /// What the methods share with each other and with the work in the background.
 pub(super) struct Parts {
-    pub(super) facts: Arc<Facts>,
+    pub(super) lookup: Arc<Lookup>,
     pub(super) pulls: Arc<Pulls>,
     pub(super) capabilities: Arc<HandlerCapabilities>,
     pub(super) background: Background,
@@ -45,7 +45,7 @@ impl Parts {
         let runtime = Arc::new(Runtime::new(upstream.clone(), at_start.runtime));
         let machine = Arc::new(Machine::detect());
         let plans = Arc::new(Plans::new(&at_start));
-        let facts = Arc::new(Facts {
+        let lookup = Arc::new(Lookup {
             config: config.clone(),
             runtime: runtime.clone(),
             sandboxes: Arc::new(Sandboxes::new(runtime.clone())),
@@ -59,9 +59,9 @@ impl Parts {
         let background = Background::default();
         Self {
             pulls: Arc::new(Pulls::new(config, &runtime)),
-            enforcers: Enforcers::new(&facts, &machine, &background),
-            extension: extend(facts.clone(), background.clone()),
-            facts,
+            enforcers: Enforcers::new(&lookup, &machine, &background),
+            extension: extend(lookup.clone(), background.clone()),
+            lookup,
             capabilities,
             background,
         }
@@ -69,11 +69,11 @@ impl Parts {
 
     pub(super) fn reconciler(&self) -> Arc<Reconciler> {
         Arc::new(Reconciler {
-            config: self.facts.config.clone(),
-            runtime: self.facts.runtime.clone(),
-            pods: self.facts.pods.clone(),
-            plans: self.facts.plans.clone(),
-            edits: self.facts.edits.clone(),
+            config: self.lookup.config.clone(),
+            runtime: self.lookup.runtime.clone(),
+            pods: self.lookup.pods.clone(),
+            plans: self.lookup.plans.clone(),
+            edits: self.lookup.edits.clone(),
             extension: self.extension.clone(),
             limits: self.enforcers.limits.clone(),
             verifier: self.enforcers.verifier.clone(),
@@ -88,9 +88,9 @@ impl Parts {
 
     pub(super) fn state_reader(&self) -> Arc<StateReader> {
         Arc::new(StateReader {
-            config: self.facts.config.clone(),
-            pods: self.facts.pods.clone(),
-            edits: self.facts.edits.clone(),
+            config: self.lookup.config.clone(),
+            pods: self.lookup.pods.clone(),
+            edits: self.lookup.edits.clone(),
             extension: self.extension.clone(),
             pulls: self.pulls.clone(),
             reading: Arc::default(),
@@ -99,47 +99,47 @@ impl Parts {
 
     /// Tells the parts that another configuration is in force.
     pub(super) fn reloaded(&self) {
-        self.facts.edits.id_ranges.reloaded();
+        self.lookup.edits.id_ranges.reloaded();
         self.capabilities.refresh();
         self.background.verify_soon();
     }
 }
 
 impl Enforcers {
-    fn new(facts: &Facts, machine: &Arc<Machine>, background: &Background) -> Self {
+    fn new(lookup: &Lookup, machine: &Arc<Machine>, background: &Background) -> Self {
         let limits = Arc::new(Limits {
-            runtime: facts.runtime.clone(),
+            runtime: lookup.runtime.clone(),
             machine: machine.clone(),
-            pods: facts.pods.clone(),
-            plans: facts.plans.clone(),
-            edits: facts.edits.clone(),
+            pods: lookup.pods.clone(),
+            plans: lookup.plans.clone(),
+            edits: lookup.edits.clone(),
             in_flight: Default::default(),
         });
         let verifier = Arc::new(Verifier {
-            runtime: facts.runtime.clone(),
+            runtime: lookup.runtime.clone(),
             machine: machine.clone(),
-            plans: facts.plans.clone(),
+            plans: lookup.plans.clone(),
             limits: limits.clone(),
             background: background.clone(),
         });
         let cpuset_conflicts = Arc::new(CpusetConflicts {
-            config: facts.config.clone(),
-            runtime: facts.runtime.clone(),
+            config: lookup.config.clone(),
+            runtime: lookup.runtime.clone(),
             machine: machine.clone(),
-            sandboxes: facts.sandboxes.clone(),
-            plans: facts.plans.clone(),
-            cpus: facts.edits.cpus.clone(),
+            sandboxes: lookup.sandboxes.clone(),
+            plans: lookup.plans.clone(),
+            cpus: lookup.edits.cpus.clone(),
             limits: limits.clone(),
             background: background.clone(),
             shared_starts: Default::default(),
         });
         let lost_namespaces = Arc::new(LostNamespaces {
-            runtime: facts.runtime.clone(),
+            runtime: lookup.runtime.clone(),
             background: background.clone(),
         });
         let fuse_mount_keeper = Arc::new(FuseMountKeeper {
-            runtime: facts.runtime.clone(),
-            fuse_mounts: facts.edits.fuse_mounts.clone(),
+            runtime: lookup.runtime.clone(),
+            fuse_mounts: lookup.edits.fuse_mounts.clone(),
             background: background.clone(),
             unsound: Default::default(),
         });

@@ -27,7 +27,7 @@ pub(super) fn build(
     route_status(&mut router, parts, runtime);
     route_images(&mut router, &parts.pulls, images);
 
-    let is_measuring = parts.facts.config.get().metrics_address.is_some();
+    let is_measuring = parts.lookup.config.get().metrics_address.is_some();
     let calls = ServiceBuilder::new()
         // This is the outermost layer, so that refusals count too.
         .layer(layers::observe(is_measuring))
@@ -70,7 +70,7 @@ fn route_stops_and_removals(router: &mut Router, parts: &Parts, runtime: &Upstre
     let unread = then_collect.service(pass_through(runtime.clone()));
 
     // A stop is read only to end the pod's FUSE layers, and a compressed one cannot be read.
-    let fuse_mounts = parts.facts.edits.fuse_mounts.clone();
+    let fuse_mounts = parts.lookup.edits.fuse_mounts.clone();
     let is_read = move |request: &Request| {
         fuse_mounts.may_exist() && !request.headers().contains_key("grpc-encoding")
     };
@@ -83,7 +83,7 @@ fn route_stops_and_removals(router: &mut Router, parts: &Parts, runtime: &Upstre
 
     router.route("RuntimeService/RemoveContainer", unread.clone());
 
-    let sandboxes = parts.facts.sandboxes.clone();
+    let sandboxes = parts.lookup.sandboxes.clone();
     let forgetting = ServiceBuilder::new()
         .layer(afterwards(move || sandboxes.forget_all()))
         .service(unread);
@@ -124,28 +124,28 @@ fn read_whole(threads: &'static Threads, upstream: &Upstream, method: Method) ->
 
 fn run_sandbox(parts: &Parts) -> Method {
     let method = RunPodSandbox {
-        facts: parts.facts.clone(),
-        edits: parts.facts.edits.clone(),
-        plans: parts.facts.plans.clone(),
-        sandboxes: parts.facts.sandboxes.clone(),
+        lookup: parts.lookup.clone(),
+        edits: parts.lookup.edits.clone(),
+        plans: parts.lookup.plans.clone(),
+        sandboxes: parts.lookup.sandboxes.clone(),
     };
     service(Arc::new(method), RunPodSandbox::call)
 }
 
 fn restore(parts: &Parts) -> Method {
     let method = RestorePod {
-        facts: parts.facts.clone(),
-        edits: parts.facts.edits.clone(),
-        plans: parts.facts.plans.clone(),
+        lookup: parts.lookup.clone(),
+        edits: parts.lookup.edits.clone(),
+        plans: parts.lookup.plans.clone(),
     };
     service(Arc::new(method), RestorePod::call)
 }
 
 fn create(parts: &Parts) -> Method {
     let method = CreateContainer {
-        facts: parts.facts.clone(),
-        edits: parts.facts.edits.clone(),
-        plans: parts.facts.plans.clone(),
+        lookup: parts.lookup.clone(),
+        edits: parts.lookup.edits.clone(),
+        plans: parts.lookup.plans.clone(),
         lost_namespaces: parts.enforcers.lost_namespaces.clone(),
         background: parts.background.clone(),
     };
@@ -154,8 +154,8 @@ fn create(parts: &Parts) -> Method {
 
 fn start(parts: &Parts) -> Method {
     let method = StartContainer {
-        facts: parts.facts.clone(),
-        plans: parts.facts.plans.clone(),
+        lookup: parts.lookup.clone(),
+        plans: parts.lookup.plans.clone(),
         lost_namespaces: parts.enforcers.lost_namespaces.clone(),
         cpuset_conflicts: parts.enforcers.cpuset_conflicts.clone(),
         verifier: parts.enforcers.verifier.clone(),
@@ -165,10 +165,10 @@ fn start(parts: &Parts) -> Method {
 
 fn update(parts: &Parts) -> Method {
     let method = UpdateContainerResources {
-        facts: parts.facts.clone(),
-        pods: parts.facts.pods.clone(),
-        edits: parts.facts.edits.clone(),
-        plans: parts.facts.plans.clone(),
+        lookup: parts.lookup.clone(),
+        pods: parts.lookup.pods.clone(),
+        edits: parts.lookup.edits.clone(),
+        plans: parts.lookup.plans.clone(),
         limits: parts.enforcers.limits.clone(),
     };
     service(Arc::new(method), UpdateContainerResources::call)

@@ -3,6 +3,7 @@
 use cri_shim_agent::gc::Owner;
 use cri_shim_agent::plan::Plan;
 use cri_shim_agent::pod::Pod;
+use cri_shim_agent::policy::Mode;
 use cri_shim_agent::text::joined;
 use cri_shim_agent::userns::mesh::Mesh;
 use cri_shim_proto::cri::ContainerConfig;
@@ -10,7 +11,6 @@ use tracing::{info, warn};
 
 use super::Node;
 use super::gather::{forecast_container, forecast_sandbox};
-use crate::config::Mode;
 use crate::error::CallError;
 use crate::metrics::{self, Event};
 use crate::node::events::{self, Reason};

@@ -6,13 +6,14 @@
 use std::io;
 use std::path::Path;
 
+use cri_shim_agent::plan::Plan;
 use cri_shim_agent::pod::Pod;
 use cri_shim_agent::refusal::{Kind, Refusal};
+use cri_shim_agent::runtime::Family;
 use cri_shim_agent::text::excerpt;
 use cri_shim_agent::userns::high_ids::{Account, IdCheck};
 use cri_shim_agent::userns::image_ids::Process;
 use cri_shim_agent::userns::{IdMapping, start_failure};
-use cri_shim_oci::Plan;
 use cri_shim_oci::image::{Layers, lost_privileges};
 use cri_shim_proto::cri::ContainerConfig;
 use serde_json::Value;
@@ -20,7 +21,7 @@ use tracing::warn;
 
 use crate::edits::audit;
 use crate::error::CallError;
-use crate::node::runtime::{Family, Rootfs, Runtime};
+use crate::node::runtime::{Rootfs, Runtime};
 
 pub struct ImageCheck<'a> {
     runtime: &'a Runtime,

@@ -8,13 +8,13 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, Weak};
 
-use cri_shim_agent::Refusal;
 use cri_shim_agent::cpu::CpuRole;
 use cri_shim_agent::decide::Update;
 use cri_shim_agent::drift::{Limit, Step};
+use cri_shim_agent::plan::{Part, Plan};
 use cri_shim_agent::policy::Feature;
-use cri_shim_oci::plan::Part;
-use cri_shim_oci::{Plan, Receipt, Report, RuntimeId};
+use cri_shim_agent::{Labels, Refusal};
+use cri_shim_oci::{Receipt, Report, RuntimeId};
 use cri_shim_proto::cri::LinuxContainerResources;
 use tracing::{info, warn};
 
@@ -23,7 +23,7 @@ use crate::error::CallError;
 use crate::machine::Machine;
 use crate::metrics::{self, Event};
 use crate::node::pod_watch::PodWatch;
-use crate::node::runtime::{Labels, Runtime};
+use crate::node::runtime::Runtime;
 use crate::state::plans::{Planned, Plans};
 use crate::sync::lock;
 
@@ -318,7 +318,9 @@ mod tests {
     fn a_visit_is_alone_unless_one_to_the_same_container_lasts() {
         let visits = InFlight::default();
         let begin = |id: &str| visits.begin(&id.parse().unwrap());
-        let (first, second, other) = (begin("a"), begin("a"), begin("b"));
+        let first = begin("a");
+        let second = begin("a");
+        let other = begin("b");
         assert_eq!([first.1, second.1, other.1], [true, false, true]);
         drop(first);
         assert!(!begin("a").1);

@@ -7,8 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cri_shim_agent::Refusal;
-use cri_shim_oci::Plan;
-use cri_shim_oci::plan::LOST_USER_NAMESPACE;
+use cri_shim_agent::plan::Plan;
+use cri_shim_agent::runtime::{Family, Profile};
+use cri_shim_oci::plan::{LOST_USER_NAMESPACE, is_in_config};
 use cri_shim_proto::cri::{Container, ContainerState};
 use futures_util::future::try_join_all;
 use tonic::Status;
@@ -16,7 +17,7 @@ use tracing::warn;
 
 use super::Background;
 use crate::error::CallError;
-use crate::node::runtime::{Family, Profile, Runtime};
+use crate::node::runtime::Runtime;
 use crate::node::snapshot::is_running;
 
 /// The kubelet's record of the pod's `terminationGracePeriodSeconds`, on each container.
@@ -45,9 +46,7 @@ impl LostNamespaces {
             return Ok(());
         };
         let spec = &info["runtimeSpec"];
-        if status.state() != ContainerState::ContainerCreated
-            || cri_shim_oci::plan::is_in_config(planned, spec)
-        {
+        if status.state() != ContainerState::ContainerCreated || is_in_config(planned, spec) {
             return Ok(());
         }
         if let Err(status) = self.runtime.remove(id).await {

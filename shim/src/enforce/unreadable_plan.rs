@@ -5,16 +5,16 @@ use std::collections::HashSet;
 use std::sync::Mutex;
 
 use cri_shim_agent::drift::Cause;
-use cri_shim_oci::plan::UserNamespace;
-use cri_shim_oci::{ContainerLocation, Plan, PlanError, Report, RuntimeId};
+use cri_shim_agent::plan::{Plan, UserNamespace};
+use cri_shim_agent::runtime::HandlerKind;
+use cri_shim_agent::sandbox::Sandbox;
+use cri_shim_oci::{ContainerLocation, PlanError, Report, RuntimeId};
 use cri_shim_proto::cri::Container;
 use tracing::warn;
 
 use super::Verifier;
 use crate::error::CallError;
 use crate::metrics::{self, Event};
-use crate::node::runtime::HandlerKind;
-use crate::node::sandboxes::Sandbox;
 use crate::sync::lock;
 
 /// The ids of those that have been reported, so that each counts once.

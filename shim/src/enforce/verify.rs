@@ -4,9 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use cri_shim_agent::drift::{Cause, Phase, START_TIMEOUT, Unverified, Verdict};
+use cri_shim_agent::plan::Plan;
 use cri_shim_agent::refusal::{Kind, Refusal};
 use cri_shim_agent::text::joined;
-use cri_shim_oci::{ContainerLocation, Plan, Receipt, Report, RuntimeId};
+use cri_shim_oci::{ContainerLocation, Receipt, Report, RuntimeId};
 use cri_shim_proto::cri::ContainerState;
 use tokio::time::{sleep, timeout};
 use tracing::{debug, info, warn};

@@ -8,13 +8,16 @@ use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
+use cri_shim_agent::facts::Verdict;
+use cri_shim_agent::policy::Mode;
+use cri_shim_agent::runtime::{HandlerKind, Profile};
 use cri_shim_proto::cri::{RuntimeHandler, RuntimeHandlerFeatures};
 use tokio::time::timeout;
 use tracing::info;
 
-use super::mount_probe::{self, Verdict};
-use super::runtime::{HandlerKind, Profile, Runtime, maps_mounts};
-use crate::config::{LiveConfig, Mode};
+use super::mount_probe;
+use super::runtime::{Runtime, maps_mounts};
+use crate::config::LiveConfig;
 use crate::sync::lock;
 use crate::threads::DISK;
 
@@ -64,7 +67,8 @@ impl HandlerCapabilities {
 
     /// Brings them up to date, in the background.
     pub fn refresh(self: &Arc<Self>) {
-        let (policy, mut state) = (self.config.get(), lock(&self.state));
+        let policy = self.config.get();
+        let mut state = lock(&self.state);
         if policy.mode_of(policy.userns.mode) != Mode::Enforce {
             (state.findings, state.last) = Default::default();
         } else if !std::mem::replace(&mut state.under_way, true) {
@@ -86,7 +90,8 @@ impl HandlerCapabilities {
         if lock(&self.state).last.as_ref().is_some_and(is_fresh) {
             return;
         }
-        let (began, mut findings) = (Instant::now(), Findings::new());
+        let began = Instant::now();
+        let mut findings = Findings::new();
         if runtime.user_namespaces && !runtime.id_mapped_mounts {
             for handler in runtime.handler_names() {
                 findings.insert(handler.into(), examine(&runtime, handler, run_dir).await);

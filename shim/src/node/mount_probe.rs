@@ -13,9 +13,8 @@ use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
 use std::sync::Mutex;
-use std::time::Duration;
 
-pub use cri_shim_agent::facts::{Finding, Verdict};
+use cri_shim_agent::facts::{Finding, PROBE_TIMEOUT, Verdict};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
@@ -29,7 +28,6 @@ use crate::threads::DISK;
 
 /// The hidden subcommand that the child runs.
 pub const COMMAND: &str = "probe-mounts";
-pub const TIMEOUT: Duration = cri_shim_agent::facts::PROBE_TIMEOUT;
 
 /// Bounds the children, stuck ones included. A question waits for one as long as for a path.
 static CHILDREN: Semaphore = Semaphore::const_new(64);
@@ -112,7 +110,7 @@ impl Prober {
         {
             return Ok(idle);
         }
-        let permit = timeout(TIMEOUT, CHILDREN.acquire())
+        let permit = timeout(PROBE_TIMEOUT, CHILDREN.acquire())
             .await
             .ok()
             .and_then(Result::ok);
@@ -126,7 +124,7 @@ impl Prober {
             .spawn()?;
         let mut answers = BufReader::new(child.stdout.take().ok_or_else(ended)?).lines();
         // It prints an empty line when it is ready, so that a slow start is not taken for a hang.
-        timeout(TIMEOUT, answers.next_line()).await??;
+        timeout(PROBE_TIMEOUT, answers.next_line()).await??;
         Ok(Self {
             questions: child.stdin.take().ok_or_else(ended)?,
             answers,
@@ -137,13 +135,15 @@ impl Prober {
 
     async fn ask(&mut self, paths: &[PathBuf]) -> io::Result<Vec<Finding>> {
         let question = serde_json::to_string(paths)? + "\n";
-        timeout(TIMEOUT, self.questions.write_all(question.as_bytes())).await??;
+        timeout(PROBE_TIMEOUT, self.questions.write_all(question.as_bytes())).await??;
         let mut findings = Vec::new();
         while findings.len() < paths.len() && !findings.last().is_some_and(Finding::is_hung) {
-            findings.push(match timeout(TIMEOUT, self.answers.next_line()).await {
-                Ok(line) => serde_json::from_str(&line?.ok_or_else(ended)?)?,
-                Err(_) => Finding::hung(),
-            });
+            findings.push(
+                match timeout(PROBE_TIMEOUT, self.answers.next_line()).await {
+                    Ok(line) => serde_json::from_str(&line?.ok_or_else(ended)?)?,
+                    Err(_) => Finding::hung(),
+                },
+            );
         }
         Ok(findings)
     }

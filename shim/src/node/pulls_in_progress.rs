@@ -97,7 +97,8 @@ impl fmt::Display for PullInProgress {
 
 impl Pull {
     fn describe(&self) -> PullInProgress {
-        let (bytes, now) = (self.progress.bytes(), Instant::now());
+        let bytes = self.progress.bytes();
+        let now = Instant::now();
         PullInProgress {
             image: self.image.clone(),
             pod: if self.pod.name.is_empty() {
@@ -115,7 +116,8 @@ impl Pull {
     }
 
     fn announce(&mut self) {
-        let (shown, age) = (self.describe(), self.began.0.elapsed());
+        let shown = self.describe();
+        let age = self.began.0.elapsed();
         let has_stalled = shown.stalled && !self.was_stalled;
         self.was_stalled = shown.stalled;
         if has_stalled {
@@ -155,7 +157,8 @@ impl PullsInProgress {
     }
 
     pub fn begin(self: &Arc<Self>, image: String, pod: PodSandboxMetadata) -> Listed<'_> {
-        let (began, mut table) = ((Instant::now(), SystemTime::now()), lock(&self.table));
+        let began = (Instant::now(), SystemTime::now());
+        let mut table = lock(&self.table);
         table.last_key += 1;
         let key = table.last_key;
         table.pulls.insert(

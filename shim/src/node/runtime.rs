@@ -13,8 +13,8 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, UNIX_EPOCH};
 
-pub use cri_shim_agent::Labels;
-pub use cri_shim_agent::runtime::{Family, HandlerKind, Profile, release};
+use cri_shim_agent::Labels;
+use cri_shim_agent::runtime::{Profile, RuntimeOverrides};
 use cri_shim_oci::RuntimeId;
 use cri_shim_proto::cri::image_service_client::ImageServiceClient;
 use cri_shim_proto::cri::runtime_service_client::RuntimeServiceClient;
@@ -30,7 +30,6 @@ pub use self::oci_features::maps_mounts;
 pub use self::rootfs::Rootfs;
 pub use self::sandbox::CRI_O_HANDLER;
 use super::snapshot::{RuntimeSnapshot, Snapshots};
-use crate::config::RuntimeOverrides;
 use crate::proxy::Upstream;
 use crate::sync::lock;
 

@@ -3,10 +3,11 @@
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 
-pub use cri_shim_agent::sandbox::{RANGE_LABEL, Sandbox, assigned_range, mapping, sent_mapping};
+use cri_shim_agent::runtime::Profile;
+use cri_shim_agent::sandbox::Sandbox;
 use tonic::Status;
 
-use super::runtime::{Profile, Runtime};
+use super::runtime::Runtime;
 use crate::sync::lock;
 
 pub struct Sandboxes {

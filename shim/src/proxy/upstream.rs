@@ -91,7 +91,8 @@ impl Upstream {
         if let Some(timeout) = head.headers.get_mut(TIMEOUT) {
             timeout.set_sensitive(true);
         }
-        let (head, is_whole) = (http::Request::from_parts(head, ()), body.is_end_stream());
+        let head = http::Request::from_parts(head, ());
+        let is_whole = body.is_end_stream();
         let opened = self.sender().await?.0.send_request(head, is_whole);
         let (response, stream) = opened.map_err(|error| self.failure(error))?;
         let upload = match is_whole {

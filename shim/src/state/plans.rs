@@ -11,11 +11,11 @@ use std::collections::HashMap;
 use std::path::Path;
 use std::sync::Mutex;
 
-use cri_shim_agent::Refusal;
 use cri_shim_agent::gc::Outcome;
-use cri_shim_oci::plan::PLAN_LABEL;
+use cri_shim_agent::plan::{PLAN_LABEL, Plan};
+use cri_shim_agent::{Labels, Refusal};
 use cri_shim_oci::{
-    BadName, Plan, PlanError, PlanToken, Receipt, RunDir, RuntimeId, StateError, state_file,
+    BadName, PlanError, PlanToken, Receipt, RunDir, RuntimeId, StateError, state_file,
 };
 use tracing::warn;
 
@@ -23,7 +23,6 @@ use self::collector::Index;
 use super::pending::{PendingAllocation, PendingAllocations};
 use crate::config::Config;
 use crate::error::CallError;
-use crate::node::runtime::Labels;
 use crate::sync::{Guard, KeyedLocks, lock};
 
 /// A plan in `run_dir`, whose container is yet to be made.

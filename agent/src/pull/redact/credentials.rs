@@ -34,7 +34,8 @@ impl Credentials<'_> {
         let decoded = STANDARD_NO_PAD.decode(self.auth.trim().trim_end_matches('='));
         let decoded = decoded.unwrap_or_default();
         let mut halves = decoded.splitn(2, |&byte| byte == b':');
-        let (user, password) = (halves.next(), halves.next());
+        let user = halves.next();
+        let password = halves.next();
 
         let fields = [
             self.password,
@@ -133,7 +134,8 @@ type Escape = fn(&[u8]) -> Option<(u8, usize)>;
 /// The decoded, folded text and each byte's offset in the original; `None` if nothing is escaped.
 fn unescaped(text: &[u8], escape: Escape) -> Option<(Vec<u8>, Vec<usize>)> {
     memchr::memchr2(b'%', b'\\', text)?;
-    let (mut decoded, mut origins) = (Vec::new(), Vec::new());
+    let mut decoded = Vec::new();
+    let mut origins = Vec::new();
     let mut at = 0;
     while at < text.len() {
         let (byte, length) = escape(&text[at..]).unwrap_or((text[at], 1));

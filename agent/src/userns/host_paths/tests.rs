@@ -49,7 +49,8 @@ fn expect(source: &Source, paths: &HostPaths, expected: &str) {
 
 #[test]
 fn the_defaults_allow_a_namespace_its_own_volumes_and_nothing_around_them() {
-    let (own, others) = ("Ok(IdMapped)", "not known to be those of");
+    let own = "Ok(IdMapped)";
+    let others = "not known to be those of";
     // A configuration file may spell the defaults out.
     let spelt_out = HostPaths::try_from(Vec::from(HostPaths::default())).unwrap();
     assert_eq!(spelt_out, HostPaths::default());
@@ -85,7 +86,9 @@ fn a_name_that_fits_several_namespaces_needs_other_proof() {
         Origin::Manifest,
         Origin::Unknown,
     ];
-    let (always, unclear, by_claim) = (4, 2, 1);
+    let always = 4;
+    let unclear = 2;
+    let by_claim = 1;
     for (dir, name, namespace, proofs) in [
         (MICROK8S, "shop-db-pvc-1", "shop", always),
         (MICROK8S, "shop-eu-db-pvc-1", "shop", unclear),
@@ -205,7 +208,8 @@ fn what_an_ordinary_user_cannot_use_is_refused() {
 
 #[test]
 fn host_paths_is_not_advised_where_it_cannot_help() {
-    let (source, paths) = (direct("/sys/fs"), listing(&["/sys/fs"]).unwrap());
+    let source = direct("/sys/fs");
+    let paths = listing(&["/sys/fs"]).unwrap();
     let mut mount = HostMount {
         kernel_filesystem: Some("sysfs"),
         ..read_only(&source)

@@ -11,7 +11,8 @@ use crate::Refusal;
 #[serde(rename_all = "snake_case")]
 pub enum Source {
     Shim,
-    Agent,
+    #[serde(rename = "agent")]
+    Kubelet,
     /// The ids are known to be taken, and no more than that.
     Unknown,
 }
@@ -102,7 +103,7 @@ impl RangeAllocator {
         let free = || self.free(pool, reserved, count).nth(pods_ahead);
         self.range_of(pod).or_else(free).ok_or_else(|| {
             let is_ours =
-                |held: &&HeldIds| held.source != Source::Agent && held.ids.overlaps(pool.into());
+                |held: &&HeldIds| held.source != Source::Kubelet && held.ids.overlaps(pool.into());
             let ours = self.held_ids().filter(is_ours).count() + pods_ahead;
             let capacity = pool.capacity(count);
             Refusal::resource_exhausted(format!(
@@ -119,12 +120,14 @@ impl RangeAllocator {
         reserved: &[HostIds],
         count: u32,
     ) -> impl Iterator<Item = IdRange> {
-        let (pool, size) = (HostIds::from(pool), u64::from(count));
+        let pool = HostIds::from(pool);
+        let size = u64::from(count);
         let claimed = self.held_ids().map(|held| held.ids);
         let mut taken: Vec<HostIds> = claimed.chain(reserved.iter().copied()).collect();
         // The stable sort merges runs that are in order already.
         taken.sort();
-        let (mut taken, mut first) = (taken.into_iter().peekable(), pool.first());
+        let mut taken = taken.into_iter().peekable();
+        let mut first = pool.first();
         std::iter::from_fn(move || {
             while let Some(ids) = taken.next_if(|ids| ids.first() < first + size) {
                 if ids.first().max(first) < ids.end() {
@@ -143,7 +146,8 @@ mod tests {
     use super::*;
 
     fn held(ids: impl Into<HostIds>, pod: &str, source: Source) -> HeldIds {
-        let (ids, pod) = (ids.into(), pod.into());
+        let ids = ids.into();
+        let pod = pod.into();
         HeldIds { ids, pod, source }
     }
 
@@ -160,7 +164,7 @@ mod tests {
                 format!("{start}:{}", rng.u32(..200_000)).parse().unwrap()
             });
             let mut allocator = RangeAllocator::default();
-            allocator.insert(held(foreign[0], "agent's", Source::Agent));
+            allocator.insert(held(foreign[0], "kubelet's", Source::Kubelet));
             allocator.insert(held(foreign[1], "", Source::Unknown));
 
             let mut given = Vec::new();
@@ -189,7 +193,7 @@ mod tests {
             allocator.choose(RangeRequest::new("a", pool), &[]),
             Ok(high)
         );
-        allocator.insert(held(high, "b", Source::Agent));
+        allocator.insert(held(high, "b", Source::Kubelet));
         assert_eq!(allocator.choose(RangeRequest::new("a", pool), &[]), Ok(low));
 
         let full = allocator

@@ -3,9 +3,8 @@
 use std::fmt;
 use std::str::FromStr;
 
-use crate::userns::IdSpan;
-
 use super::{IdRange, IdRangeError};
+use crate::userns::IdSpan;
 
 /// The user whose subordinate ids are the shim's to assign. Such a line keeps `useradd` off the pool.
 const OWN_USER: &str = "cri-shim";

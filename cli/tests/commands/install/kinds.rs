@@ -21,10 +21,8 @@ fn with_kubelet(marker: &str, command: &str, file: &str, text: &str) -> Root {
 
 #[test]
 fn the_edits_come_back_after_a_boot_and_uninstall_still_restores_all() {
-    let (key, flag) = (
-        format!("{{\"containerRuntimeEndpoint\": \"{RUNTIME}\"}}"),
-        format!("OPTS=--container-runtime-endpoint={RUNTIME}\n"),
-    );
+    let key = format!("{{\"containerRuntimeEndpoint\": \"{RUNTIME}\"}}");
+    let flag = format!("OPTS=--container-runtime-endpoint={RUNTIME}\n");
     for (name, marker, command, file, text) in [
         (
             "EKS",
@@ -211,10 +209,8 @@ fn k3s_and_rke2_get_files_of_the_shims_own() {
 
 #[test]
 fn a_kubelet_arg_on_the_command_line_takes_the_kubelets_drop_in() {
-    let (root, dir) = (
-        rancher("k3s", "k3s", "--kubelet-arg max-pods=9 -d /k", "/k"),
-        "k/agent/etc/kubelet.conf.d",
-    );
+    let root = rancher("k3s", "k3s", "--kubelet-arg max-pods=9 -d /k", "/k");
+    let dir = "k/agent/etc/kubelet.conf.d";
     root.refuses(1, "--kubelet-arg=container-runtime-endpoint=");
     root.write(
         &format!("{dir}/00-k3s-defaults.conf"),

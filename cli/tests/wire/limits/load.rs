@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use cri_shim_agent::devices::Injector;
+use cri_shim_agent::plan::{Devices, Plan};
 use cri_shim_agent::text::joined;
-use cri_shim_oci::plan::Devices;
-use cri_shim_oci::{Plan, RunDir};
+use cri_shim_oci::RunDir;
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::*;
 use http::HeaderMap;
@@ -47,7 +47,8 @@ async fn run_out_of_descriptors(limit: &str) {
     arrival.succeed(b"in flight");
     assert_eq!(outcome(in_flight).await.unwrap(), b"in flight");
     // Together these replies overfill the socket, so the shim has to wait for room.
-    let (mut later, reply) = (Vec::new(), message_of(60_000));
+    let mut later = Vec::new();
+    let reply = message_of(60_000);
     for _ in 0..100 {
         later.push(first.send(UNKNOWN, b"").await);
     }
@@ -86,7 +87,8 @@ async fn a_verification_without_descriptors_is_repeated() {
         ..Plan::default()
     };
     run_dir.write_plan(token.parse().unwrap(), &plan).unwrap();
-    let (id, state) = ("c1".to_owned(), ContainerState::ContainerRunning.into());
+    let id = "c1".to_owned();
+    let state = ContainerState::ContainerRunning.into();
     let labels = [("cri-shim/plan".into(), token)].into();
     let status = ContainerStatus {
         id: id.clone(),
@@ -230,7 +232,8 @@ async fn more_failed_pulls_than_are_remembered() {
     let mut rig = capped_shim("").await;
     let caller = rig.caller().await;
     // Six failures bring a back-off of five minutes, which outlasts this test.
-    let (oldest, next) = (pull(0, 0), pull(1, 0));
+    let oldest = pull(0, 0);
+    let next = pull(1, 0);
     for request in [[&oldest; 6], [&next; 6]].concat() {
         fail(&mut rig, &caller, request).await;
     }
@@ -266,7 +269,8 @@ async fn a_stream_of_removals_brings_one_comparison_a_second() {
     let plan = rig.path(&format!("run/plans/{}.json", "0".repeat(32)));
     assert_alive(&mut rig).await;
     fs::write(plan, "").unwrap();
-    let (began, before) = (Instant::now(), rig.times_asked("ListContainers"));
+    let began = Instant::now();
+    let before = rig.times_asked("ListContainers");
     soon(async {
         while rig.times_asked("ListContainers") < before + 3 {
             rig.relay(REMOVE, b"", b"").await;

@@ -54,7 +54,8 @@ fn assert_logged_briefly(rig: &Rig, cause: &str) {
 #[tokio::test]
 async fn a_registration_past_a_limit() {
     let mut rig = hosting_shim().await;
-    let (long, huge) = (&*"a".repeat(LONG), &*"a".repeat(MESSAGE_LIMIT));
+    let long = &*"a".repeat(LONG);
+    let huge = &*"a".repeat(MESSAGE_LIMIT);
     for (fields, cause) in [
         ([long, "a.sock", "a.io/gpu"], "is not v1beta1"),
         (["v1beta1", "a.sock", long], "is not a resource name"),

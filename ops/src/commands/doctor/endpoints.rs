@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use cri_shim_agent::runtime::Family;
+use cri_shim_daemon::config::Endpoint;
 
 use super::Findings;
 use super::node::Node;
 use crate::install::clients::{self, CRICTL_FILE, INSTANCE_FILE, Kubelet, Service};
 use crate::install::kinds::{self, Found};
 use crate::install::{self, CRI_O_NAMED_SOCKET, ENABLING_LINKS, SOCKET_UNIT, guard, live, unit};
-use cri_shim_daemon::config::Endpoint;
-use cri_shim_daemon::node::runtime::Family;
 
 const INSTALL: &str = "run `cri-shim install`";
 

@@ -2,12 +2,12 @@
 
 use std::fs;
 
+use cri_shim_agent::runtime::HandlerKind;
 use cri_shim_agent::swap::SwapControl;
 use serde::Serialize;
 
 use super::machine;
 use super::node::{Node, Runtime};
-use cri_shim_daemon::node::runtime::HandlerKind;
 
 const GET_WRAPPER: &str = "`cri-shim install` adds the wrapper";
 

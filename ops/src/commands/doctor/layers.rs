@@ -2,12 +2,12 @@
 
 use anyhow::Result;
 use cri_shim_agent::text::joined;
+use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
 
 use super::Findings;
 use super::node::Node;
 use crate::commands::running_pods;
 use crate::install::live;
-use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
 
 pub(super) fn releases(node: &Node) -> Result<Findings> {
     let Ok(runtime) = &node.runtime else {

@@ -3,6 +3,8 @@
 use std::fs;
 
 use anyhow::Result;
+use cri_shim_agent::policy::CpuPolicy;
+use cri_shim_agent::runtime::release;
 use cri_shim_agent::swap::SwapControl;
 use cri_shim_agent::userns::id_range::subordinate_ids;
 use cri_shim_oci::Cgroups;
@@ -10,8 +12,6 @@ use serde_json::Value;
 
 use super::Findings;
 use super::node::Node;
-use cri_shim_daemon::config::CpuPolicy;
-use cri_shim_daemon::node::runtime::release;
 
 /// Every pod with a secret or a token needs an id-mapped tmpfs.
 const MAPS_TMPFS: [u32; 3] = [6, 3, 0];

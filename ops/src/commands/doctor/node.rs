@@ -6,6 +6,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use cri_shim_agent::policy::Mode;
+use cri_shim_agent::runtime::Profile;
+use cri_shim_daemon::config::{Config, ConfigFile};
+use cri_shim_daemon::machine::Machine;
+use cri_shim_daemon::node::runtime::maps_mounts;
 use cri_shim_oci::wrapper::Settings;
 
 use super::Findings;
@@ -13,9 +18,6 @@ use crate::install::clients::Kubelet;
 use crate::install::tree::Tree;
 use crate::install::unit::Unit;
 use crate::install::{self, links, live};
-use cri_shim_daemon::config::{Config, ConfigFile, Mode};
-use cri_shim_daemon::machine::Machine;
-use cri_shim_daemon::node::runtime::Profile;
 
 const VERSION_LIMIT: Duration = Duration::from_secs(30);
 
@@ -158,7 +160,7 @@ impl Handler {
             name: name.into(),
             is_default: name == profile.default_handler,
             version: version_of(&binary).await,
-            maps_mounts: cri_shim_daemon::node::runtime::maps_mounts(&binary).await == Some(true),
+            maps_mounts: maps_mounts(&binary).await == Some(true),
             binary,
             wrapper,
             oci_runtime,

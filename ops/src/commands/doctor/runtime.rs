@@ -1,16 +1,17 @@
 //! Checks of the runtime, its handlers, and the CDI specs that it or the shim reads.
 
 use anyhow::Result;
+use cri_shim_agent::policy::Mode;
+use cri_shim_agent::runtime::Family;
 use cri_shim_agent::text::joined;
 use cri_shim_cdi::Registry;
+use cri_shim_daemon::config::IsolationPolicy;
 use cri_shim_proto::cri::PodSandboxState;
 
 use super::Findings;
 use super::node::Node;
 use crate::commands::running_pods::{self, is_unisolated};
 use crate::install::live;
-use cri_shim_daemon::config::{IsolationPolicy, Mode};
-use cri_shim_daemon::node::runtime::Family;
 
 pub(super) fn answers(node: &Node) -> Result<Findings> {
     let mut findings = Findings::new("");

@@ -3,15 +3,15 @@
 use std::path::Path;
 use std::sync::Arc;
 
+use cri_shim_agent::runtime::Profile;
 use cri_shim_agent::swap::SwapControl;
+use cri_shim_daemon::config::{Config, Endpoint};
 use cri_shim_proto::cri::VersionResponse;
 use tokio::net::UnixListener;
 
 use super::node::{Node, Runtime};
 use super::{Examine, Status, endpoints, machine, runtime};
 use crate::install::tree::Tree;
-use cri_shim_daemon::config::{Config, Endpoint};
-use cri_shim_daemon::node::runtime::Profile;
 
 /// A node without files, whose runtime and shim are one server that implements no call.
 async fn strange_node(root: &Path) -> Node {

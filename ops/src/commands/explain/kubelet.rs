@@ -1,6 +1,7 @@
 //! Turns a Pod manifest into the requests that a kubelet would send for it.
 
 use anyhow::{Result, ensure};
+use cri_shim_agent::Labels;
 use cri_shim_agent::pods::manifest::{
     Container, Pod, SecurityContext, Spec, Volume, VolumeDevice, VolumeMount,
 };
@@ -12,7 +13,6 @@ use serde_json::Value;
 
 use super::Subject;
 use crate::commands::imagined_node::IMAGINED_REMOTE;
-use cri_shim_daemon::node::runtime::Labels;
 
 /// RuntimeClass names that stand for a handler whose containers the node's kernel does not show.
 const SANDBOXED: [&str; 3] = ["kata", "gvisor", "runsc"];

@@ -1,9 +1,7 @@
 //! The runtime that `explain` plays.
 
+use cri_shim_agent::runtime::{Profile, RuntimeOverrides};
 use cri_shim_proto::cri::VersionResponse;
-
-use cri_shim_daemon::config::RuntimeOverrides;
-use cri_shim_daemon::node::runtime::Profile;
 
 /// The newest release that the tests run on.
 pub(super) const DEFAULT: &str = "containerd://2.4.3";

@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 
 use cri_shim_agent::Refusal;
 use cri_shim_agent::text::brief;
+use cri_shim_daemon::config::Config;
 use serde::Serialize;
 
 use super::Explained;
 use crate::commands::output::table;
-use cri_shim_daemon::config::Config;
 
 const MOST_NAMED: usize = 5;
 

@@ -15,7 +15,8 @@ pub(super) fn describe(explanation: &Explanation) -> String {
         SwapControl::V1 => "cgroup v1",
         SwapControl::Absent => "no swap controller",
     };
-    let (memory, swap) = (size(node.memory_bytes), size(node.swap_bytes));
+    let memory = size(node.memory_bytes);
+    let swap = size(node.swap_bytes);
     let mut lines = vec![format!(
         "On an empty node with {memory} of memory, {swap} of swap, {control} and {}:",
         node.runtime

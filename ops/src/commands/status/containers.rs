@@ -3,21 +3,24 @@
 use std::fs;
 use std::sync::Arc;
 
+use cri_shim_agent::Labels;
 use cri_shim_agent::cpu::CpuSet;
 use cri_shim_agent::drift::{Cause, Unverified};
+use cri_shim_agent::plan::Plan;
+use cri_shim_agent::policy::Mode;
 use cri_shim_agent::userns::id_map;
-use cri_shim_oci::{Plan, Report, RunDir, RuntimeId};
+use cri_shim_daemon::config::Config;
+use cri_shim_daemon::edits::Host;
+use cri_shim_daemon::machine::Machine;
+use cri_shim_daemon::node::runtime::Runtime;
+use cri_shim_daemon::state::fuse_mounts::{FAULTY, FuseMountDirectory};
+use cri_shim_daemon::state::plans::{Planned, Plans};
+use cri_shim_oci::{Report, RunDir, RuntimeId};
 use cri_shim_proto::cri::{ContainerState, PodSandboxState};
 use serde::Serialize;
 use tonic::Status;
 
 use crate::commands::running_pods::{Forecast, Stale, is_unisolated, must_be_isolated};
-use cri_shim_daemon::config::{Config, Mode};
-use cri_shim_daemon::edits::Host;
-use cri_shim_daemon::machine::Machine;
-use cri_shim_daemon::node::runtime::{Labels, Runtime};
-use cri_shim_daemon::state::fuse_mounts::{FAULTY, FuseMountDirectory};
-use cri_shim_daemon::state::plans::{Planned, Plans};
 
 #[derive(Default, Serialize)]
 pub(super) struct Container {

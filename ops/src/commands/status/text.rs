@@ -2,13 +2,13 @@
 
 use cri_shim_agent::pull::History;
 use cri_shim_agent::text::size;
+use cri_shim_daemon::node::pulls_in_progress::PullInProgress;
+use cri_shim_daemon::state::pool::Pool;
 
 use super::Status;
 use super::containers::Container;
 use crate::commands::output::{inert, table};
 use crate::commands::running_pods::Stale;
-use cri_shim_daemon::node::pulls_in_progress::PullInProgress;
-use cri_shim_daemon::state::pool::Pool;
 
 pub(super) fn describe(status: &Status) -> String {
     let sections = [
@@ -39,7 +39,8 @@ fn peers(status: &Status) -> String {
     let silent = |error: &Option<String>| {
         format!("does not answer ({})", error.as_deref().unwrap_or_default())
     };
-    let (daemon, runtime) = (&status.daemon, &status.runtime);
+    let daemon = &status.daemon;
+    let runtime = &status.runtime;
     let mut text = format!(
         "Daemon: {}\nRuntime: {}\n",
         (daemon.answer.as_ref()).map_or_else(
@@ -170,7 +171,8 @@ fn calls(status: &Status) -> String {
         return "Calls in flight: none".into();
     }
     let rows = daemon.calls_in_flight.iter().map(|call| {
-        let (method, subject) = (call.method.clone(), call.subject.clone());
+        let method = call.method.clone();
+        let subject = call.subject.clone();
         [
             method,
             subject.pod,

@@ -5,12 +5,12 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use anyhow::Result;
+use cri_shim_daemon::config::Endpoint;
+use cri_shim_daemon::node::pulls_in_progress::PullInProgress;
 use serde_json::json;
 
 use super::{ask_daemon, text};
 use crate::commands::output::{Output, inert};
-use cri_shim_daemon::config::Endpoint;
-use cri_shim_daemon::node::pulls_in_progress::PullInProgress;
 
 const BAR_WIDTH: u128 = 30;
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[J";

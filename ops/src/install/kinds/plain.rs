@@ -2,12 +2,12 @@
 //! kubelet at all.
 
 use anyhow::Result;
+use cri_shim_daemon::proxy::USUAL_SOCKETS;
 
 use super::{Found, Kind, os_release};
 use crate::install::clients::Kubelet;
 use crate::install::tree::Tree;
 use crate::install::{handlers, service_config};
-use cri_shim_daemon::proxy::USUAL_SOCKETS;
 
 /// As `ID` or in `ID_LIKE`. They keep what is written to `/etc`.
 const DISTRIBUTIONS: [&str; 12] = [

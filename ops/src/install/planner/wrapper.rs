@@ -4,14 +4,15 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
+use cri_shim_agent::runtime::{Family, HandlerKind};
+use cri_shim_daemon::config::Config;
+use cri_shim_daemon::node::runtime::kind_of;
 use cri_shim_oci::wrapper::{self, Settings};
 
 use super::Planner;
 use crate::install::steps::{Check, Job, Phase};
 use crate::install::tree::Entry;
 use crate::install::{self, handlers, links, live};
-use cri_shim_daemon::config::Config;
-use cri_shim_daemon::node::runtime::{Family, HandlerKind, kind_of};
 
 impl Planner {
     pub(in crate::install) fn wrapper(&mut self) -> Result<Phase> {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use cri_shim_oci::plan::PLAN_LABEL;
-use cri_shim_oci::{Plan, PlanToken};
+use cri_shim_agent::plan::{PLAN_LABEL, Plan};
+use cri_shim_oci::PlanToken;
 use cri_shim_proto::cri::{Container, ContainerState};
 use tracing::warn;
 

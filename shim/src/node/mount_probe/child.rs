@@ -11,6 +11,7 @@ use std::thread;
 
 use anyhow::{Context, Result};
 use composefs_ioctls::mount::mount_setattr_idmap;
+use cri_shim_agent::facts::{Finding, Verdict};
 use cri_shim_agent::userns::high_ids::Ownership;
 use cri_shim_agent::userns::layers::uploads_by_process;
 use nix::sched::{CloneFlags, unshare};
@@ -19,8 +20,7 @@ use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 use super::mount_table::{Mount, MountTable};
-use super::origin;
-use super::{COMMAND, Finding, Verdict, source};
+use super::{COMMAND, origin, source};
 
 /// Linux has this id from 6.8. Unlike the older id, it is never used for a second mount.
 const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);

@@ -7,16 +7,17 @@ use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use cri_shim_agent::pull::progress::{self, Bytes, Seen};
+use cri_shim_agent::runtime::Family;
 use cri_shim_proto::containerd::content::v1::content_client::ContentClient;
 use cri_shim_proto::containerd::content::v1::{self as content, Timestamp};
+use cri_shim_proto::containerd::leases::v1 as leases;
 use cri_shim_proto::containerd::leases::v1::leases_client::LeasesClient;
-use cri_shim_proto::containerd::leases::v1::{self as leases};
 use http::Uri;
 use serde::Deserialize;
 use tonic::metadata::MetadataValue;
 use tonic::{Request, Status};
 
-use super::{Family, Runtime, if_known};
+use super::{Runtime, if_known};
 use crate::proxy::Upstream;
 
 const SOURCE_LABEL: &str = "containerd.io/distribution.source.";

@@ -4,13 +4,14 @@ use std::path::Path;
 use std::sync::Arc;
 
 use bytes::Bytes;
+use cri_shim_agent::runtime::RuntimeOverrides;
 use cri_shim_proto::Message;
 use cri_shim_proto::cri::{ListPodSandboxResponse, PodSandbox};
 use http::HeaderMap;
 use tokio::net::UnixListener;
 
 use super::Runtime;
-use crate::config::{Endpoint, RuntimeOverrides};
+use crate::config::Endpoint;
 use crate::proxy::Upstream;
 
 /// Its socket is in `dir`.

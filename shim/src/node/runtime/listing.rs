@@ -31,7 +31,9 @@ pub(super) async fn ask<M: Message + Default>(
 async fn read<M: Message + Default>(response: Response) -> Result<M, Status> {
     let (head, mut body) = response.into_parts();
     let mut status = Status::from_header_map(&head.headers);
-    let (mut prefix, mut length, mut list) = (Vec::new(), 0, Arriving::<M>::default());
+    let mut prefix = Vec::new();
+    let mut length = 0;
+    let mut list = Arriving::<M>::default();
     while let Some(frame) = body.frame().await.transpose()? {
         if let Some(trailers) = frame.trailers_ref() {
             status = Status::from_header_map(trailers);
@@ -80,7 +82,8 @@ mod tests {
 
     #[tokio::test]
     async fn only_a_whole_success_is_a_list() {
-        let (two, ok) = ([0, 0, 0, 0, 4, 10, 0, 10, 0], Some(Code::Ok));
+        let two = [0, 0, 0, 0, 4, 10, 0, 10, 0];
+        let ok = Some(Code::Ok);
         assert_eq!(listed(&two, ok).await, Ok(2));
         assert_eq!(listed(&[0; PREFIX], ok).await, Ok(0));
         assert_eq!(

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use cri_shim_agent::runtime::Family;
 use cri_shim_agent::userns::IdMapping;
 use cri_shim_oci::image::{Layers, Snapshot};
 use cri_shim_proto::containerd::snapshots::v1::MountsRequest;
@@ -15,7 +16,7 @@ use serde_json::Value;
 use tonic::Status;
 
 use super::downloads::in_cri_namespace;
-use super::{Family, Runtime, if_known, info_document};
+use super::{Runtime, if_known, info_document};
 
 /// How a container gets its image.
 pub enum Rootfs {

@@ -1,12 +1,12 @@
 //! What runs a sandbox's containers: its handler, and whether that calls the wrapper.
 
+use cri_shim_agent::runtime::{Family, HandlerKind, Profile};
 use cri_shim_oci::RunDir;
 use cri_shim_proto::cri::{PodSandboxStatus, PodSandboxStatusRequest};
 use serde_json::Value;
 use tonic::Status;
 
-use super::handler;
-use super::{Family, HandlerKind, Profile, Runtime, if_known, info_document};
+use super::{Runtime, handler, if_known, info_document};
 
 /// In the OCI spec of CRI-O's sandbox. A pod's annotation would overwrite it, so the shim removes that.
 pub const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";

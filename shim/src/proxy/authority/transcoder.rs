@@ -105,7 +105,9 @@ impl Transcoder {
 
     /// Passes on a frame that holds no headers; returns a block when its last frame has come.
     fn collect(&mut self, frame: &[u8], output: &mut BytesMut) -> io::Result<Option<Block>> {
-        let (kind, flags, payload) = (frame[3], frame[4], &frame[FRAME_HEAD..]);
+        let kind = frame[3];
+        let flags = frame[4];
+        let payload = &frame[FRAME_HEAD..];
         let stream = [frame[5], frame[6], frame[7], frame[8]];
         let (mut block, hpack) = match (self.block.take(), kind) {
             (None, HEADERS) => {
@@ -175,7 +177,8 @@ fn bare_fragment(flags: u8, mut payload: &[u8]) -> Option<&[u8]> {
 
 impl Block {
     fn write_with(&self, mut hpack: &[u8], output: &mut BytesMut) {
-        let (mut kind, mut flags) = (HEADERS, self.end_stream);
+        let mut kind = HEADERS;
+        let mut flags = self.end_stream;
         loop {
             let (fragment, rest) = hpack.split_at(hpack.len().min(FRAME_LIMIT));
             output.put_uint(fragment.len() as u64, 3);
@@ -226,7 +229,8 @@ mod tests {
     }
 
     fn transcode(mut bytes: &[u8], rng: &mut Rng) -> io::Result<Vec<u8>> {
-        let (mut transcoder, mut output) = (Transcoder::default(), BytesMut::new());
+        let mut transcoder = Transcoder::default();
+        let mut output = BytesMut::new();
         while !bytes.is_empty() {
             let (piece, rest) = bytes.split_at(rng.usize(1..=bytes.len()));
             bytes = rest;

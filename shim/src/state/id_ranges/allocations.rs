@@ -86,7 +86,7 @@ impl Allocations {
         let locked = state.lock_files();
         let Some(needed) = request.needs_of_pool(&state.allocator)? else {
             for ids in request.kubelets.iter().flatten() {
-                state.add(*ids, pod, Source::Agent);
+                state.add(*ids, pod, Source::Kubelet);
             }
             state.await_sandbox(pod);
             // Unusable files are no reason to refuse what the kubelet has chosen.

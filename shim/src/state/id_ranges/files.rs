@@ -120,7 +120,8 @@ impl Files {
                     if !matches!(error, StateError::Damaged { .. }) {
                         self.foreign.insert(ids);
                     }
-                    let (pod, source) = (format!("unknown, of {ids}"), Source::Unknown);
+                    let pod = format!("unknown, of {ids}");
+                    let source = Source::Unknown;
                     vec![Holder {
                         pod,
                         source,

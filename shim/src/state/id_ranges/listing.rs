@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 
 use cri_shim_agent::pod::pod_key;
 use cri_shim_agent::policy::Userns;
+use cri_shim_agent::sandbox::{assigned_range, sent_mapping};
 use cri_shim_agent::userns::id_range::{HeldIds, HostIds, Source};
 use cri_shim_agent::userns::{ANNOTATION, IdMapping};
 use cri_shim_proto::cri::PodSandbox;
@@ -15,7 +16,6 @@ use tracing::warn;
 
 use crate::error::CallError;
 use crate::node::runtime::Runtime;
-use crate::node::sandboxes::{assigned_range, sent_mapping};
 use crate::node::snapshot::is_ready;
 use crate::sync::lock;
 
@@ -102,7 +102,7 @@ impl Lister {
             let details = known.get(&sandbox.id).cloned().unwrap_or_default();
             let (source, held) = match assigned_range(&sandbox.labels) {
                 Some(range) => (Source::Shim, vec![range.into()]),
-                None => (Source::Agent, details.kubelets_ids),
+                None => (Source::Kubelet, details.kubelets_ids),
             };
             let held_ids = held.iter().map(|&ids| HeldIds {
                 ids,

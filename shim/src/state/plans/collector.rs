@@ -7,7 +7,7 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use cri_shim_agent::gc::UNKNOWN_OUTCOME_GRACE;
-use cri_shim_oci::plan::PLAN_LABEL;
+use cri_shim_agent::plan::PLAN_LABEL;
 use cri_shim_oci::{PlanToken, RuntimeId, state_file};
 use cri_shim_proto::cri::Container;
 use tracing::warn;

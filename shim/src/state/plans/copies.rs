@@ -6,7 +6,8 @@ use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use cri_shim_oci::{Plan, PlanToken, RuntimeId, StateError, state_file};
+use cri_shim_agent::plan::Plan;
+use cri_shim_oci::{PlanToken, RuntimeId, StateError, state_file};
 use tokio::time::timeout;
 use tracing::debug;
 

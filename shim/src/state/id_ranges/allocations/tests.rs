@@ -60,7 +60,7 @@ fn admit(
     };
     let request = HostIdsRequest::of_kubelet(pod.into(), &mapping, Some(pool(ranges)));
     let moved_to = allocations.serve(&request).ok()?;
-    Some(moved_to.map_or((ids, Source::Agent), |range| (range.into(), Source::Shim)))
+    Some(moved_to.map_or((ids, Source::Kubelet), |range| (range.into(), Source::Shim)))
 }
 
 fn range_files(dir: &Path) -> Vec<PathBuf> {
@@ -82,9 +82,9 @@ struct World {
 impl World {
     const RANGES: u64 = 6;
 
-    fn run_pod(&mut self, pod: String, from_agent: Option<HostIds>) -> bool {
+    fn run_pod(&mut self, pod: String, from_kubelet: Option<HostIds>) -> bool {
         let hold = self.allocations.begin(pod.clone());
-        let served = match from_agent {
+        let served = match from_kubelet {
             Some(ids) => admit(&self.allocations, &pod, ids, Self::RANGES),
             None => assign(&self.allocations, &pod, Self::RANGES).map(|ids| (ids, Source::Shim)),
         };
@@ -94,7 +94,7 @@ impl World {
         let in_flight = self.in_flight.iter().map(|(held, _)| held);
         for other in self.sandboxes.iter().chain(in_flight) {
             match (source, other.source) {
-                (Source::Agent, Source::Agent) => {}
+                (Source::Kubelet, Source::Kubelet) => {}
                 _ if other.pod == pod => assert_eq!(other.ids, ids, "{pod} lost its range"),
                 _ => assert!(!other.ids.overlaps(ids), "{pod} got {ids} of {other:?}"),
             }
@@ -125,7 +125,7 @@ impl World {
             0..3 => return self.run_pod(format!("new-{serial}"), None),
             3 => {
                 let ids = format!("{}:65536", rng.u64(..(Self::RANGES + 2) * 65_536));
-                return self.run_pod(format!("agent-{serial}"), ids.parse().ok());
+                return self.run_pod(format!("kubelet-{serial}"), ids.parse().ok());
             }
             4 => {
                 let assigned = self.sandboxes.iter().filter(|s| s.source == Source::Shim);
@@ -234,7 +234,7 @@ fn without_a_usable_directory_only_new_ranges_are_refused() {
     assert_eq!(assign(&allocations, "b", 3), None);
     assert_eq!(
         admit(&allocations, "c", slot(1), 3),
-        Some((slot(1), Source::Agent))
+        Some((slot(1), Source::Kubelet))
     );
     assert_eq!(admit(&allocations, "d", slot(0), 3), None);
 
@@ -250,7 +250,7 @@ fn a_preview_counts_the_earlier_ones_and_writes_nothing() {
     allocations.take_in(listing(&[HeldIds {
         ids: slot(0),
         pod: "running".into(),
-        source: Source::Agent,
+        source: Source::Kubelet,
     }]));
     let preview = |pod: &str| {
         let request = HostIdsRequest::of_pool(pod.into(), pool(3), 65_536);

@@ -1,25 +1,27 @@
-//! Gathers what the edits need to know of the pod or the container that a call is about.
+//! Finds the pod or the container that a call is about.
 
 use std::sync::Arc;
 
 use cri_shim_agent::pod::Pod;
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
-use cri_shim_agent::policy::{Feature, Policy};
+use cri_shim_agent::policy::{Feature, Mode, Policy};
+use cri_shim_agent::runtime::Profile;
+use cri_shim_agent::sandbox::Sandbox;
 use cri_shim_agent::text::excerpt;
 use cri_shim_proto::cri::PodSandboxConfig;
 use tonic::Status;
 
 use crate::activity;
-use crate::config::{LiveConfig, Mode};
+use crate::config::LiveConfig;
 use crate::edits::Edits;
 use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
-use crate::node::runtime::{Profile, Runtime};
-use crate::node::sandboxes::{Sandbox, Sandboxes};
+use crate::node::runtime::Runtime;
+use crate::node::sandboxes::Sandboxes;
 use crate::state::plans::{Planned, Plans};
 
-pub struct Facts {
+pub struct Lookup {
     pub config: LiveConfig,
     pub runtime: Arc<Runtime>,
     pub sandboxes: Arc<Sandboxes>,
@@ -28,7 +30,7 @@ pub struct Facts {
     pub edits: Arc<Edits>,
 }
 
-impl Facts {
+impl Lookup {
     pub(super) fn edits_are_off(&self) -> bool {
         self.config.get().policy().is_off()
     }
