@@ -64,12 +64,12 @@ pub struct InFlight {
 
 /// Listed for as long as it lives.
 #[derive(Clone)]
-pub struct Call(Arc<Key>);
+pub(crate) struct Call(Arc<Key>);
 
 struct Key(usize);
 
 impl Call {
-    pub fn begin(method: &'static str) -> Self {
+    pub(crate) fn begin(method: &'static str) -> Self {
         let began = Instant::now();
         let mut calls = lock(&CALLS);
         calls.last_began = Some(began);
@@ -84,12 +84,12 @@ impl Call {
     }
 
     /// Within `work`, the functions of this module are about this call.
-    pub fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
+    pub(crate) fn scope<F: Future>(&self, work: F) -> impl Future<Output = F::Output> + use<F> {
         CURRENT.scope(self.clone(), work)
     }
 
     /// The time so far, and the runtime's part of it if the request was forwarded.
-    pub fn times(&self) -> (Duration, Option<Duration>) {
+    pub(crate) fn times(&self) -> (Duration, Option<Duration>) {
         let entry = &lock(&CALLS).in_flight[self.0.0];
         (entry.began.elapsed(), entry.forwarded)
     }
@@ -108,7 +108,7 @@ fn with_current<T>(work: impl FnOnce(&mut Entry) -> T) -> Option<T> {
 }
 
 /// Lets `work`, which is to run on another thread, be about the current call.
-pub fn on_a_thread<F: Future>(work: F) -> impl Future<Output = F::Output> {
+pub(crate) fn on_a_thread<F: Future>(work: F) -> impl Future<Output = F::Output> {
     CURRENT.get().scope(async move {
         let mut work = pin!(work);
         poll_fn(|context| {
@@ -121,7 +121,7 @@ pub fn on_a_thread<F: Future>(work: F) -> impl Future<Output = F::Output> {
     })
 }
 
-pub fn method() -> &'static str {
+pub(crate) fn method() -> &'static str {
     with_current(|entry| entry.method).unwrap_or_default()
 }
 
@@ -129,7 +129,7 @@ pub fn subject() -> Subject {
     with_current(|entry| entry.subject.clone()).unwrap_or_default()
 }
 
-pub fn is_about(pod: &str, pod_uid: &str, container: &str) {
+pub(crate) fn is_about(pod: &str, pod_uid: &str, container: &str) {
     let [pod, pod_uid, container] = [pod, pod_uid, container].map(|name| brief(name).into());
     with_current(|entry| {
         entry.subject = Subject {
@@ -152,7 +152,7 @@ pub async fn waiting_for<T>(
 }
 
 /// Counts the time of `forwarding` as the runtime's. The shim's own questions count as the shim's.
-pub async fn forwarded<T>(forwarding: impl Future<Output = T>) -> T {
+pub(crate) async fn forwarded<T>(forwarding: impl Future<Output = T>) -> T {
     let began = Instant::now();
     let result = forwarding.await;
     with_current(|entry| entry.forwarded = Some(began.elapsed()));
@@ -160,7 +160,7 @@ pub async fn forwarded<T>(forwarding: impl Future<Output = T>) -> T {
 }
 
 /// The longest-waiting first.
-pub fn in_flight() -> Vec<InFlight> {
+pub(crate) fn in_flight() -> Vec<InFlight> {
     let describe = |(_, entry): (usize, &Entry)| InFlight {
         method: entry.method.to_owned(),
         subject: entry.subject.clone(),
@@ -177,11 +177,11 @@ pub fn in_flight() -> Vec<InFlight> {
 
 /// Counted for as long as it lives. Health checks and crictl call the shim too, so calls alone do
 /// not show that the kubelet does.
-pub struct KubeletConnection(());
+pub(crate) struct KubeletConnection(());
 
 impl KubeletConnection {
     /// `None` if the process is no kubelet, and holds none.
-    pub fn of(pid: i32) -> Option<Self> {
+    pub(crate) fn of(pid: i32) -> Option<Self> {
         let name = std::fs::read_to_string(format!("/proc/{pid}/comm")).ok()?;
         ["kubelet", "kubelite", "k3s"]
             .iter()
@@ -199,10 +199,10 @@ impl Drop for KubeletConnection {
     }
 }
 
-pub fn kubelet_connections() -> usize {
+pub(crate) fn kubelet_connections() -> usize {
     KUBELET_CONNECTIONS.load(Ordering::Relaxed)
 }
 
-pub fn last_call() -> Option<Instant> {
+pub(crate) fn last_call() -> Option<Instant> {
     lock(&CALLS).last_began
 }

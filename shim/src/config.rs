@@ -18,7 +18,8 @@ use cri_shim_oci::DEFAULT_RUN_DIR;
 use serde::Deserialize;
 
 pub use self::endpoint::Endpoint;
-pub use self::file::{ConfigFile, Loaded, parse};
+pub(crate) use self::file::Loaded;
+pub use self::file::{ConfigFile, parse};
 pub use self::lapse::state_every_policy_key;
 pub use self::last_good::NOT_ENFORCED_MARK;
 pub use self::live::LiveConfig;
@@ -39,8 +40,8 @@ pub struct Config {
     pub state_dir: PathBuf,
     pub run_dir: PathBuf,
     pub mode: Mode,
-    pub drain_seconds: u16,
-    pub metrics_address: Option<SocketAddr>,
+    pub(crate) drain_seconds: u16,
+    pub(crate) metrics_address: Option<SocketAddr>,
     pub runtime: RuntimeOverrides,
     pub cdi: Cdi,
     pub hosting: hosting::Hosting,
@@ -99,7 +100,7 @@ pub struct Pods {
 
 impl Pods {
     /// By default the kubelet's own: the host's name in lower case.
-    pub fn node_name(&self) -> String {
+    pub(crate) fn node_name(&self) -> String {
         let host = || {
             Some(
                 nix::sys::utsname::uname()
@@ -117,7 +118,7 @@ impl Pods {
 #[serde(default, deny_unknown_fields)]
 pub struct Pulls {
     pub mode: Option<Mode>,
-    pub backoff: bool,
+    pub(crate) backoff: bool,
 }
 
 /// A value that the types admit but the shim would not carry out.
@@ -145,7 +146,7 @@ impl Config {
         }
     }
 
-    pub fn assigns_cpus(&self) -> bool {
+    pub(crate) fn assigns_cpus(&self) -> bool {
         self.cpu.policy == CpuPolicy::Static && self.mode_of(self.cpu.mode) == Mode::Enforce
     }
 

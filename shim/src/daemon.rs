@@ -22,7 +22,8 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tracing::{Level, info, warn};
 
-pub use self::extension::{Extension, StartExtension};
+pub use self::extension::Extension;
+pub(crate) use self::extension::StartExtension;
 use self::parts::Parts;
 use self::reload::{Reloader, notify_systemd};
 use crate::config::{ConfigFile, IsolationPolicy, LiveConfig, Loaded, SocketFlags};

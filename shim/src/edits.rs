@@ -15,4 +15,4 @@ mod this_node;
 pub use self::act::{Edits, owner_of};
 pub use self::gather::Node;
 pub use self::host::Host;
-pub use self::this_node::ThisNode;
+pub(crate) use self::this_node::ThisNode;

@@ -11,10 +11,10 @@ mod unreadable_plan;
 mod verify;
 
 pub use self::background::Background;
-pub use self::cpuset_conflicts::CpusetConflicts;
-pub use self::fuse_mounts::FuseMountKeeper;
-pub use self::image::ImageCheck;
-pub use self::limits::Limits;
-pub use self::lost_namespace::LostNamespaces;
-pub use self::reconcile::Reconciler;
-pub use self::verify::Verifier;
+pub(crate) use self::cpuset_conflicts::CpusetConflicts;
+pub(crate) use self::fuse_mounts::FuseMountKeeper;
+pub(crate) use self::image::ImageCheck;
+pub(crate) use self::limits::Limits;
+pub(crate) use self::lost_namespace::LostNamespaces;
+pub(crate) use self::reconcile::Reconciler;
+pub(crate) use self::verify::Verifier;

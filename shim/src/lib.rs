@@ -16,7 +16,7 @@ pub mod node;
 
 pub mod proxy;
 
-pub mod metrics;
+pub(crate) mod metrics;
 
 pub mod config;
 

@@ -57,7 +57,7 @@ impl Machine {
     }
 
     /// Refuses CPUs that the machine lacks.
-    pub fn check_cpus(&self, cpus: &CpuSet) -> Result<(), CallError> {
+    pub(crate) fn check_cpus(&self, cpus: &CpuSet) -> Result<(), CallError> {
         if !cpus.is_empty() {
             check_present(cpus, &self.present_cpus()?)?;
         }
@@ -65,7 +65,7 @@ impl Machine {
     }
 
     /// All that exist, offline ones too.
-    pub fn present_cpus(&self) -> Result<CpuSet, CallError> {
+    pub(crate) fn present_cpus(&self) -> Result<CpuSet, CallError> {
         read_list(&self.cpu_dir.join("present")).map_err(unreadable)
     }
 

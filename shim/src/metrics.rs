@@ -13,8 +13,8 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 
-pub use self::calls::{Measured, method_label};
-pub use self::pulls::{count_pulled_bytes, time_pull};
+pub(crate) use self::calls::{Measured, method_label};
+pub(crate) use self::pulls::{count_pulled_bytes, time_pull};
 use crate::activity;
 
 type Labels = Vec<(&'static str, &'static str)>;
@@ -64,7 +64,7 @@ const COUNTERS: [(&str, &str); 11] = [
 static COUNTS: LazyLock<[Family<Labels, Counter>; COUNTERS.len()]> =
     LazyLock::new(Default::default);
 
-pub enum Event {
+pub(crate) enum Event {
     Edit(&'static str, Mode),
     Refusal(Mode),
     Repair(&'static str),
@@ -78,12 +78,12 @@ pub enum Event {
     PullStall,
 }
 
-pub fn count(event: Event) {
+pub(crate) fn count(event: Event) {
     add(event, activity::method(), 1);
 }
 
 /// Gives each counter its series at 0. Prometheus sees no increase in a series that begins at 1.
-pub fn start_at_zero() {
+pub(crate) fn start_at_zero() {
     const PLANNED: [&str; 3] = ["RunPodSandbox", "RestorePod", "CreateContainer"];
     const ONLY_READ: [&str; 5] = [
         "StartContainer",
@@ -152,14 +152,14 @@ fn add(event: Event, method: &'static str, amount: u64) {
     family.get_or_create(&labels).inc_by(amount);
 }
 
-pub fn count_edits<'a>(parts: impl Iterator<Item = &'a dyn Part>, mode: Mode) {
+pub(crate) fn count_edits<'a>(parts: impl Iterator<Item = &'a dyn Part>, mode: Mode) {
     for part in parts.filter(|part| part.is_counted()) {
         count(Event::Edit(part.name(), mode));
     }
 }
 
 /// Holds all counters and histograms. A scrape adds the gauges.
-pub fn registry() -> Registry {
+pub(crate) fn registry() -> Registry {
     let mut registry = Registry::with_prefix("cri_shim");
     calls::register(&mut registry);
     pulls::register(&mut registry);

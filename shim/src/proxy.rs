@@ -14,19 +14,19 @@ use tonic::Status;
 use tonic::body::Body;
 
 pub use self::authority::AuthorityFix;
-pub use self::listeners::Listeners;
-pub use self::server::serve;
-pub use self::service::Shared;
+pub(crate) use self::listeners::Listeners;
+pub(crate) use self::server::serve;
+pub(crate) use self::service::Shared;
 pub use self::unary::{Reply, UnaryCall};
 pub use self::upstream::{USUAL_SOCKETS, Upstream};
 
 pub type Request = http::Request<Body>;
 pub type Response = http::Response<Body>;
 /// What answers calls.
-pub type Route = Shared<Request, Response, Status>;
+pub(crate) type Route = Shared<Request, Response, Status>;
 
 /// A gRPC message is preceded by a compression flag and its length.
-pub const PREFIX: usize = 5;
+pub(crate) const PREFIX: usize = 5;
 /// The header that says how long the caller waits.
 const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
 /// The most that a stalled call can make the shim buffer in one direction.

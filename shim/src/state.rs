@@ -3,7 +3,7 @@
 //! All of it is written and renamed before the call that it is for is forwarded.
 
 pub mod collector;
-pub mod cpus;
+pub(crate) mod cpus;
 mod file_lock;
 pub mod fuse_mounts;
 pub mod id_ranges;

@@ -23,7 +23,7 @@ pub static DISK: Threads = Threads(Semaphore::const_new(64));
 /// The few lasting tasks, such as the pod watch, have these threads, so that none waits for one.
 pub static SERVICES: Threads = Threads(Semaphore::const_new(8));
 /// The threads for work on a registry's texts, which goes on while a disk hangs.
-pub static TEXT: Threads = Threads(Semaphore::const_new(4));
+pub(crate) static TEXT: Threads = Threads(Semaphore::const_new(4));
 
 /// An idle thread keeps its stack and its malloc cache. The pool wakes its threads in turn, so with
 /// a longer time than that between two collections, none that a burst has started would ever end.
@@ -31,7 +31,7 @@ const IDLE_THREAD_LIFETIME: Duration = Duration::from_millis(250);
 
 /// One thread carries the calls: each message is a few system calls, and more threads would only
 /// add wake-ups.
-pub fn executor() -> io::Result<Runtime> {
+pub(crate) fn executor() -> io::Result<Runtime> {
     Builder::new_current_thread()
         .max_blocking_threads(80)
         .thread_keep_alive(IDLE_THREAD_LIFETIME)
@@ -42,7 +42,7 @@ pub fn executor() -> io::Result<Runtime> {
 
 impl Threads {
     /// Dropping the result cancels `work`, once its present stretch has ended.
-    pub async fn run<F>(&'static self, work: F) -> F::Output
+    pub(crate) async fn run<F>(&'static self, work: F) -> F::Output
     where
         F: Future<Output: Send> + Send + 'static,
     {

@@ -78,9 +78,9 @@ fn losses_of(plan: &Plan, hosts_plugins: bool) -> impl Iterator<Item = String> {
 
 #[cfg(test)]
 mod tests {
+    use cri_shim_agent::plan::PLAN_LABEL;
     use cri_shim_oci::PlanToken;
     use cri_shim_oci::RunDir;
-    use cri_shim_agent::plan::PLAN_LABEL;
 
     use super::*;
 

@@ -30,21 +30,21 @@ impl LiveConfig {
     }
 
     /// How it differs from the file: the file's error, and the keys that wait for a restart.
-    pub fn caveats(&self) -> (Option<String>, Vec<String>) {
+    pub(crate) fn caveats(&self) -> (Option<String>, Vec<String>) {
         let state = lock(&self.0);
         (state.error.clone(), state.awaiting_restart.clone())
     }
 
     /// Why `state_dir` has no copy of it.
-    pub fn copy_error(&self) -> Option<String> {
+    pub(crate) fn copy_error(&self) -> Option<String> {
         lock(&self.0).copy_error.clone()
     }
 
-    pub fn set_copy_error(&self, error: Option<String>) {
+    pub(crate) fn set_copy_error(&self, error: Option<String>) {
         lock(&self.0).copy_error = error;
     }
 
-    pub fn file_is_bad(&self, error: String) {
+    pub(crate) fn file_is_bad(&self, error: String) {
         lock(&self.0).error = Some(error);
     }
 

@@ -22,16 +22,16 @@ use crate::node::events::{self, Reason};
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::Plans;
 
-pub struct CreateContainer {
+pub(crate) struct CreateContainer {
     pub lookup: Arc<Lookup>,
     pub edits: Arc<Edits>,
     pub plans: Arc<Plans>,
-    pub lost_namespaces: Arc<LostNamespaces>,
+    pub(crate) lost_namespaces: Arc<LostNamespaces>,
     pub background: Background,
 }
 
 impl CreateContainer {
-    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request = without_variables(&call)?;
         let container = request.config.unwrap_or_default();
         let sandbox_config = request.sandbox_config.unwrap_or_default();

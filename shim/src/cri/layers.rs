@@ -46,14 +46,14 @@ where
 }
 
 /// Streams a call to the runtime, undecoded.
-pub fn pass_through(upstream: Upstream) -> Route {
+pub(crate) fn pass_through(upstream: Upstream) -> Route {
     service(upstream, |upstream, request| async move {
         activity::forwarded(upstream.send(request)).await
     })
 }
 
 /// Lists the call as in flight, and with `is_measuring` counts and times it.
-pub fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> {
+pub(crate) fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| async move {
         let label = metrics::method_label(router::method(&request));
         let call = Call::begin(label);
@@ -67,7 +67,7 @@ pub fn observe(is_measuring: bool) -> impl Layer<Route, Service = Route> {
 }
 
 /// Takes the call off the proxy's thread, since its work may block.
-pub fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
+pub(crate) fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| async move {
         threads
             .run(activity::on_a_thread(inner.answer(request)))
@@ -76,7 +76,7 @@ pub fn on(threads: &'static Threads) -> impl Layer<Route, Service = Route> {
 }
 
 /// Logs and counts a refusal, and gives it its gRPC code.
-pub fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
+pub(crate) fn refusals_to_statuses() -> impl Layer<Refusing, Service = Route> {
     layer(|inner: Refusing, request| async move {
         inner.answer(request).await.map_err(|error| {
             if let CallError::Refused(refusal) = &error {
@@ -109,7 +109,7 @@ fn report(refusal: &Refusal) {
 }
 
 /// Reads the request's one message, which the method may then edit and forward to `upstream`.
-pub fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusing> {
+pub(crate) fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusing> {
     layer(move |inner: Method, request| {
         let call = activity::waiting_for("the caller", UnaryCall::read(request, upstream.clone()));
         async move { Ok(inner.answer(call.await?).await?.into_response()) }
@@ -117,7 +117,7 @@ pub fn whole_messages(upstream: Upstream) -> impl Layer<Method, Service = Refusi
 }
 
 /// Takes secrets out of the error of a call that may pull an image, as a sandbox does its pause image.
-pub fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<> {
+pub(crate) fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<> {
     let pulls = Arc::clone(pulls);
     layer(move |inner: Method, call| {
         let pulls = Arc::clone(&pulls);
@@ -130,7 +130,7 @@ pub fn redact(pulls: &Arc<Pulls>) -> impl Layer<Method, Service = Method> + use<
 }
 
 /// Does `work` once the call has its answer. The work must not block.
-pub fn afterwards(
+pub(crate) fn afterwards(
     work: impl Fn() + Clone + Send + Sync + 'static,
 ) -> impl Layer<Route, Service = Route> {
     layer(move |inner: Route, request| {

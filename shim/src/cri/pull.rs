@@ -23,7 +23,7 @@ use crate::sync::lock;
 
 const SIZE_TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Pulls {
+pub(crate) struct Pulls {
     config: LiveConfig,
     attempts: Mutex<Attempts>,
     history: PullHistory,
@@ -32,7 +32,7 @@ pub struct Pulls {
 }
 
 impl Pulls {
-    pub fn new(config: &LiveConfig, runtime: &Arc<Runtime>) -> Self {
+    pub(crate) fn new(config: &LiveConfig, runtime: &Arc<Runtime>) -> Self {
         let pulling = config
             .get()
             .image_endpoint
@@ -56,16 +56,16 @@ impl Pulls {
         self.amend(reply, None, &Redactor::default())
     }
 
-    pub fn are_read(&self) -> bool {
+    pub(crate) fn are_read(&self) -> bool {
         self.mode() != Mode::Off
     }
 
     /// A compressed request would be refused, and no wording is worth failing a status call.
-    pub fn reads_status(&self, request: &Request) -> bool {
+    pub(crate) fn reads_status(&self, request: &Request) -> bool {
         self.are_read() && !request.headers().contains_key("grpc-encoding")
     }
 
-    pub async fn pull(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn pull(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: PullImageRequest = call.decode().unwrap_or_default();
         let spec = request.image.unwrap_or_default();
@@ -121,7 +121,7 @@ impl Pulls {
     }
 
     /// The kubelet asks this first, so a name that CRI-O cannot resolve never gets to a pull.
-    pub async fn image_status(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn image_status(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         let request: ImageStatusRequest = call.decode().unwrap_or_default();
         let mut reply = call.forward().await?;
         if reply.code() != Code::Ok {

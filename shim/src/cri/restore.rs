@@ -14,7 +14,7 @@ use crate::metrics::{self, Event};
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::Plans;
 
-pub struct RestorePod {
+pub(crate) struct RestorePod {
     pub lookup: Arc<Lookup>,
     pub edits: Arc<Edits>,
     pub plans: Arc<Plans>,
@@ -23,7 +23,7 @@ pub struct RestorePod {
 impl RestorePod {
     /// Passes a pod that the shim would not have edited, and refuses any other. Its containers
     /// come back as created ones, and are verified at their starts.
-    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         let request: RestorePodRequest = call.decode()?;
         let mut pod = self
             .lookup

@@ -4,7 +4,7 @@ use crate::proxy::{Request, Route};
 
 type Condition = Box<dyn Fn(&Request) -> bool + Send + Sync>;
 
-pub struct Router {
+pub(crate) struct Router {
     routes: Vec<(&'static str, Condition, Route)>,
     runtime: Route,
     images: Route,
@@ -21,7 +21,7 @@ pub(super) fn method(request: &Request) -> &str {
 
 impl Router {
     /// Calls that have no route of their own take one of these two, by their service.
-    pub fn new(runtime: Route, images: Route) -> Self {
+    pub(crate) fn new(runtime: Route, images: Route) -> Self {
         Self {
             routes: Vec::new(),
             runtime,
@@ -29,12 +29,12 @@ impl Router {
         }
     }
 
-    pub fn route(&mut self, method: &'static str, route: Route) {
+    pub(crate) fn route(&mut self, method: &'static str, route: Route) {
         self.route_if(method, |_| true, route);
     }
 
     /// Of the routes for one method, a call takes the first whose condition holds.
-    pub fn route_if(
+    pub(crate) fn route_if(
         &mut self,
         method: &'static str,
         condition: impl Fn(&Request) -> bool + Send + Sync + 'static,
@@ -43,7 +43,7 @@ impl Router {
         self.routes.push((method, Box::new(condition), route));
     }
 
-    pub fn finish(self) -> Route {
+    pub(crate) fn finish(self) -> Route {
         Route::new(move |request| self.find(&request).answer(request))
     }
 

@@ -17,7 +17,7 @@ use crate::proxy::{Reply, UnaryCall};
 use crate::state::pending::Reservation;
 use crate::state::plans::Plans;
 
-pub struct RunPodSandbox {
+pub(crate) struct RunPodSandbox {
     pub lookup: Arc<Lookup>,
     pub edits: Arc<Edits>,
     pub plans: Arc<Plans>,
@@ -25,7 +25,7 @@ pub struct RunPodSandbox {
 }
 
 impl RunPodSandbox {
-    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         if self.lookup.edits_are_off() {
             call.edit_field(RunPodSandboxRequest::CONFIG, |config| {
                 rewrite::sandbox(config, &SandboxDecision::default(), None)

@@ -13,12 +13,12 @@ use crate::error::CallError;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::{Planned, Plans};
 
-pub struct StartContainer {
+pub(crate) struct StartContainer {
     pub lookup: Arc<Lookup>,
     pub plans: Arc<Plans>,
-    pub lost_namespaces: Arc<LostNamespaces>,
-    pub cpuset_conflicts: Arc<CpusetConflicts>,
-    pub verifier: Arc<Verifier>,
+    pub(crate) lost_namespaces: Arc<LostNamespaces>,
+    pub(crate) cpuset_conflicts: Arc<CpusetConflicts>,
+    pub(crate) verifier: Arc<Verifier>,
 }
 
 /// A forwarded start. If the call ends before it is settled, the container may run all the same.
@@ -37,7 +37,7 @@ impl Drop for Forwarded<'_> {
 }
 
 impl StartContainer {
-    pub async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         let request: StartContainerRequest = call.decode()?;
         let Some(planned) = self.lookup.planned(&request.container_id).await? else {
             let reply = call.forward().await?;

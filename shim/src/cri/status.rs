@@ -9,13 +9,13 @@ use crate::activity;
 use crate::node::capabilities::HandlerCapabilities;
 use crate::proxy::{Reply, Request, Response, Upstream};
 
-pub struct RuntimeStatus {
+pub(crate) struct RuntimeStatus {
     pub upstream: Upstream,
     pub capabilities: Arc<HandlerCapabilities>,
 }
 
 impl RuntimeStatus {
-    pub async fn call(self: Arc<Self>, request: Request) -> Result<Response, Status> {
+    pub(crate) async fn call(self: Arc<Self>, request: Request) -> Result<Response, Status> {
         self.capabilities.refresh();
         let response = activity::forwarded(self.upstream.send(request)).await?;
         let runtime_handlers = self.capabilities.handlers();

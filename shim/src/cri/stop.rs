@@ -21,12 +21,12 @@ const ABORT_AFTER: Duration = Duration::from_secs(20);
 /// The answer does not depend on the shim's state, so it waits no longer than this for it.
 const END_TIMEOUT: Duration = Duration::from_secs(45);
 
-pub struct StopPodSandbox {
-    pub fuse_mount_keeper: Arc<FuseMountKeeper>,
+pub(crate) struct StopPodSandbox {
+    pub(crate) fuse_mount_keeper: Arc<FuseMountKeeper>,
 }
 
 impl StopPodSandbox {
-    pub async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn call(self: Arc<Self>, call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: StopPodSandboxRequest = call.decode().unwrap_or_default();
         let id = request.pod_sandbox_id;

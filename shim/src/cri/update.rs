@@ -20,7 +20,7 @@ use crate::node::pod_watch::PodWatch;
 use crate::proxy::{Reply, UnaryCall};
 use crate::state::plans::{Planned, Plans};
 
-pub struct UpdateContainerResources {
+pub(crate) struct UpdateContainerResources {
     pub lookup: Arc<Lookup>,
     pub pods: Arc<PodWatch>,
     pub edits: Arc<Edits>,
@@ -35,7 +35,7 @@ struct Amendment {
 }
 
 impl UpdateContainerResources {
-    pub async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
+    pub(crate) async fn call(self: Arc<Self>, mut call: UnaryCall) -> Result<Reply, CallError> {
         // A malformed request is the runtime's to refuse.
         let request: UpdateContainerResourcesRequest = call.decode().unwrap_or_default();
         let Some(resources) = &request.linux else {

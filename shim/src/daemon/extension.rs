@@ -15,4 +15,4 @@ pub trait Extension: Collector {
 }
 
 /// The daemon calls this once, on its executor, before it serves.
-pub type StartExtension = fn(Arc<Lookup>, Background) -> Arc<dyn Extension>;
+pub(crate) type StartExtension = fn(Arc<Lookup>, Background) -> Arc<dyn Extension>;

@@ -38,7 +38,7 @@ pub struct DaemonState {
     pub config_copy_error: Option<String>,
     pub isolation_policy: IsolationPolicy,
     /// The running pods that lack the user namespace which that policy would give them.
-    pub unisolated_pods: usize,
+    pub(crate) unisolated_pods: usize,
     /// Keys that have changed in the file and count from the next start.
     pub awaiting_restart: Vec<String>,
     pub pod_watch_is_failing: bool,

@@ -72,7 +72,7 @@ impl Edits {
     }
 
     /// Reserves the pod's host ids, and returns them unless they are the kubelet's.
-    pub async fn carry_out_sandbox(
+    pub(crate) async fn carry_out_sandbox(
         &self,
         pod: &Pod,
         decision: &SandboxDecision,
@@ -86,7 +86,7 @@ impl Edits {
     }
 
     /// Starts the container's FUSE layers and reserves its CPUs, which completes its plan.
-    pub async fn carry_out_container(
+    pub(crate) async fn carry_out_container(
         &self,
         pod: &Pod,
         container: &ContainerConfig,
@@ -116,7 +116,11 @@ impl Edits {
     }
 
     /// Brings `plan` up to date as far as it can, and returns the first failure.
-    pub async fn update_plan(&self, update: Update<'_>, plan: &mut Plan) -> Result<(), CallError> {
+    pub(crate) async fn update_plan(
+        &self,
+        update: Update<'_>,
+        plan: &mut Plan,
+    ) -> Result<(), CallError> {
         let mut warnings = Vec::new();
         let result = gather::update(&self.node, update, plan, &mut warnings).await;
         self.log(&warnings, plan);
@@ -168,7 +172,7 @@ impl Edits {
         }
     }
 
-    pub fn collectors(&self) -> [Arc<dyn Collector>; 2] {
+    pub(crate) fn collectors(&self) -> [Arc<dyn Collector>; 2] {
         [self.id_ranges.clone(), self.cpus.clone()]
     }
 

@@ -34,7 +34,12 @@ pub async fn sandbox(node: &dyn Node, pod: &Pod, has_range: bool) -> bool {
 }
 
 /// `enforced` is the container's plan. It gets the forecast's notes on what would not be enforced.
-pub async fn container(node: &dyn Node, pod: &Pod, config: &ContainerConfig, enforced: &mut Plan) {
+pub(crate) async fn container(
+    node: &dyn Node,
+    pod: &Pod,
+    config: &ContainerConfig,
+    enforced: &mut Plan,
+) {
     if !pod.policy.has_any_in(Mode::Audit) {
         return;
     }

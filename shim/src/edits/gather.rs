@@ -53,7 +53,7 @@ pub async fn sandbox(node: &dyn Node, pod: &Pod) -> Result<SandboxDecision, Call
     decided.map_err(about_pod(pod))
 }
 
-pub async fn container(
+pub(crate) async fn container(
     node: &dyn Node,
     pod: &Pod,
     container: &ContainerConfig,

@@ -17,7 +17,7 @@ use cri_shim_proto::cri::{
 };
 use cri_shim_proto::{DecodeError, Editor};
 
-pub use self::limits::update;
+pub(crate) use self::limits::update;
 use crate::node::runtime::CRI_O_HANDLER;
 
 type Edited = Result<(), DecodeError>;
@@ -54,7 +54,7 @@ fn sandbox_labels(config: &mut Editor<PodSandboxConfig>, range: Option<IdRange>)
 }
 
 /// Takes out the keys that only the shim may set, and names the container's plan.
-pub fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToken>) -> Edited {
+pub(crate) fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToken>) -> Edited {
     config.remove_keys(ContainerConfig::LABELS, is_ours)?;
     config.remove_keys(ContainerConfig::ANNOTATIONS, is_ours)?;
     let Some(token) = token else { return Ok(()) };
@@ -62,7 +62,7 @@ pub fn label(config: &mut Editor<ContainerConfig>, token: Option<PlanToken>) -> 
 }
 
 /// `sent` is the request's container, decoded.
-pub fn create(
+pub(crate) fn create(
     request: &mut Editor<CreateContainerRequest>,
     pod: &Pod,
     sent: &ContainerConfig,

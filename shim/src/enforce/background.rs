@@ -27,12 +27,12 @@ pub struct Background {
 
 impl Background {
     /// Has what stopped pods and removed containers had freed in about a second.
-    pub fn collect_soon(&self) {
+    pub(crate) fn collect_soon(&self) {
         self.next_pass.notify_one();
     }
 
     /// Has every container verified as well, ahead of the next minute's pass.
-    pub fn verify_soon(&self) {
+    pub(crate) fn verify_soon(&self) {
         self.next_pass_verifies.store(true, Ordering::Relaxed);
         self.next_pass.notify_one();
     }

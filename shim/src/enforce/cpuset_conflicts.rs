@@ -30,7 +30,7 @@ const TIMEOUT: Duration = Duration::from_secs(10);
 /// Each update is a runc process.
 const UPDATES_AT_ONCE: usize = 8;
 
-pub struct CpusetConflicts {
+pub(crate) struct CpusetConflicts {
     pub config: LiveConfig,
     pub runtime: Arc<Runtime>,
     pub machine: Arc<Machine>,
@@ -39,14 +39,14 @@ pub struct CpusetConflicts {
     pub cpus: Arc<ExclusiveCpus>,
     pub limits: Arc<Limits>,
     pub background: Background,
-    pub shared_starts: SharedStarts,
+    pub(crate) shared_starts: SharedStarts,
 }
 
 /// The CPUs of each shared container that is being started; `None` until they are chosen.
 #[derive(Default)]
-pub struct SharedStarts(watch::Sender<Slab<Option<CpuSet>>>);
+pub(crate) struct SharedStarts(watch::Sender<Slab<Option<CpuSet>>>);
 
-pub struct SharedStart<'a> {
+pub(crate) struct SharedStart<'a> {
     all: &'a SharedStarts,
     key: usize,
 }
@@ -61,7 +61,7 @@ impl Drop for SharedStart<'_> {
 
 impl CpusetConflicts {
     /// Prepares the CPUs of a container that is about to start. The result is kept until it has.
-    pub async fn make_room(
+    pub(crate) async fn make_room(
         &self,
         planned: &Planned,
         plan: &mut Plan,
@@ -78,7 +78,7 @@ impl CpusetConflicts {
     }
 
     /// A container that predates the policy may have landed on another's CPUs.
-    pub fn started_without_plan(&self) {
+    pub(crate) fn started_without_plan(&self) {
         if self.config.get().assigns_cpus() {
             self.background.verify_soon();
         }

@@ -22,12 +22,12 @@ use crate::node::runtime::Runtime;
 use crate::state::fuse_mounts::{self, FuseMount, FuseMounts, Listed, Part};
 use crate::sync::lock;
 
-pub struct FuseMountKeeper {
+pub(crate) struct FuseMountKeeper {
     pub runtime: Arc<Runtime>,
     pub fuse_mounts: Arc<FuseMounts>,
     pub background: Background,
     /// The sandboxes that had a layer which was not sound, when all were last checked.
-    pub unsound: Mutex<HashSet<Option<String>>>,
+    pub(crate) unsound: Mutex<HashSet<Option<String>>>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -216,7 +216,7 @@ impl FuseMountKeeper {
     }
 
     /// Ends the layers of a sandbox that has been stopped.
-    pub async fn end_those_of(&self, id: &str) -> Result<(), CallError> {
+    pub(crate) async fn end_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };
@@ -228,7 +228,7 @@ impl FuseMountKeeper {
 
     /// Ends the layers of a sandbox whose stop hangs or was given up. The runtime may never get to
     /// its containers, which must not go on without their locks.
-    pub async fn abort_those_of(&self, id: &str) -> Result<(), CallError> {
+    pub(crate) async fn abort_those_of(&self, id: &str) -> Result<(), CallError> {
         let Some(sandbox_id) = self.sandbox_named(id)? else {
             return Ok(());
         };

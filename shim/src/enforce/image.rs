@@ -23,7 +23,7 @@ use crate::edits::audit;
 use crate::error::CallError;
 use crate::node::runtime::{Rootfs, Runtime};
 
-pub struct ImageCheck<'a> {
+pub(crate) struct ImageCheck<'a> {
     runtime: &'a Runtime,
     pod: &'a Pod,
     container: &'a ContainerConfig,
@@ -32,7 +32,7 @@ pub struct ImageCheck<'a> {
 
 impl<'a> ImageCheck<'a> {
     /// Returns `None` for a pod that gets what the runtime gives it.
-    pub fn new(
+    pub(crate) fn new(
         runtime: &'a Runtime,
         pod: &'a Pod,
         container: &'a ContainerConfig,
@@ -48,7 +48,7 @@ impl<'a> ImageCheck<'a> {
     }
 
     /// In audit mode, reports a created container that isolation would refuse for its image's ids.
-    pub async fn audit(runtime: &Runtime, pod: &Pod, container: &ContainerConfig, id: &str) {
+    pub(crate) async fn audit(runtime: &Runtime, pod: &Pod, container: &ContainerConfig, id: &str) {
         let Some(pod) = pod.if_isolation_were_enforced() else {
             return;
         };
@@ -76,7 +76,7 @@ impl<'a> ImageCheck<'a> {
     }
 
     /// Returns what the container loses. One that is refused is removed.
-    pub async fn of_created(&self, id: &str) -> Result<Vec<String>, CallError> {
+    pub(crate) async fn of_created(&self, id: &str) -> Result<Vec<String>, CallError> {
         let checked = self.inspect(id).await;
         if checked.is_err()
             && let Err(status) = self.runtime.remove(id).await
@@ -88,7 +88,7 @@ impl<'a> ImageCheck<'a> {
 
     /// CRI-O runs the OCI runtime within the create, and keeps nothing of a container that fails
     /// there. So the image is read instead, to see whether an id is to blame.
-    pub async fn of_failed(&self, error: &str) -> Result<(), CallError> {
+    pub(crate) async fn of_failed(&self, error: &str) -> Result<(), CallError> {
         if self.pod.runtime.family != Family::CriO || !start_failure::may_lack_an_id(error) {
             return Ok(());
         }

@@ -30,13 +30,13 @@ use crate::sync::lock;
 /// Enough for a repair that crosses one other update.
 const UPDATES: usize = 2;
 
-pub struct Limits {
+pub(crate) struct Limits {
     pub runtime: Arc<Runtime>,
     pub machine: Arc<Machine>,
     pub pods: Arc<PodWatch>,
     pub plans: Arc<Plans>,
     pub edits: Arc<Edits>,
-    pub in_flight: InFlight,
+    pub(crate) in_flight: InFlight,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -47,7 +47,7 @@ pub(super) enum Parts {
 
 /// The containers whose limits are being looked at.
 #[derive(Default)]
-pub struct InFlight(Mutex<HashMap<RuntimeId, Weak<()>>>);
+pub(crate) struct InFlight(Mutex<HashMap<RuntimeId, Weak<()>>>);
 
 /// How a container's limits stand against its plan.
 #[derive(Default)]
@@ -108,7 +108,7 @@ impl Limits {
     }
 
     /// Fails with a failed precondition if the kernel will not hold a value that the shim set.
-    pub async fn reapply(&self, planned: &Planned) -> Result<(), CallError> {
+    pub(crate) async fn reapply(&self, planned: &Planned) -> Result<(), CallError> {
         self.reapply_parts(planned, Parts::All).await
     }
 

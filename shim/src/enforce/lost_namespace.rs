@@ -27,14 +27,19 @@ const USUAL_GRACE_SECONDS: i64 = 30;
 const STOP_WAIT: Duration = Duration::from_secs(10);
 
 #[derive(Clone)]
-pub struct LostNamespaces {
+pub(crate) struct LostNamespaces {
     pub runtime: Arc<Runtime>,
     pub background: Background,
 }
 
 impl LostNamespaces {
     /// Removes a created container that is not known to have its user namespace.
-    pub async fn check(&self, id: &str, plan: &Plan, runtime: &Profile) -> Result<(), CallError> {
+    pub(crate) async fn check(
+        &self,
+        id: &str,
+        plan: &Plan,
+        runtime: &Profile,
+    ) -> Result<(), CallError> {
         let Some(planned) = plan
             .user_namespace
             .as_ref()
@@ -64,7 +69,7 @@ impl LostNamespaces {
     }
 
     /// Stops the sandbox, and returns the refusal of its container.
-    pub async fn replace_sandbox(&self, id: &str, plan: &Plan) -> CallError {
+    pub(crate) async fn replace_sandbox(&self, id: &str, plan: &Plan) -> CallError {
         let name = format!("stop of {id}");
         let this = self.clone();
         let pod = plan.pod.clone();

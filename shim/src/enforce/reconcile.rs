@@ -31,7 +31,7 @@ const INTERVAL: Duration = Duration::from_secs(60);
 /// Joins a burst of removals into one pass, and spaces out attempts while the runtime is down.
 const PAUSE: Duration = Duration::from_secs(1);
 
-pub struct Reconciler {
+pub(crate) struct Reconciler {
     pub config: LiveConfig,
     pub runtime: Arc<Runtime>,
     pub pods: Arc<PodWatch>,
@@ -39,19 +39,19 @@ pub struct Reconciler {
     pub edits: Arc<Edits>,
     pub extension: Arc<dyn Collector>,
     pub limits: Arc<Limits>,
-    pub verifier: Arc<Verifier>,
-    pub cpuset_conflicts: Arc<CpusetConflicts>,
-    pub fuse_mount_keeper: Arc<FuseMountKeeper>,
+    pub(crate) verifier: Arc<Verifier>,
+    pub(crate) cpuset_conflicts: Arc<CpusetConflicts>,
+    pub(crate) fuse_mount_keeper: Arc<FuseMountKeeper>,
     pub background: Background,
     /// Whether a pass has seen the runtime's containers yet.
-    pub has_listed: AtomicBool,
+    pub(crate) has_listed: AtomicBool,
     /// Whether the last pass found no running container that names a plan.
-    pub saw_no_plans: AtomicBool,
-    pub unreadable_plans: UnreadablePlans,
+    pub(crate) saw_no_plans: AtomicBool,
+    pub(crate) unreadable_plans: UnreadablePlans,
 }
 
 impl Reconciler {
-    pub async fn run(self: Arc<Self>) {
+    pub(crate) async fn run(self: Arc<Self>) {
         DISK.spawn(remove_unfinished_files(self.config.get()));
         SERVICES.spawn(Arc::clone(&self.fuse_mount_keeper).watch());
         // A container that was made while the API server was away then gets its limits soon.

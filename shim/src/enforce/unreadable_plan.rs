@@ -19,7 +19,7 @@ use crate::sync::lock;
 
 /// The ids of those that have been reported, so that each counts once.
 #[derive(Default)]
-pub struct UnreadablePlans(Mutex<HashSet<String>>);
+pub(crate) struct UnreadablePlans(Mutex<HashSet<String>>);
 
 impl UnreadablePlans {
     pub(super) fn report(&self, container: &Container, error: &PlanError) {

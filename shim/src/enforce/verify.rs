@@ -22,7 +22,7 @@ use crate::state::plans::{Planned, Plans};
 
 const POLL: Duration = Duration::from_millis(200);
 
-pub struct Verifier {
+pub(crate) struct Verifier {
     pub runtime: Arc<Runtime>,
     pub machine: Arc<Machine>,
     pub plans: Arc<Plans>,
@@ -40,7 +40,11 @@ struct Inspection {
 
 impl Verifier {
     /// A container that lacks any part of its plan is stopped, and so has not started.
-    pub async fn verify_start(&self, planned: &Planned, plan: &Plan) -> Result<(), CallError> {
+    pub(crate) async fn verify_start(
+        &self,
+        planned: &Planned,
+        plan: &Plan,
+    ) -> Result<(), CallError> {
         // The wrapper may have compared it with its plan already.
         if let Some(mut report) = self.plans.receipt(&planned.id).report {
             return self.act(planned, plan, &mut report, Phase::Starting).await;
@@ -64,7 +68,7 @@ impl Verifier {
     }
 
     /// Follows a start whose outcome nobody waits for any more.
-    pub fn verify_once_started(self: &Arc<Self>, planned: Planned) {
+    pub(crate) fn verify_once_started(self: &Arc<Self>, planned: Planned) {
         let this = Arc::clone(self);
         let name = format!("start of {}", planned.id);
         drop(self.background.once(name, Duration::ZERO, async move {

@@ -92,7 +92,7 @@ const CODE_NAMES: [&str; 17] = [
 ];
 
 /// `method` is as in a path: `RuntimeService/Version`.
-pub fn method_label(method: &str) -> &'static str {
+pub(crate) fn method_label(method: &str) -> &'static str {
     let name = method.split_once('/').map_or("", |(_, name)| name);
     METHODS
         .iter()
@@ -120,19 +120,19 @@ pub(super) fn register(registry: &mut Registry) {
 }
 
 /// Counts one call when it is dropped: as cancelled, unless it has seen a status by then.
-pub struct Measured {
+pub(crate) struct Measured {
     method: &'static str,
     code: Code,
 }
 
 impl Measured {
-    pub fn new(method: &'static str) -> Self {
+    pub(crate) fn new(method: &'static str) -> Self {
         let code = Code::Cancelled;
         Self { method, code }
     }
 
     /// Records the times, and follows the answer to its status.
-    pub fn follow(
+    pub(crate) fn follow(
         mut self,
         call: &Call,
         result: Result<Response, Status>,

@@ -14,13 +14,13 @@ static SECONDS: LazyLock<Family<[(&str, &str); 1], Histogram>> = LazyLock::new(|
 });
 static BYTES: LazyLock<Counter> = LazyLock::new(Counter::default);
 
-pub fn time_pull(result: &'static str, took: Duration) {
+pub(crate) fn time_pull(result: &'static str, took: Duration) {
     SECONDS
         .get_or_create(&[("result", result)])
         .observe(took.as_secs_f64());
 }
 
-pub fn count_pulled_bytes(bytes: u64) {
+pub(crate) fn count_pulled_bytes(bytes: u64) {
     BYTES.inc_by(bytes);
 }
 

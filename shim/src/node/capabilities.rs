@@ -27,7 +27,7 @@ const MAX_AGE: Duration = Duration::from_secs(60);
 /// By handler: the part that keeps it from giving a pod a whole user namespace, if any does.
 type Findings = BTreeMap<String, Result<(), String>>;
 
-pub struct HandlerCapabilities {
+pub(crate) struct HandlerCapabilities {
     config: LiveConfig,
     runtime: Arc<Runtime>,
     state: Mutex<State>,
@@ -42,7 +42,7 @@ struct State {
 }
 
 impl HandlerCapabilities {
-    pub fn new(config: LiveConfig, runtime: Arc<Runtime>) -> Self {
+    pub(crate) fn new(config: LiveConfig, runtime: Arc<Runtime>) -> Self {
         Self {
             config,
             runtime,
@@ -51,7 +51,7 @@ impl HandlerCapabilities {
     }
 
     /// Empty unless some handler has the feature.
-    pub fn handlers(&self) -> Vec<RuntimeHandler> {
+    pub(crate) fn handlers(&self) -> Vec<RuntimeHandler> {
         let findings = &lock(&self.state).findings;
         if !findings.values().any(Result::is_ok) {
             return Vec::new();
@@ -66,7 +66,7 @@ impl HandlerCapabilities {
     }
 
     /// Brings them up to date, in the background.
-    pub fn refresh(self: &Arc<Self>) {
+    pub(crate) fn refresh(self: &Arc<Self>) {
         let policy = self.config.get();
         let mut state = lock(&self.state);
         if policy.mode_of(policy.userns.mode) != Mode::Enforce {

@@ -33,7 +33,7 @@ const MOST_REMEMBERED: usize = 4096;
 static EVENTS: OnceLock<Events> = OnceLock::new();
 
 #[derive(Clone, Copy, Debug, Hash)]
-pub enum Reason {
+pub(crate) enum Reason {
     LostToIsolation,
     PullProgress,
     PullStalled,
@@ -75,7 +75,7 @@ impl Reason {
 }
 
 /// Without a kubeconfig, nothing is ever sent.
-pub fn start(config: &config::Pods) {
+pub(crate) fn start(config: &config::Pods) {
     if let Some(kubeconfig) = config.kubeconfig.clone() {
         let (queue, queued) = mpsc::channel(QUEUE);
         EVENTS.get_or_init(|| Events {
@@ -88,14 +88,14 @@ pub fn start(config: &config::Pods) {
 }
 
 /// The same as [`report`], for a pod that a decision is about.
-pub fn report_on(pod: &Pod, container: &str, reason: Reason, message: &str) {
+pub(crate) fn report_on(pod: &Pod, container: &str, reason: Reason, message: &str) {
     if let Some(metadata) = &pod.config.metadata {
         report(metadata, container, reason, message);
     }
 }
 
 /// `about` is a container or an image. Each is limited by itself.
-pub fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, message: &str) {
+pub(crate) fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, message: &str) {
     let Some(events) = EVENTS.get() else {
         return;
     };

@@ -21,7 +21,7 @@ use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
 use tokio::time::timeout;
 
 pub use self::child::{Args, run};
-pub use self::mount_table::{MOUNTINFO, MountTable};
+pub(crate) use self::mount_table::{MOUNTINFO, MountTable};
 use crate::activity::waiting_for;
 use crate::sync::lock;
 use crate::threads::DISK;
@@ -54,7 +54,7 @@ pub async fn ask(paths: Vec<PathBuf>) -> Vec<Finding> {
 }
 
 /// The first of `paths` whose filesystem does not answer.
-pub async fn first_hung(mut paths: Vec<PathBuf>) -> Option<PathBuf> {
+pub(crate) async fn first_hung(mut paths: Vec<PathBuf>) -> Option<PathBuf> {
     let hung = ask(paths.clone()).await.iter().position(Finding::is_hung)?;
     Some(paths.swap_remove(hung))
 }

@@ -87,12 +87,12 @@ impl PodWatch {
         facts
     }
 
-    pub fn missed(&self) {
+    pub(crate) fn missed(&self) {
         self.has_missed.store(true, Ordering::Relaxed);
     }
 
     /// Calls `arrived` at the first change after each miss.
-    pub async fn after_each_miss(&self, arrived: impl Fn()) {
+    pub(crate) async fn after_each_miss(&self, arrived: impl Fn()) {
         let mut changes = self.state.clone();
         while changes.changed().await.is_ok() {
             if self.has_missed.swap(false, Ordering::Relaxed) {
@@ -101,7 +101,7 @@ impl PodWatch {
         }
     }
 
-    pub fn is_failing(&self) -> bool {
+    pub(crate) fn is_failing(&self) -> bool {
         self.state.borrow().is_failing
     }
 }

@@ -35,7 +35,7 @@ pub struct PullInProgress {
     pub bytes_done: Option<u64>,
     pub bytes_total: Option<u64>,
     pub bytes_per_second: Option<u64>,
-    pub stalled: bool,
+    pub(crate) stalled: bool,
 }
 
 struct Pull {
@@ -55,7 +55,7 @@ struct Table {
     is_watched: bool,
 }
 
-pub struct PullsInProgress {
+pub(crate) struct PullsInProgress {
     /// `None` where another service does the pulling.
     runtime: Option<Arc<Runtime>>,
     table: Mutex<Table>,
@@ -149,14 +149,14 @@ impl Pull {
 }
 
 impl PullsInProgress {
-    pub fn new(runtime: Option<Arc<Runtime>>) -> Self {
+    pub(crate) fn new(runtime: Option<Arc<Runtime>>) -> Self {
         Self {
             runtime,
             table: Mutex::default(),
         }
     }
 
-    pub fn begin(self: &Arc<Self>, image: String, pod: PodSandboxMetadata) -> Listed<'_> {
+    pub(crate) fn begin(self: &Arc<Self>, image: String, pod: PodSandboxMetadata) -> Listed<'_> {
         let began = (Instant::now(), SystemTime::now());
         let mut table = lock(&self.table);
         table.last_key += 1;
@@ -183,7 +183,7 @@ impl PullsInProgress {
     }
 
     /// The oldest first.
-    pub fn list(&self) -> Vec<PullInProgress> {
+    pub(crate) fn list(&self) -> Vec<PullInProgress> {
         lock(&self.table)
             .pulls
             .values()

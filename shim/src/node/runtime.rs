@@ -24,11 +24,11 @@ use serde_json::Value;
 use tonic::{Code, Status};
 use tracing::info;
 
-pub use self::downloads::Downloads;
+pub(crate) use self::downloads::Downloads;
 pub use self::handler::kind_of;
 pub use self::oci_features::maps_mounts;
-pub use self::rootfs::Rootfs;
-pub use self::sandbox::CRI_O_HANDLER;
+pub(crate) use self::rootfs::Rootfs;
+pub(crate) use self::sandbox::CRI_O_HANDLER;
 use super::snapshot::{RuntimeSnapshot, Snapshots};
 use crate::proxy::Upstream;
 use crate::sync::lock;
@@ -45,7 +45,7 @@ pub struct Runtime {
 pub struct Running {
     pub pid: Option<u32>,
     pub cgroups_path: String,
-    pub age: Duration,
+    pub(crate) age: Duration,
 }
 
 /// `None` where the runtime has no such thing, or no such call. The caller's own request is then
@@ -116,7 +116,7 @@ impl Runtime {
     }
 
     /// What the runtime's version alone tells.
-    pub async fn profile_by_version(&self) -> Arc<Profile> {
+    pub(crate) async fn profile_by_version(&self) -> Arc<Profile> {
         let version = self
             .client()
             .version(cri::VersionRequest {})
@@ -184,7 +184,7 @@ impl Runtime {
         .unwrap_or_default())
     }
 
-    pub async fn image_size(&self, image: cri::ImageSpec) -> Result<Option<u64>, Status> {
+    pub(crate) async fn image_size(&self, image: cri::ImageSpec) -> Result<Option<u64>, Status> {
         Ok(self
             .image_status(Some(image), false)
             .await?
@@ -207,7 +207,7 @@ impl Runtime {
     }
 
     /// What the runtime has, by lists that it is asked for after this call.
-    pub async fn snapshot(self: &Arc<Self>) -> Result<Arc<RuntimeSnapshot>, Status> {
+    pub(crate) async fn snapshot(self: &Arc<Self>) -> Result<Arc<RuntimeSnapshot>, Status> {
         self.snapshots.next(self).await
     }
 
@@ -254,7 +254,7 @@ impl Runtime {
         if_known(self.client().remove_container(request).await).map(drop)
     }
 
-    pub async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
+    pub(crate) async fn stop_sandbox(&self, id: &str) -> Result<(), Status> {
         let pod_sandbox_id = id.into();
         let request = cri::StopPodSandboxRequest { pod_sandbox_id };
         if_known(self.client().stop_pod_sandbox(request).await).map(drop)

@@ -17,7 +17,7 @@ pub struct Sandboxes {
 }
 
 impl Sandboxes {
-    pub fn new(runtime: Arc<Runtime>) -> Self {
+    pub(crate) fn new(runtime: Arc<Runtime>) -> Self {
         Self {
             runtime,
             known: Mutex::default(),
@@ -25,7 +25,7 @@ impl Sandboxes {
     }
 
     /// `id` may be a prefix. It returns `None` if the runtime gives no status for it.
-    pub async fn get(&self, id: &str, profile: &Profile) -> Result<Option<Sandbox>, Status> {
+    pub(crate) async fn get(&self, id: &str, profile: &Profile) -> Result<Option<Sandbox>, Status> {
         if let Some(sandbox) = lock(&self.known).get(id) {
             return Ok(Some(sandbox.clone()));
         }
@@ -38,7 +38,7 @@ impl Sandboxes {
     }
 
     /// It needs no more of the runtime than the sandbox's status, and is `None` without that.
-    pub async fn has_user_namespace(&self, id: &str) -> Result<Option<bool>, Status> {
+    pub(crate) async fn has_user_namespace(&self, id: &str) -> Result<Option<bool>, Status> {
         if let Some(sandbox) = lock(&self.known).get(id) {
             return Ok(Some(sandbox.has_user_namespace()));
         }
@@ -46,12 +46,12 @@ impl Sandboxes {
         Ok(status.map(|status| Sandbox::of(&status, String::new()).has_user_namespace()))
     }
 
-    pub fn remember(&self, sandbox: Sandbox) {
+    pub(crate) fn remember(&self, sandbox: Sandbox) {
         lock(&self.known).insert(sandbox.id.clone(), sandbox);
     }
 
     /// After a removal, whose request is not read.
-    pub fn forget_all(&self) {
+    pub(crate) fn forget_all(&self) {
         lock(&self.known).clear();
     }
 }

@@ -24,7 +24,7 @@ type Shared = Arc<OnceCell<Result<Arc<RuntimeSnapshot>, Status>>>;
 pub(super) struct Snapshots(Mutex<Shared>);
 
 pub struct RuntimeSnapshot {
-    pub asked_at: Instant,
+    pub(crate) asked_at: Instant,
     pub sandboxes: Vec<PodSandbox>,
     /// They are listed after the sandboxes, since no container starts in a sandbox that has stopped.
     containers: OnceCell<Vec<Container>>,
@@ -61,7 +61,7 @@ impl Snapshots {
 }
 
 impl RuntimeSnapshot {
-    pub async fn containers(&self) -> Result<&[Container], Status> {
+    pub(crate) async fn containers(&self) -> Result<&[Container], Status> {
         Ok(self
             .containers
             .get_or_try_init(|| self.runtime.containers())
@@ -69,20 +69,20 @@ impl RuntimeSnapshot {
     }
 
     /// Returns once the containers are listed too.
-    pub async fn with_containers(self: Arc<Self>) -> Result<Arc<Self>, Status> {
+    pub(crate) async fn with_containers(self: Arc<Self>) -> Result<Arc<Self>, Status> {
         self.containers().await?;
         Ok(self)
     }
 
     /// The running ones among the containers that have been listed. Each is cloned only in its turn.
-    pub fn into_running(self: Arc<Self>) -> impl Iterator<Item = Container> {
+    pub(crate) fn into_running(self: Arc<Self>) -> impl Iterator<Item = Container> {
         let all = (0..).map_while(move |index| self.containers.get()?.get(index).cloned());
         all.filter(is_running)
     }
 
     /// The sandboxes that are ready, or in which something may run: a container outlives the
     /// crash of its pod's pause process.
-    pub async fn live_sandboxes(&self) -> Result<HashSet<&str>, Status> {
+    pub(crate) async fn live_sandboxes(&self) -> Result<HashSet<&str>, Status> {
         let ready = self.sandboxes.iter().filter(|sandbox| is_ready(sandbox));
         let may_run = |container: &&Container| {
             matches!(
@@ -98,15 +98,15 @@ impl RuntimeSnapshot {
     }
 }
 
-pub fn is_ready(sandbox: &PodSandbox) -> bool {
+pub(crate) fn is_ready(sandbox: &PodSandbox) -> bool {
     sandbox.state() == PodSandboxState::SandboxReady
 }
 
-pub fn is_running(container: &Container) -> bool {
+pub(crate) fn is_running(container: &Container) -> bool {
     container.state() == ContainerState::ContainerRunning
 }
 
-pub fn owner_of(container: &Container) -> Owner {
+pub(crate) fn owner_of(container: &Container) -> Owner {
     let name = container.metadata.as_ref().map_or("", |m| &m.name);
     Owner::new(&container.pod_sandbox_id, name)
 }

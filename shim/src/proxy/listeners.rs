@@ -14,14 +14,14 @@ use tokio::net::{UnixListener, UnixStream};
 
 use crate::config::Endpoint;
 
-pub struct Listeners {
+pub(crate) struct Listeners {
     sockets: Vec<UnixListener>,
     /// The path that we bound, and so must remove.
     bound: Option<PathBuf>,
 }
 
 impl Listeners {
-    pub fn open(listen: &Endpoint, runtime: Option<&Endpoint>) -> anyhow::Result<Self> {
+    pub(crate) fn open(listen: &Endpoint, runtime: Option<&Endpoint>) -> anyhow::Result<Self> {
         let mut passed = ListenFd::from_env();
         let mut sockets = Vec::new();
         for index in 0..passed.len() {
@@ -48,7 +48,7 @@ impl Listeners {
         Ok(Self { sockets, bound })
     }
 
-    pub fn paths(&self) -> Vec<PathBuf> {
+    pub(crate) fn paths(&self) -> Vec<PathBuf> {
         let path =
             |socket: &UnixListener| Some(socket.local_addr().ok()?.as_pathname()?.to_owned());
         self.sockets.iter().filter_map(path).collect()

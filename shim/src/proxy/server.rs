@@ -24,7 +24,7 @@ use crate::activity::KubeletConnection;
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// Serves until `stop`, then gives calls in flight `drain` to finish.
-pub async fn serve(
+pub(crate) async fn serve(
     listeners: Listeners,
     stack: Route,
     stop: impl Future<Output = ()>,

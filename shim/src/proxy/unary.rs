@@ -81,7 +81,7 @@ impl UnaryCall {
 
     /// Tells a layer what the call's end would mean at each moment. The outcome is unknown from
     /// when the call is forwarded until a reply settles it.
-    pub fn watch_outcome(&mut self) -> watch::Receiver<Outcome> {
+    pub(crate) fn watch_outcome(&mut self) -> watch::Receiver<Outcome> {
         let unsent = || watch::Sender::new(Outcome::Known);
         self.outcome.get_or_insert_with(unsent).subscribe()
     }
@@ -91,7 +91,7 @@ impl UnaryCall {
     }
 
     /// Decodes what `trim` leaves of a copy.
-    pub fn decode_part<M: Message + Default>(
+    pub(crate) fn decode_part<M: Message + Default>(
         &self,
         trim: impl FnOnce(&mut Editor<M>) -> Result<(), DecodeError>,
     ) -> Result<M, DecodeError> {
@@ -123,7 +123,7 @@ impl UnaryCall {
         self.edit(|request| request.nested(field, edit))
     }
 
-    pub async fn forward(self) -> Result<Reply, Status> {
+    pub(crate) async fn forward(self) -> Result<Reply, Status> {
         let request = Request::from_parts(self.head, body_of(frame(&self.message), None));
         let announce = |outcome| {
             if let Some(watched) = &self.outcome {
@@ -206,7 +206,7 @@ impl Reply {
     }
 
     /// Adds the fields of `more` after the message's own bytes. A reply without one stays as it is.
-    pub fn append(&mut self, more: &impl Message) {
+    pub(crate) fn append(&mut self, more: &impl Message) {
         if let Ok(message) = unframe(self.body.clone()) {
             self.body = frame(&[&message[..], &more.encode_to_vec()].concat());
             self.head.headers.remove(CONTENT_LENGTH);
@@ -224,19 +224,19 @@ impl Reply {
     }
 
     /// The text of a failure.
-    pub fn error_text(&self) -> Option<Cow<'_, str>> {
+    pub(crate) fn error_text(&self) -> Option<Cow<'_, str>> {
         let text = self.status_headers().get(Status::GRPC_MESSAGE)?;
         (self.code() != Code::Ok).then(|| percent_decode(text.as_bytes()).decode_utf8_lossy())
     }
 
     /// The same as it was sent, which need not be UTF-8; empty if there is none.
-    pub fn error_bytes(&self) -> Cow<'_, [u8]> {
+    pub(crate) fn error_bytes(&self) -> Cow<'_, [u8]> {
         let text = self.status_headers().get(Status::GRPC_MESSAGE);
         percent_decode(text.map_or(&[], HeaderValue::as_bytes)).into()
     }
 
     /// Removes the status details, and any other metadata, whose value is `unwanted`.
-    pub fn remove_metadata(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
+    pub(crate) fn remove_metadata(&mut self, unwanted: impl Fn(&[u8]) -> bool) {
         let framing = [Status::GRPC_STATUS, Status::GRPC_MESSAGE, CONTENT_TYPE];
         for headers in self.trailers.iter_mut().chain([&mut self.head.headers]) {
             let names: Vec<_> = (headers.iter())
@@ -267,13 +267,13 @@ impl Reply {
     }
 
     /// Replaces the status and keeps all other metadata. Details go, since they repeat the old text.
-    pub fn set_error(&mut self, code: Code, text: String) -> Result<(), Status> {
+    pub(crate) fn set_error(&mut self, code: Code, text: String) -> Result<(), Status> {
         let headers = self.trailers.as_mut().unwrap_or(&mut self.head.headers);
         headers.remove(Status::GRPC_STATUS_DETAILS);
         Status::new(code, text).add_header(headers)
     }
 
-    pub fn into_response(self) -> Response {
+    pub(crate) fn into_response(self) -> Response {
         Response::from_parts(self.head, body_of(self.body, self.trailers))
     }
 }

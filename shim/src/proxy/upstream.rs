@@ -79,7 +79,7 @@ impl Upstream {
     }
 
     /// A number that changes with each new connection, after which the runtime may be another.
-    pub async fn generation(&self) -> Result<u64, Status> {
+    pub(crate) async fn generation(&self) -> Result<u64, Status> {
         Ok(self.sender().await?.1)
     }
 

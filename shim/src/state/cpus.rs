@@ -65,7 +65,7 @@ impl Record for File {
 }
 
 impl ExclusiveCpus {
-    pub fn new(runtime: &Arc<Runtime>, machine: &Arc<Machine>, plans: &Arc<Plans>) -> Self {
+    pub(crate) fn new(runtime: &Arc<Runtime>, machine: &Arc<Machine>, plans: &Arc<Plans>) -> Self {
         Self {
             store: Store::new(
                 "CPUs",
@@ -92,7 +92,7 @@ impl ExclusiveCpus {
     }
 
     /// The CPUs that containers have for themselves.
-    pub fn taken(&self) -> Result<CpuSet, CallError> {
+    pub(crate) fn taken(&self) -> Result<CpuSet, CallError> {
         Ok(self.read()?.0.cpus())
     }
 
@@ -109,7 +109,7 @@ impl ExclusiveCpus {
     }
 
     /// The record, or what it would be rebuilt as. It writes nothing.
-    pub async fn assignments(&self) -> Result<Assignments, CallError> {
+    pub(crate) async fn assignments(&self) -> Result<Assignments, CallError> {
         if let Some(File(stored)) = self.read_if_sound()? {
             return Ok(stored);
         }
@@ -123,7 +123,7 @@ impl ExclusiveCpus {
     }
 
     /// The container's CPUs: those that it had before its restart, else new ones.
-    pub async fn assign(
+    pub(crate) async fn assign(
         &self,
         owner: &Owner,
         request: &CpuRequest,
@@ -146,7 +146,7 @@ impl ExclusiveCpus {
     }
 
     /// What [`Self::assign`] would answer if it had served the earlier previews. It writes nothing.
-    pub async fn preview(
+    pub(crate) async fn preview(
         &self,
         owner: &Owner,
         request: &CpuRequest,
@@ -168,7 +168,7 @@ impl ExclusiveCpus {
         Ok(cpus)
     }
 
-    pub async fn free_ended(&self) -> Result<(), CallError> {
+    pub(crate) async fn free_ended(&self) -> Result<(), CallError> {
         match self.store.read(KEY) {
             Err(StateError::Damaged { .. }) => self.ensure_known().await,
             Err(error) => Err(error.into()),
@@ -185,12 +185,12 @@ impl ExclusiveCpus {
     }
 
     /// Returns once a collection has freed CPUs, which the shared containers are then to get.
-    pub async fn until_freed(&self) {
+    pub(crate) async fn until_freed(&self) {
         self.freed.notified().await;
     }
 
     /// Makes the file, from the plans, unless it is there and sound.
-    pub async fn ensure_known(&self) -> Result<(), CallError> {
+    pub(crate) async fn ensure_known(&self) -> Result<(), CallError> {
         if self.read_if_sound()?.is_some() {
             return Ok(());
         }

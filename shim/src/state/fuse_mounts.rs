@@ -21,9 +21,10 @@ use cri_shim_proto::cri::{ContainerState, ContainerStatus};
 use tokio::sync::Notify;
 use tonic::Status;
 
-pub use self::directory::{FAULTY, FuseMountDirectory, Listed};
-pub use self::end::{end, kill, pidfd};
-pub use self::provide::Wanted;
+pub(crate) use self::directory::Listed;
+pub use self::directory::{FAULTY, FuseMountDirectory};
+pub(crate) use self::end::{end, kill, pidfd};
+pub(crate) use self::provide::Wanted;
 use crate::config::Config;
 use crate::node::runtime::Runtime;
 use crate::sync::{Guard, KeyedLocks, lock};
@@ -42,7 +43,7 @@ pub struct FuseMounts {
 }
 
 impl FuseMounts {
-    pub fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
+    pub(crate) fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
         Self {
             directory: FuseMountDirectory::new(config),
             runtime: Arc::clone(runtime),
@@ -54,11 +55,11 @@ impl FuseMounts {
         }
     }
 
-    pub fn may_exist(&self) -> bool {
+    pub(crate) fn may_exist(&self) -> bool {
         self.may_exist.load(Ordering::Relaxed)
     }
 
-    pub fn all(&self) -> Result<Vec<Listed>, StateError> {
+    pub(crate) fn all(&self) -> Result<Vec<Listed>, StateError> {
         let _admission = lock(&self.admission);
         let all = self.directory.list()?;
         self.may_exist.fetch_or(!all.is_empty(), Ordering::Relaxed);
@@ -66,30 +67,30 @@ impl FuseMounts {
     }
 
     /// With `None`, it returns those whose spec cannot be read.
-    pub fn of(&self, sandbox_id: Option<&str>) -> Result<Vec<Listed>, StateError> {
+    pub(crate) fn of(&self, sandbox_id: Option<&str>) -> Result<Vec<Listed>, StateError> {
         let mut all = self.all()?;
         all.retain(|listed| listed.sandbox_id() == sandbox_id);
         Ok(all)
     }
 
     /// It is held while layers of this sandbox start, when they look like layers that have died.
-    pub async fn lock(&self, sandbox_id: &str) -> Guard {
+    pub(crate) async fn lock(&self, sandbox_id: &str) -> Guard {
         self.by_sandbox.lock(&sandbox_id.to_owned()).await
     }
 
     /// It is no error if the layer is watched already.
-    pub fn have_watched(&self, fuse_mount: &FuseMount) {
+    pub(crate) fn have_watched(&self, fuse_mount: &FuseMount) {
         lock(&self.to_watch).insert(fuse_mount.clone());
         self.has_more_to_watch.notify_one();
     }
 
-    pub async fn next_to_watch(&self) -> HashSet<FuseMount> {
+    pub(crate) async fn next_to_watch(&self) -> HashSet<FuseMount> {
         self.has_more_to_watch.notified().await;
         std::mem::take(&mut lock(&self.to_watch))
     }
 
     /// The containers that have not exited, of one sandbox or of all.
-    pub async fn containers(
+    pub(crate) async fn containers(
         &self,
         sandbox_id: Option<&str>,
     ) -> Result<Vec<ContainerStatus>, Status> {

@@ -75,7 +75,7 @@ pub async fn held_by_running_pods(
 }
 
 impl IdRanges {
-    pub fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
+    pub(crate) fn new(config: &Config, runtime: &Arc<Runtime>) -> Self {
         let dir = config.state_dir.join("id-ranges");
         Self {
             allocations: Allocations::new(dir, SUBORDINATE_FILES.map(Into::into).into()),
@@ -87,14 +87,14 @@ impl IdRanges {
     }
 
     /// Keeps what is known of the pod from the collector while its sandbox is being made.
-    pub fn begin(&self, pod: String) -> PendingAllocation {
+    pub(crate) fn begin(&self, pod: String) -> PendingAllocation {
         self.allocations.begin(pod)
     }
 
     /// The pod's range, which is on disk when this returns; `None` if the kubelet's ids stand.
     ///
     /// It decides from memory. Only the first decision, and a refusal, are worth listing all pods.
-    pub async fn serve(
+    pub(crate) async fn serve(
         &self,
         request: &HostIdsRequest,
         policy: &Policy,
@@ -120,7 +120,7 @@ impl IdRanges {
     }
 
     /// What [`Self::serve`] would answer if it had served the unisolated pods. It writes nothing.
-    pub async fn preview(
+    pub(crate) async fn preview(
         &self,
         request: &HostIdsRequest,
         policy: &Policy,
@@ -134,7 +134,11 @@ impl IdRanges {
     }
 
     /// The range that the pod has from an earlier sandbox. It writes nothing.
-    pub async fn range_of(&self, pod: &str, policy: &Policy) -> Result<Option<IdRange>, CallError> {
+    pub(crate) async fn range_of(
+        &self,
+        pod: &str,
+        policy: &Policy,
+    ) -> Result<Option<IdRange>, CallError> {
         self.list_once(policy).await?;
         Ok(self.with(|all| all.range_of(pod)).await)
     }
@@ -169,15 +173,15 @@ impl IdRanges {
         Ok(())
     }
 
-    pub fn reloaded(&self) {
+    pub(crate) fn reloaded(&self) {
         lock(&self.seen).under = None;
     }
 
-    pub async fn are_none(&self) -> bool {
+    pub(crate) async fn are_none(&self) -> bool {
         self.with(Allocations::is_empty).await.unwrap_or(false)
     }
 
-    pub fn unisolated_pods(&self) -> usize {
+    pub(crate) fn unisolated_pods(&self) -> usize {
         lock(&self.seen).unisolated_pods
     }
 

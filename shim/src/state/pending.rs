@@ -14,7 +14,7 @@ use crate::sync::lock;
 
 /// The reservations of one kind, by key.
 #[derive(Clone, Default)]
-pub struct PendingAllocations(Arc<Mutex<Retention<String>>>);
+pub(crate) struct PendingAllocations(Arc<Mutex<Retention<String>>>);
 
 /// Dropped without a release, as when the caller hangs up, it leaves the outcome unknown.
 pub struct PendingAllocation {
@@ -87,7 +87,7 @@ impl Drop for Reservation {
 }
 
 impl PendingAllocations {
-    pub fn begin(&self, key: String) -> PendingAllocation {
+    pub(crate) fn begin(&self, key: String) -> PendingAllocation {
         lock(&self.0).call_began(key.clone(), Instant::now());
         PendingAllocation {
             all: self.clone(),
@@ -97,12 +97,12 @@ impl PendingAllocations {
     }
 
     /// See [`Retention::is_settled`].
-    pub fn is_settled(&self, key: &String, listed_at: Instant) -> bool {
+    pub(crate) fn is_settled(&self, key: &String, listed_at: Instant) -> bool {
         lock(&self.0).is_settled(key, listed_at)
     }
 
     /// See [`Retention::expired`].
-    pub fn expired(
+    pub(crate) fn expired(
         &self,
         reserved: impl IntoIterator<Item = String>,
         is_listed: impl Fn(&String) -> bool,
@@ -113,7 +113,7 @@ impl PendingAllocations {
 }
 
 impl PendingAllocation {
-    pub fn release(mut self, outcome: Outcome) {
+    pub(crate) fn release(mut self, outcome: Outcome) {
         self.outcome = outcome;
     }
 }

@@ -122,7 +122,7 @@ impl Plans {
         self.read_with_source(planned).map(|(plan, _)| plan)
     }
 
-    pub fn read_with_source(&self, planned: &Planned) -> Result<(Plan, Source), PlanError> {
+    pub(crate) fn read_with_source(&self, planned: &Planned) -> Result<(Plan, Source), PlanError> {
         if let Some((_, plan)) = lock(&self.in_memory).get(&planned.id) {
             return Ok((plan.clone(), Source::Original));
         }
@@ -158,7 +158,7 @@ impl Plans {
     }
 
     /// Returns `None` for an empty plan, and for one that only verifies and cannot be stored.
-    pub fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, CallError> {
+    pub(crate) fn store_if_needed(&self, plan: &Plan) -> Result<Option<Stored>, CallError> {
         if plan.is_empty() {
             return Ok(None);
         }
@@ -177,7 +177,7 @@ impl Plans {
     }
 
     /// Keeps the plan of a created container, if it could not be stored.
-    pub fn keep_in_memory(&self, id: &str, plan: &Plan) {
+    pub(crate) fn keep_in_memory(&self, id: &str, plan: &Plan) {
         if !plan.is_empty()
             && let Ok(id) = id.parse::<RuntimeId>()
             && let Ok(token) = new_token()
@@ -203,7 +203,11 @@ impl Plans {
         self.run_dir.receipt(id).ok().flatten().unwrap_or_default()
     }
 
-    pub fn write_receipt(&self, id: &RuntimeId, receipt: &Receipt) -> Result<(), StateError> {
+    pub(crate) fn write_receipt(
+        &self,
+        id: &RuntimeId,
+        receipt: &Receipt,
+    ) -> Result<(), StateError> {
         self.in_run_dir(|| self.run_dir.write_receipt(id, receipt))?;
         self.remember(id.to_string());
         Ok(())
@@ -238,7 +242,7 @@ impl Plans {
         })
     }
 
-    pub fn are_none(&self) -> bool {
+    pub(crate) fn are_none(&self) -> bool {
         let stored = state_file::list(&self.run_dir.plans_dir()).unwrap_or_default();
         stored.is_empty() && lock(&self.in_memory).is_empty()
     }

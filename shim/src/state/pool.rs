@@ -38,7 +38,7 @@ impl Pool {
     }
 
     /// Whether it is configured or in use.
-    pub fn is_shown(&self) -> bool {
+    pub(crate) fn is_shown(&self) -> bool {
         self.size.is_some() || !self.holders.is_empty() || self.error.is_some()
     }
 }

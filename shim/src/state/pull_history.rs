@@ -29,10 +29,10 @@ pub fn read(run_dir: &Path) -> Result<History, StateError> {
         .unwrap_or_default())
 }
 
-pub struct PullHistory(watch::Sender<History>);
+pub(crate) struct PullHistory(watch::Sender<History>);
 
 impl PullHistory {
-    pub fn open(run_dir: &Path) -> Self {
+    pub(crate) fn open(run_dir: &Path) -> Self {
         let sender = watch::Sender::default();
         SERVICES.spawn(record(
             run_dir.to_owned(),
@@ -42,12 +42,12 @@ impl PullHistory {
         Self(sender)
     }
 
-    pub fn failed(&self, failure: &Failure) {
+    pub(crate) fn failed(&self, failure: &Failure) {
         let now = SystemTime::now();
         self.0.send_modify(|history| history.failed(failure, now));
     }
 
-    pub fn pulled(&self, image: &str) {
+    pub(crate) fn pulled(&self, image: &str) {
         (self.0).send_if_modified(|history| history.forget(image).is_some());
     }
 }

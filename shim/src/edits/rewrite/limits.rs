@@ -21,7 +21,7 @@ pub(super) fn create(resources: &mut Editor<Resources>, sent: &Resources, plan: 
 }
 
 /// What an update leaves empty stays as it was.
-pub fn update(
+pub(crate) fn update(
     resources: &mut Editor<Resources>,
     sent: &Resources,
     plan: &Plan,

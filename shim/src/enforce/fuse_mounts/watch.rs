@@ -22,7 +22,7 @@ use crate::state::fuse_mounts::{FuseMount, pidfd};
 const SETTLING: Duration = Duration::from_secs(1);
 
 impl FuseMountKeeper {
-    pub async fn watch(self: Arc<Self>) {
+    pub(crate) async fn watch(self: Arc<Self>) {
         self.check_all();
         // A node without layers never gets past this.
         let first = self.fuse_mounts.next_to_watch().await;

@@ -8,9 +8,9 @@ use cri_shim_agent::mountinfo::{self, Line};
 use cri_shim_agent::userns::layers::below::MountBelow;
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, open, statx};
 
-pub const MOUNTINFO: &str = "/proc/self/mountinfo";
+pub(crate) const MOUNTINFO: &str = "/proc/self/mountinfo";
 
-pub struct MountTable(pub(super) Vec<Mount>);
+pub(crate) struct MountTable(pub(super) Vec<Mount>);
 
 pub(super) struct Mount {
     pub(super) id: String,
@@ -30,7 +30,7 @@ pub(super) struct Mount {
 
 impl MountTable {
     /// The paths are lossy, since they travel and are stored as JSON.
-    pub fn read() -> io::Result<Self> {
+    pub(crate) fn read() -> io::Result<Self> {
         Ok(Self::parse(&String::from_utf8_lossy(&fs::read(MOUNTINFO)?)))
     }
 
@@ -94,7 +94,7 @@ impl MountTable {
     }
 
     /// [`Self::visible_at`], as a layer records it.
-    pub fn below(&self, path: &Path) -> Vec<MountBelow> {
+    pub(crate) fn below(&self, path: &Path) -> Vec<MountBelow> {
         let record = |mount: &Mount| MountBelow {
             point: mount.point.clone(),
             device: mount.device.clone(),

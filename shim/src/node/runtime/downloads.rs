@@ -56,7 +56,7 @@ struct Known {
 
 /// Remembers between two looks what cannot change.
 #[derive(Default)]
-pub struct Downloads(HashMap<String, Known>);
+pub(crate) struct Downloads(HashMap<String, Known>);
 
 struct Client {
     content: ContentClient<Upstream>,
@@ -80,7 +80,7 @@ fn time(stamp: Option<Timestamp>) -> SystemTime {
 
 impl Downloads {
     /// For each pull, given as its image and its start.
-    pub async fn look(
+    pub(crate) async fn look(
         &mut self,
         runtime: &Runtime,
         pulls: &[(&str, SystemTime)],

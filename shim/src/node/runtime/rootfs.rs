@@ -19,7 +19,7 @@ use super::downloads::in_cri_namespace;
 use super::{Runtime, if_known, info_document};
 
 /// How a container gets its image.
-pub enum Rootfs {
+pub(crate) enum Rootfs {
     /// As they are, or id-mapped.
     Layers(Layers),
     /// containerd has put a chowned `copy` on top of the image's layers.
@@ -32,7 +32,7 @@ pub enum Rootfs {
 
 impl Rootfs {
     /// With the owners that the image gives its files.
-    pub fn layers(&self) -> Option<&Layers> {
+    pub(crate) fn layers(&self) -> Option<&Layers> {
         match self {
             Self::Layers(layers) | Self::Copy { layers, .. } => Some(layers),
             Self::OpaqueCopy { .. } | Self::Other => None,
@@ -50,7 +50,7 @@ struct StoredImage {
 
 impl Runtime {
     /// `info` is the document of a container's verbose status, and `mapping` its user namespace's.
-    pub async fn rootfs(
+    pub(crate) async fn rootfs(
         &self,
         family: Family,
         info: &Value,
@@ -98,7 +98,7 @@ impl Runtime {
     }
 
     /// An image's settings, such as `User`, and its files. `None` if either is not to be had.
-    pub async fn cri_o_image(&self, image: Option<ImageSpec>) -> Option<(Value, Layers)> {
+    pub(crate) async fn cri_o_image(&self, image: Option<ImageSpec>) -> Option<(Value, Layers)> {
         let status = self.image_status(image, true).await.ok()?;
         let settings = info_document(&status.info, "info")["imageSpec"]["config"].clone();
         let id = status.image?.id;

@@ -9,7 +9,7 @@ use tonic::Status;
 use super::{Runtime, handler, if_known, info_document};
 
 /// In the OCI spec of CRI-O's sandbox. A pod's annotation would overwrite it, so the shim removes that.
-pub const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
+pub(crate) const CRI_O_HANDLER: &str = "io.kubernetes.cri-o.RuntimeHandler";
 
 impl Runtime {
     async fn sandbox_info(&self, id: &str) -> Result<Value, Status> {

@@ -21,13 +21,13 @@ pub struct FuseMountDirectory {
 
 #[derive(Clone)]
 pub struct Listed {
-    pub fuse_mount: FuseMount,
+    pub(crate) fuse_mount: FuseMount,
     /// This is `None` if it cannot be read.
     pub spec: Option<Arc<Spec>>,
 }
 
 impl Listed {
-    pub fn sandbox_id(&self) -> Option<&str> {
+    pub(crate) fn sandbox_id(&self) -> Option<&str> {
         Some(&self.spec.as_ref()?.sandbox_id)
     }
 }

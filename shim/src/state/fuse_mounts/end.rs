@@ -17,12 +17,12 @@ const DEATH_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// Every call that waits for one of them then fails, and no container can start on them. Their
 /// directories stay.
-pub async fn kill(fuse_mounts: &[FuseMount]) -> io::Result<()> {
+pub(crate) async fn kill(fuse_mounts: &[FuseMount]) -> io::Result<()> {
     kill_within(fuse_mounts, |_| DEATH_TIMEOUT).await
 }
 
 /// The directory of a process that cannot die yet stays, so that it counts and is not doubled.
-pub async fn end(fuse_mounts: &[FuseMount]) -> io::Result<()> {
+pub(crate) async fn end(fuse_mounts: &[FuseMount]) -> io::Result<()> {
     let patience = |fuse_mount: &FuseMount| DEATH_TIMEOUT.saturating_sub(fuse_mount.mark_ending());
     let mut result = kill_within(fuse_mounts, patience).await;
     for fuse_mount in fuse_mounts {
@@ -69,7 +69,7 @@ async fn kill_within(
     deprecated,
     reason = "it is sound for an OwnedFd, and its successor is unsafe"
 )]
-pub fn pidfd(fuse_mount: &FuseMount) -> io::Result<Option<AsyncFd<OwnedFd>>> {
+pub(crate) fn pidfd(fuse_mount: &FuseMount) -> io::Result<Option<AsyncFd<OwnedFd>>> {
     let pidfd = fuse_mount.pidfd(Process::Server)?;
     pidfd.map(AsyncFd::new).transpose()
 }

@@ -26,7 +26,7 @@ use crate::threads::DISK;
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 /// One mount of a container.
-pub struct Wanted {
+pub(crate) struct Wanted {
     /// How a refusal names it.
     pub name: String,
     pub spec: Spec,
@@ -76,7 +76,10 @@ fn distinct(wanted: &[Wanted]) -> Vec<&Wanted> {
 
 impl FuseMounts {
     /// The path to give the runtime for each of `wanted`, which are of one sandbox.
-    pub async fn provide(self: &Arc<Self>, wanted: Vec<Wanted>) -> Result<Vec<PathBuf>, CallError> {
+    pub(crate) async fn provide(
+        self: &Arc<Self>,
+        wanted: Vec<Wanted>,
+    ) -> Result<Vec<PathBuf>, CallError> {
         let Some(sandbox_id) = wanted.first().map(|first| first.spec.sandbox_id.clone()) else {
             return Ok(Vec::new());
         };

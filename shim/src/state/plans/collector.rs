@@ -40,7 +40,7 @@ impl Plans {
     }
 
     /// Does the same for all files, whoever wrote them.
-    pub async fn sweep(
+    pub(crate) async fn sweep(
         self: &Arc<Self>,
         runtime: &Arc<Runtime>,
     ) -> Result<Option<Arc<RuntimeSnapshot>>, CallError> {
@@ -49,7 +49,7 @@ impl Plans {
     }
 
     /// Looks for the plan of one running container, since a wipe takes them all.
-    pub fn seem_wiped(&self, containers: &[Container]) -> bool {
+    pub(crate) fn seem_wiped(&self, containers: &[Container]) -> bool {
         let running = containers.iter().filter(|container| is_running(container));
         let mut tokens = running.filter_map(|container| container.labels.get(PLAN_LABEL));
         let stored = tokens.find(|token| lock(&self.index).contains_key(*token));

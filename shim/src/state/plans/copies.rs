@@ -22,12 +22,12 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 
 impl Plans {
     /// Brings the copy of a started container's plan up to date.
-    pub fn copy_soon(self: &Arc<Self>, token: PlanToken) {
+    pub(crate) fn copy_soon(self: &Arc<Self>, token: PlanToken) {
         self.change_copies_soon(move |plans| plans.copy(token));
     }
 
     /// Does the same for a caller that has just read the plan, and may wait for `state_dir`.
-    pub fn copy_unless_same(self: &Arc<Self>, token: PlanToken, plan: &Plan) {
+    pub(crate) fn copy_unless_same(self: &Arc<Self>, token: PlanToken, plan: &Plan) {
         let Ok(_alone) = self.copying.try_lock() else {
             return self.copy_soon(token);
         };
@@ -45,7 +45,7 @@ impl Plans {
     }
 
     /// Removes the copies of containers that are gone, and restores a `run_dir` that was wiped.
-    pub async fn sweep_copies(&self, runtime: &Arc<Runtime>) -> Result<(), CallError> {
+    pub(crate) async fn sweep_copies(&self, runtime: &Arc<Runtime>) -> Result<(), CallError> {
         // A plan is copied only once its container exists, so the later list has it or it is gone.
         let copies = state_file::list(&self.copies.plans_dir())?;
         if copies.is_empty() {
