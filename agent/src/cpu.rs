@@ -60,9 +60,10 @@ impl Rules {
     /// The CPUs of all containers that have none of their own.
     pub fn shared(&self, topology: &Topology, taken: &CpuSet) -> CpuSet {
         let rest = topology.cpus().without(taken);
-        match self.strict {
-            true => rest.without(&self.reserved),
-            false => rest,
+        if self.strict {
+            rest.without(&self.reserved)
+        } else {
+            rest
         }
     }
 

@@ -34,9 +34,10 @@ pub fn decide(facts: SwapFacts, control: SwapControl, node: Capacity) -> Result<
         (Some(false), _) => Ok((0, SwapSource::QosClass)),
         (Some(true), None) => Err(Unknown::Request),
         (Some(true), Some(request)) => {
-            let source = match facts.request_from_api_server {
-                true => SwapSource::ApiServer,
-                false => SwapSource::RequestAnnotation,
+            let source = if facts.request_from_api_server {
+                SwapSource::ApiServer
+            } else {
+                SwapSource::RequestAnnotation
             };
             Ok((limited_swap(request, facts.own_memory_limit, node), source))
         }

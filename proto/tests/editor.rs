@@ -178,9 +178,10 @@ fn damage_gives_an_error_or_a_message_that_reads_as_edited() {
     for seed in 0..3000 {
         let mut message = request(seed, "0");
         let position = rng.usize(..message.len());
-        match rng.bool() {
-            true => message[position] = rng.u8(..),
-            false => message.truncate(position),
+        if rng.bool() {
+            message[position] = rng.u8(..)
+        } else {
+            message.truncate(position)
         }
         let readable = CreateContainerRequest::decode(&message[..]).is_ok();
         match set_cpus(message, "5") {

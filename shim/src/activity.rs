@@ -165,9 +165,10 @@ pub(crate) fn in_flight() -> Vec<InFlight> {
         method: entry.method.to_owned(),
         subject: entry.subject.clone(),
         seconds: entry.began.elapsed().as_secs_f64(),
-        waits_for: match entry.is_on_a_thread {
-            true => "the disk".into(),
-            false => entry.waits_for.to_string(),
+        waits_for: if entry.is_on_a_thread {
+            "the disk".into()
+        } else {
+            entry.waits_for.to_string()
         },
     };
     let mut calls: Vec<_> = lock(&CALLS).in_flight.iter().map(describe).collect();

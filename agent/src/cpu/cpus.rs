@@ -139,9 +139,10 @@ pub fn whole_cpus(shares: i64, quota: i64, period: i64) -> usize {
     };
     let count = amount / unit;
     let is_requested = [0, count.saturating_mul(SHARES_PER_CPU).min(MOST_SHARES)].contains(&shares);
-    match amount % unit == 0 && is_requested {
-        true => usize::try_from(count).unwrap_or_default(),
-        false => 0,
+    if amount % unit == 0 && is_requested {
+        usize::try_from(count).unwrap_or_default()
+    } else {
+        0
     }
 }
 

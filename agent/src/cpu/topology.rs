@@ -34,9 +34,12 @@ impl Topology {
     pub fn new(places: &[Place]) -> Self {
         let count = |id: fn(&Place) -> u16| places.iter().map(id).collect::<BTreeSet<_>>().len();
         let numa_is_outer = count(|place| place.socket) >= count(|place| place.numa_node);
-        let path = |place: &Place| match numa_is_outer {
-            true => [place.numa_node, place.socket, place.core],
-            false => [place.socket, place.numa_node, place.core],
+        let path = |place: &Place| {
+            if numa_is_outer {
+                [place.numa_node, place.socket, place.core]
+            } else {
+                [place.socket, place.numa_node, place.core]
+            }
         };
         let mut parents: Vec<Vec<u16>> = vec![Vec::new()];
         let levels = [0, 1, Self::CORE].map(|depth| {

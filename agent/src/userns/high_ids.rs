@@ -124,9 +124,10 @@ impl<'a> IdCheck<'a> {
     pub fn finish(self) -> Result<Vec<String>, Refusal> {
         match self.highest {
             None => Ok(self.losses),
-            Some((id, fault)) => Err(Refusal::invalid_argument(format!("{fault}")).way_out(
-                format!("use one of those, {}", self.allocator.way_to_have(id)),
-            )),
+            Some((id, fault)) => Err(Refusal::invalid_argument(fault).way_out(format!(
+                "use one of those, {}",
+                self.allocator.way_to_have(id)
+            ))),
         }
     }
 }

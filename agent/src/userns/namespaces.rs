@@ -73,9 +73,12 @@ fn likely_meaning(glob: &str) -> Option<String> {
     let parts = plain
         .split([',', ';', '|', ' ', '\t', '\n'])
         .filter(|part| !part.is_empty());
-    let complete = |part: &str| match part.ends_with('-') {
-        true => format!("{part}*"),
-        false => part.to_owned(),
+    let complete = |part: &str| {
+        if part.ends_with('-') {
+            format!("{part}*")
+        } else {
+            part.to_owned()
+        }
     };
     let globs = Vec::from_iter(parts.map(complete));
     let quoted = Vec::from_iter(globs.iter().map(|glob| format!("{glob:?}")));

@@ -42,9 +42,10 @@ pub struct Node {
 impl Node {
     /// Returns once the runtime has the busybox image and the shim listens, with no policy.
     pub fn start(setup: Setup) -> Result<Self> {
-        let oci_runtime = match setup.crun {
-            true => tools::crun()?,
-            false => tools::oci_runtime()?,
+        let oci_runtime = if setup.crun {
+            tools::crun()?
+        } else {
+            tools::oci_runtime()?
         };
         let (crictl, busybox) = (tools::crictl()?, tools::busybox()?);
         let enclosure = Enclosure::create()?;
@@ -166,9 +167,10 @@ impl Node {
         let paths = RuntimePaths {
             home: self.path("runtime"),
             socket: self.runtime_socket(),
-            handler: match self.setup.wrapper {
-                true => self.wrapper_link(),
-                false => self.oci_runtime.clone(),
+            handler: if self.setup.wrapper {
+                self.wrapper_link()
+            } else {
+                self.oci_runtime.clone()
             },
             bin: self.path("bin"),
             cdi_specs: self.path("cdi"),

@@ -250,13 +250,14 @@ mod tests {
         let shipped = include_str!("../../../packaging/config.toml");
         let mut names = Vec::new();
         for name in keys("") {
-            match shipped.contains(&format!("\n[{name}]\n")) {
-                true => names.extend(
+            if shipped.contains(&format!("\n[{name}]\n")) {
+                names.extend(
                     keys(&format!("[{name}]"))
                         .iter()
                         .map(|key| format!("[{name}] {key}")),
-                ),
-                false => names.push(name),
+                )
+            } else {
+                names.push(name)
             }
         }
         for name in &names {

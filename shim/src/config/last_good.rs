@@ -60,9 +60,10 @@ pub(super) fn keep(file: &Path, text: &str, config: &Config) -> Result<(), State
     let kept = write(&in_state_dir, &copy);
     if matches!(kept, Err(StateError::Io { .. })) {
         // Even a full disk takes an empty file, which keeps an older copy from coming back.
-        let _ = match config.has_policy() {
-            true => File::create(&in_state_dir).map(drop),
-            false => fs::remove_file(&in_state_dir),
+        let _ = if config.has_policy() {
+            File::create(&in_state_dir).map(drop)
+        } else {
+            fs::remove_file(&in_state_dir)
         };
     }
     let mark = config.state_dir.join(NOT_ENFORCED_MARK);

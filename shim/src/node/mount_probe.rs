@@ -80,9 +80,10 @@ async fn ask_child(paths: Vec<PathBuf>, answer: oneshot::Sender<io::Result<Vec<F
     lock(&STUCK).extend(hung.cloned());
     // What kept a child from asking may be repaired by the time of the next one.
     let is_sound = |found: &Finding| !matches!(found.verdict, Verdict::Hung | Verdict::Unknown(_));
-    let spent = match findings.as_ref().is_ok_and(|all| all.iter().all(is_sound)) {
-        true => lock(&IDLE).replace(prober),
-        false => Some(prober),
+    let spent = if findings.as_ref().is_ok_and(|all| all.iter().all(is_sound)) {
+        lock(&IDLE).replace(prober)
+    } else {
+        Some(prober)
     };
     let _ = answer.send(findings);
     if let Some(mut spent) = spent {

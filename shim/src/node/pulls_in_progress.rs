@@ -132,12 +132,13 @@ impl Pull {
             return;
         }
         self.next_event = age + age.min(LONGEST_PAUSE);
-        let (reason, advice) = match shown.stalled {
-            true => (
+        let (reason, advice) = if shown.stalled {
+            (
                 Reason::PullStalled,
                 "; nothing has arrived for a minute, so check the registry and the network",
-            ),
-            false => (Reason::PullProgress, ""),
+            )
+        } else {
+            (Reason::PullProgress, "")
         };
         events::report(
             &self.pod,

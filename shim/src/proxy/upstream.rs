@@ -95,9 +95,10 @@ impl Upstream {
         let is_whole = body.is_end_stream();
         let opened = self.sender().await?.0.send_request(head, is_whole);
         let (response, stream) = opened.map_err(|error| self.failure(error))?;
-        let upload = match is_whole {
-            true => None,
-            false => upload(Transfer::new(body, stream)),
+        let upload = if is_whole {
+            None
+        } else {
+            upload(Transfer::new(body, stream))
         };
         let response = response.await.map_err(|error| self.failure(error))?;
         Ok(response.map(|body| {

@@ -107,9 +107,10 @@ fn settle(setup: Setup, direct: Verdicts, shim: Verdicts) -> Result<Comparison> 
 fn validate(setup: Setup, focus: Option<&str>, suffix: &str) -> Result<Verdicts> {
     let mut node = Node::start(setup)?;
     equip(&mut node)?;
-    let socket = match setup.wrapper {
-        true => node.path("shim.sock"),
-        false => node.runtime_socket(),
+    let socket = if setup.wrapper {
+        node.path("shim.sock")
+    } else {
+        node.runtime_socket()
     };
     let name = setup.to_string().replace(" + wrapper", "-shim");
     let output = output_dir().join(name.replace(' ', "-") + suffix);

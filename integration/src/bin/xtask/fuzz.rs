@@ -54,9 +54,12 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     let program = build().context("cannot build the fuzzer, which needs a C++ compiler")?;
     let mut campaigns = Vec::from_iter(known.into_iter().map(Campaign::new));
     let seconds = i64::from(options.seconds);
-    let spent = |campaign: &Campaign| match options.by_clock {
-        true => campaign.clock,
-        false => campaign.cpu.num_seconds(),
+    let spent = |campaign: &Campaign| {
+        if options.by_clock {
+            campaign.clock
+        } else {
+            campaign.cpu.num_seconds()
+        }
     };
     while let Some(next) = campaigns.iter_mut().min_by_key(|campaign| spent(campaign))
         && spent(next) < seconds

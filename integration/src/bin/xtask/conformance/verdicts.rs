@@ -93,9 +93,10 @@ impl Comparison {
 
     /// The specs with `topic` in their name that do not pass through the shim.
     pub(super) fn unmet_through_shim(&self, topic: &str) -> Vec<String> {
-        match self.direct.0.keys().any(|spec| spec.contains(topic)) {
-            true => self.faults(|spec| spec.contains(topic)),
-            false => vec![format!("critest has no spec on {topic}")],
+        if self.direct.0.keys().any(|spec| spec.contains(topic)) {
+            self.faults(|spec| spec.contains(topic))
+        } else {
+            vec![format!("critest has no spec on {topic}")]
         }
     }
 

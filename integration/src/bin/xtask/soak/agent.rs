@@ -173,9 +173,10 @@ impl Agent<'_> {
         {
             // This agent may itself hold what is lacking, so waiting would not help.
             self.progress.count("creates refused for a shortage");
-            match error.to_string().contains("example.com/gpu") {
-                true => life.wish.gpus = 0,
-                false => life.wish.exclusive_cpu = false,
+            if error.to_string().contains("example.com/gpu") {
+                life.wish.gpus = 0
+            } else {
+                life.wish.exclusive_cpu = false
             }
         }
         let id = created?;

@@ -77,9 +77,10 @@ impl Holdings {
             let cpus = cpus_of(node, held.pid).with_context(|| format!("{pod} has died"))?;
             for (owner, owned) in &*all {
                 if let Some(cpu) = owned.exclusive_cpu {
-                    let is_right = match owner == pod {
-                        true => cpus == [cpu],
-                        false => !cpus.contains(&cpu),
+                    let is_right = if owner == pod {
+                        cpus == [cpu]
+                    } else {
+                        !cpus.contains(&cpu)
                     };
                     ensure!(is_right, "{pod} runs on {cpus:?}, and {cpu} is {owner}'s");
                 }

@@ -70,9 +70,10 @@ impl Progress {
 
     /// Stops the other threads. Only the first error is returned; the rest follow from it.
     pub(super) fn abandon(&self, error: Error) -> Result<()> {
-        match std::mem::replace(&mut self.state().abandoned, true) {
-            true => Ok(()),
-            false => Err(error),
+        if std::mem::replace(&mut self.state().abandoned, true) {
+            Ok(())
+        } else {
+            Err(error)
         }
     }
 }

@@ -143,9 +143,10 @@ impl World {
             }
             12 => self.crash(),
             13 if may_lose_files && !files.is_empty() => {
-                match rng.bool() {
-                    true => fs::write(&files[rng.usize(..files.len())], "{").unwrap(),
-                    false => fs::remove_dir_all(self.dir.path().join("ranges")).unwrap(),
+                if rng.bool() {
+                    fs::write(&files[rng.usize(..files.len())], "{").unwrap()
+                } else {
+                    fs::remove_dir_all(self.dir.path().join("ranges")).unwrap()
                 }
                 if rng.bool() {
                     self.crash();
