@@ -17,11 +17,23 @@ pub use self::user_namespace::{LOST_USER_NAMESPACE, is_in_config};
 
 /// The parts of a plan in the order in which they are shown. They are applied in the reverse order.
 pub(crate) fn applied(plan: &Plan) -> impl DoubleEndedIterator<Item = &dyn Applied> {
+    // Every field is named, so that a new part cannot be left unapplied and unverified.
+    let Plan {
+        devices,
+        user_namespace,
+        swap,
+        cpus,
+        pod: _,
+        pod_uid: _,
+        container: _,
+        verifiable: _,
+        unenforced: _,
+    } = plan;
     let parts = [
-        plan.devices.as_ref().map(|part| part as &dyn Applied),
-        plan.user_namespace.as_ref().map(|part| part as _),
-        plan.swap.as_ref().map(|part| part as _),
-        plan.cpus.as_ref().map(|part| part as _),
+        devices.as_ref().map(|part| part as &dyn Applied),
+        user_namespace.as_ref().map(|part| part as _),
+        swap.as_ref().map(|part| part as _),
+        cpus.as_ref().map(|part| part as _),
     ];
     parts.into_iter().flatten()
 }
