@@ -116,9 +116,10 @@ fn status_lists_the_handlers_that_can_deliver(node: &mut Node) -> Result<()> {
 }
 
 fn status_is_otherwise_unchanged(node: &mut Node) -> Result<()> {
-    let sign = match node.setup().wrapper {
-        true => "detected the runtime",
-        false => "does not call cri-shim-oci",
+    let sign = if node.setup().wrapper {
+        "detected the runtime"
+    } else {
+        "does not call cri-shim-oci"
     };
     await_verdict(node, sign)?;
     let status = |crictl: Crictl| -> Result<_> {
