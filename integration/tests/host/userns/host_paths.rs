@@ -17,6 +17,7 @@ use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
 
 pub(super) fn register(suite: &mut Suite) {
     suite.add(the_real_source_decides, &[V1_7.with_wrapper(), V2, CRIO]);
+    suite.add(a_final_slash_hides_no_link, &[V2]);
     suite.add(pods_outside_the_policy_are_as_they_were, &[V2]);
 }
 
@@ -144,6 +145,19 @@ fn the_real_source_decides(node: &mut Node) -> Result<()> {
         .mount_option("readonly", true);
     let id = shim.launch(&tenants("web"), &app)?;
     assert_eq!(shim.exec(&id, "stat -c %u /etc/hosts")?, "65534");
+    Ok(())
+}
+
+fn a_final_slash_hides_no_link(node: &mut Node) -> Result<()> {
+    set_policy(node)?;
+    let nodes = fixtures::volume(node)?.join("secret");
+    symlink(nodes, node.path("provisioner/link"))?;
+
+    let shim = node.shim();
+    let app = Container::new("app").mount(&node.path("provisioner/link/"), "/data");
+    let started = shim.launch(&tenants("web"), &app);
+    let read = started.and_then(|id| shim.exec(&id, "echo written >> /data && cat /data"));
+    assert_mentions(&failure(read), &["cri-shim: ", "cannot tell where"]);
     Ok(())
 }
 

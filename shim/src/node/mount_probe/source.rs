@@ -108,11 +108,35 @@ fn resolve(path: &Path) -> io::Result<(PathBuf, PathBuf)> {
         io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
     );
     match path.parent().zip(path.file_name()) {
-        // A link that leads nowhere stays an error.
-        Some((parent, name)) if is_missing && !path.is_symlink() => {
+        // A link that leads nowhere stays an error. The path is put together anew, since a final
+        // `/` or `/.` would hide that it ends in a link.
+        Some((parent, name)) if is_missing && !parent.join(name).is_symlink() => {
             let (existing, missing) = resolve(parent)?;
             Ok((existing, missing.join(name)))
         }
         _ => Err(error),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::symlink;
+
+    use super::*;
+
+    #[test]
+    fn a_link_is_never_taken_for_a_missing_directory() {
+        let temporary = tempfile::tempdir().unwrap();
+        let dir = temporary.path().canonicalize().unwrap();
+        fs::write(dir.join("file"), "").unwrap();
+        symlink("file", dir.join("to-file")).unwrap();
+        symlink("absent", dir.join("to-nothing")).unwrap();
+
+        let resolved = |name| resolve(&dir.join(name)).ok();
+        assert_eq!(resolved("to-file"), Some((dir.join("file"), "".into())));
+        assert_eq!(resolved("absent/"), Some((dir.clone(), "absent".into())));
+        for name in ["to-file/", "to-file/.", "to-nothing", "to-nothing/"] {
+            assert_eq!(resolved(name), None, "{name}");
+        }
     }
 }
