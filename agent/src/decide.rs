@@ -147,6 +147,18 @@ mod tests {
     }
 
     #[test]
+    fn a_path_that_is_mounted_twice_is_asked_for_once() {
+        let mut case = Case::isolated();
+        case.mount(OWN_VOLUME, "/a");
+        case.mount(&format!("{OWN_VOLUME}/"), "/b");
+        assert_eq!(case.namespace().mounts.len(), 2);
+        assert_eq!(
+            case.questions()[0],
+            Question::Mounts(vec![OWN_VOLUME.into()])
+        );
+    }
+
+    #[test]
     fn a_misspelt_annotation_is_refused_where_its_feature_is_enforced() {
         let mut case = Case::plain();
         let annotations = &mut case.container.annotations;

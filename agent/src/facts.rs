@@ -7,7 +7,7 @@
 mod files;
 mod mounts;
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
 use cri_shim_cdi::{DeviceName, Resolved};
@@ -100,10 +100,12 @@ fn answers<T>(
         }
     }
     if missing.is_empty() {
-        Ok(found)
-    } else {
-        Err(Undecided::Needs(question(missing)))
+        return Ok(found);
     }
+    // Each path is asked for once, since a probe that hangs on it would give a second answer.
+    let mut seen = HashSet::new();
+    missing.retain(|path| seen.insert(path.clone()));
+    Err(Undecided::Needs(question(missing)))
 }
 
 impl Facts {
