@@ -99,7 +99,7 @@ pub(crate) fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, mess
     let Some(events) = EVENTS.get() else {
         return;
     };
-    if pod.name.is_empty() || pod.namespace.is_empty() {
+    if pod.name.is_empty() || !is_namespace(&pod.namespace) {
         return;
     }
     let key = events.hasher.hash_one((&pod.uid, about, reason));
@@ -118,6 +118,12 @@ pub(crate) fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, mess
     if events.queue.try_send(event).is_ok() {
         quiet.insert(key, now + reason.quiet_for());
     }
+}
+
+/// The name goes into a URL as it is, and a hand-written request may hold any text there.
+fn is_namespace(name: &str) -> bool {
+    let is_allowed = |c| matches!(c, 'a'..='z' | '0'..='9' | '-');
+    !name.is_empty() && name.chars().all(is_allowed)
 }
 
 async fn send_all(kubeconfig: PathBuf, node: String, mut queued: mpsc::Receiver<Event>) {
@@ -178,6 +184,12 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn only_a_namespace_goes_into_the_url() {
+        let names = ["tenant-1", "", "..", "a/pods?x="];
+        assert_eq!(names.map(is_namespace), [true, false, false, false]);
+    }
 
     #[test]
     fn an_event_names_its_pod_and_its_node() {
