@@ -60,8 +60,12 @@ impl Failure {
         let room = EVENT_LIMIT - EVENT_PREAMBLE - image.len();
 
         let Some(fault) = fault else {
-            let (cause, text) = (None, shorten(&message, room, || None).into_owned());
-            return Self { image, cause, text };
+            let text = shorten(&message, room, || None).into_owned();
+            return Self {
+                image,
+                cause: None,
+                text,
+            };
         };
         let on_denial = || {
             let earlier =

@@ -94,7 +94,8 @@ impl Registry {
         if !names.is_empty() && self.needs_rescan(names) {
             self.catalog.rescan(&self.dirs);
         }
-        let (mut found, mut missing) = (Vec::new(), Vec::new());
+        let mut found = Vec::new();
+        let mut missing = Vec::new();
         for name in names {
             match self.catalog.find(name) {
                 Some(definition) => found.push((name, definition)),
@@ -109,10 +110,12 @@ impl Registry {
             ));
         }
 
-        let (mut devices, mut version) = (Vec::new(), SpecVersion::OLDEST);
+        let mut devices = Vec::new();
+        let mut version = SpecVersion::OLDEST;
         let mut files_used = HashSet::new();
         for (name, definition) in found {
-            let (path, mut edits) = (&definition.file.path, ContainerEdits::default());
+            let path = &definition.file.path;
+            let mut edits = ContainerEdits::default();
             if files_used.insert(path) {
                 edits.append(definition.spec.shared_edits.clone());
                 version = version.max(definition.spec.version);
@@ -131,7 +134,7 @@ impl Registry {
 
     fn needs_rescan(&mut self, names: &[DeviceName]) -> bool {
         let may_have_changed = if self.catalog.files().len() <= FEW_FILES {
-            self.catalog.is_in_doubt()
+            self.catalog.may_be_stale()
         } else {
             // inotify is deaf to writes through a hard link, a bind mount or a network file system.
             let mut used = names.iter().filter_map(|name| self.catalog.find(name));

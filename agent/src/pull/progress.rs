@@ -254,10 +254,8 @@ mod tests {
     #[test]
     fn only_a_minute_without_visible_movement_is_a_stall() {
         let start = Instant::now();
-        let (at, mut progress) = (
-            |seconds| start + Duration::from_secs(seconds),
-            Progress::new(start),
-        );
+        let at = |seconds| start + Duration::from_secs(seconds);
+        let mut progress = Progress::new(start);
         let layers = |done, reused| {
             Seen::Layers(Bytes {
                 total: 1000,

@@ -58,7 +58,7 @@ impl Catalog {
                 .extend(others.into_iter().filter(|path| resembles_spec(path)));
             for path in specs {
                 let file = match previous.get(&path) {
-                    Some(&file) if !file.is_in_doubt() => Arc::clone(file),
+                    Some(&file) if !file.may_be_stale() => Arc::clone(file),
                     _ => Arc::new(SpecFile::read(path)),
                 };
                 self.add(priority, file);
@@ -88,14 +88,14 @@ impl Catalog {
     }
 
     /// Whether a rescan could change anything. It takes a system call for each directory and file.
-    pub(super) fn is_in_doubt(&self) -> bool {
+    pub(super) fn may_be_stale(&self) -> bool {
         !self.unreadable_dirs.is_empty()
             || !self.dirs.iter().all(|(dir, stamp)| stamp.vouches_for(dir))
-            || self.files.iter().any(|file| file.is_in_doubt())
+            || self.files.iter().any(|file| file.may_be_stale())
     }
 
     pub(super) fn has_stale_symlink(&self) -> bool {
-        self.symlinks.iter().any(|file| file.is_in_doubt())
+        self.symlinks.iter().any(|file| file.may_be_stale())
     }
 
     pub(super) fn find(&self, name: &DeviceName) -> Option<Definition<'_>> {

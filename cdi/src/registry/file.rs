@@ -30,7 +30,7 @@ impl SpecFile {
     }
 
     /// Whether reading the file again could give another result.
-    pub(super) fn is_in_doubt(&self) -> bool {
+    pub(super) fn may_be_stale(&self) -> bool {
         // An I/O error, such as a shortage of descriptors, can pass with the file untouched.
         matches!(self.spec, Err(SpecError::Io(_))) || !self.stamp.vouches_for(&self.path)
     }

@@ -89,7 +89,8 @@ fn check_clos_id(id: &str) -> Result<(), Violation> {
 
 /// Holds for the joined edits of a request too: an interface can move only once, to a free name.
 pub(crate) fn check_net_devices(devices: &[NetDevice]) -> Result<(), Violation> {
-    let (mut on_host, mut in_container) = (HashSet::new(), HashSet::new());
+    let mut on_host = HashSet::new();
+    let mut in_container = HashSet::new();
     for device in devices {
         require(
             &device.host_interface_name,

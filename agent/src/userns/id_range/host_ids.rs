@@ -48,7 +48,8 @@ pub fn subordinate_ids(text: &str) -> impl Iterator<Item = HostIds> {
             fields.next().filter(|user| *user != OWN_USER)?;
             HostIds::new(number(fields.next()?)?, number(fields.next()?)?)
         };
-        let (by_c, by_go) = (read(c_number), read(|text| text.parse().ok()));
+        let by_c = read(c_number);
+        let by_go = read(|text| text.parse().ok());
         by_c.into_iter().chain(by_go.filter(|_| by_go != by_c))
     })
 }
