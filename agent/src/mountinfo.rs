@@ -25,7 +25,7 @@ pub struct Line<'a> {
 
 /// Every mount, in the kernel's order.
 pub fn lines(table: &[u8]) -> impl Iterator<Item = Line<'_>> {
-    table.split(|&byte| byte == b'\n').filter_map(Line::parse)
+    split(table, b'\n').filter_map(Line::parse)
 }
 
 /// The id of the mount that holds an open file, given its `/proc/PID/fdinfo/FD`.
@@ -37,7 +37,7 @@ pub fn mount_id(fdinfo: &str) -> Option<&str> {
 impl<'a> Line<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
         let text = |field| str::from_utf8(field).ok();
-        let mut fields = line.split(|&byte| byte == b' ');
+        let mut fields = split(line, b' ');
         let id = text(fields.next()?)?;
         let parent = text(fields.next()?)?;
         let device = text(fields.next()?)?;
@@ -91,8 +91,22 @@ impl<'a> Line<'a> {
     }
 }
 
+/// Most of a table is overlays' directories, which `memchr` passes quickly.
+fn split(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
+    let mut start = 0;
+    let ends = memchr::memchr_iter(separator, text).chain([text.len()]);
+    ends.map(move |end| {
+        let part = &text[start..end];
+        start = end + 1;
+        part
+    })
+}
+
 /// The kernel writes some bytes as a backslash and three octal digits.
 fn unescape(mut field: &[u8]) -> OsString {
+    if !field.contains(&b'\\') {
+        return OsString::from_vec(field.into());
+    }
     let mut plain = Vec::with_capacity(field.len());
     loop {
         field = match field {

@@ -125,7 +125,7 @@ impl Binds {
         for (bind, copy) in self.binds.iter().zip(copies) {
             bind.attach(copy.into()).map_err(about(&bind.source))?;
         }
-        let mounts = mount_info::visible_mounts()?;
+        let mounts = mount_info::visible_mounts_below(&self.dir)?;
         for bind in &self.binds {
             bind.make_read_only(&mounts).map_err(about(&bind.source))?;
         }

@@ -1,12 +1,13 @@
 //! Asks the kernel where some paths lead, and whether their filesystems can be id-mapped.
 //!
 //! The asking is done by a child process. A thread that touched a hung mount could not be killed,
-//! and would keep the whole proxy from exiting. It reads a JSON list of paths from each line, and
+//! and would keep the whole proxy from exiting. It reads a request as JSON from each line, and
 //! answers with a line for each path.
 
 mod child;
 mod mount_table;
 mod origin;
+mod recent_table;
 mod source;
 
 use std::io;
@@ -15,6 +16,7 @@ use std::process::Stdio;
 use std::sync::Mutex;
 
 use cri_shim_agent::facts::{Finding, PROBE_TIMEOUT, Verdict};
+use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdin, ChildStdout, Command};
 use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
@@ -36,14 +38,37 @@ static STUCK: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 /// One child stays for the next container, since starting it takes milliseconds.
 static IDLE: Mutex<Option<Prober>> = Mutex::new(None);
 
+#[derive(Serialize, Deserialize)]
+struct Request {
+    paths: Vec<PathBuf>,
+    /// The findings need tell only whether a path hangs, which takes no mount table.
+    only_hangs: bool,
+}
+
 /// One finding for each path.
 pub async fn ask(paths: Vec<PathBuf>) -> Vec<Finding> {
-    if paths.is_empty() {
+    let only_hangs = false;
+    send(Request { paths, only_hangs }).await
+}
+
+/// The first of `paths` whose filesystem does not answer.
+pub(crate) async fn first_hung(mut paths: Vec<PathBuf>) -> Option<PathBuf> {
+    let request = Request {
+        paths: paths.clone(),
+        only_hangs: true,
+    };
+    let hung = send(request).await.iter().position(Finding::is_hung)?;
+    Some(paths.swap_remove(hung))
+}
+
+async fn send(request: Request) -> Vec<Finding> {
+    let count = request.paths.len();
+    if count == 0 {
         return Vec::new();
     }
-    let (count, (answer, answered)) = (paths.len(), oneshot::channel());
-    // A task of its own, so that the child is counted and reaped even if the caller hangs up.
-    DISK.spawn(ask_child(paths, answer));
+    let (answer, answered) = oneshot::channel();
+    // It has a task of its own, so that the child is counted and reaped even if the caller hangs up.
+    DISK.spawn(ask_child(request, answer));
     let answered = waiting_for("a volume's filesystem", answered).await;
     let (mut findings, rest) = match answered.unwrap_or_else(|_| Err(ended())) {
         Ok(findings) => (findings, not_reached()),
@@ -53,18 +78,13 @@ pub async fn ask(paths: Vec<PathBuf>) -> Vec<Finding> {
     findings
 }
 
-/// The first of `paths` whose filesystem does not answer.
-pub(crate) async fn first_hung(mut paths: Vec<PathBuf>) -> Option<PathBuf> {
-    let hung = ask(paths.clone()).await.iter().position(Finding::is_hung)?;
-    Some(paths.swap_remove(hung))
-}
-
 fn not_reached() -> Finding {
     Finding::unknown("another volume hangs".into())
 }
 
 /// Answers with the findings up to the first path that hangs.
-async fn ask_child(paths: Vec<PathBuf>, answer: oneshot::Sender<io::Result<Vec<Finding>>>) {
+async fn ask_child(request: Request, answer: oneshot::Sender<io::Result<Vec<Finding>>>) {
+    let paths = &request.paths;
     if let Some(index) = paths.iter().position(|path| lock(&STUCK).contains(path)) {
         let mut findings = vec![not_reached(); index];
         findings.push(Finding::hung());
@@ -74,7 +94,7 @@ async fn ask_child(paths: Vec<PathBuf>, answer: oneshot::Sender<io::Result<Vec<F
         Ok(prober) => prober,
         Err(error) => return drop(answer.send(Err(error))),
     };
-    let findings = prober.ask(&paths).await;
+    let findings = prober.ask(&request).await;
     let hung = findings.iter().flatten().position(Finding::is_hung);
     let hung = hung.map(|index| &paths[index]);
     lock(&STUCK).extend(hung.cloned());
@@ -134,8 +154,9 @@ impl Prober {
         })
     }
 
-    async fn ask(&mut self, paths: &[PathBuf]) -> io::Result<Vec<Finding>> {
-        let question = serde_json::to_string(paths)? + "\n";
+    async fn ask(&mut self, request: &Request) -> io::Result<Vec<Finding>> {
+        let paths = &request.paths;
+        let question = serde_json::to_string(request)? + "\n";
         timeout(PROBE_TIMEOUT, self.questions.write_all(question.as_bytes())).await??;
         let mut findings = Vec::new();
         while findings.len() < paths.len() && !findings.last().is_some_and(Finding::is_hung) {

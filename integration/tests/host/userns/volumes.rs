@@ -1,25 +1,27 @@
 //! Volumes keep their owners under any range, or the container is refused before it exists.
 
 use std::fs::{self, File, Permissions};
-use std::io::{Read, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
 use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
 use std::thread;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use cri_shim_integration::host::Node;
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, SECRET};
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::wait;
+use cri_shim_integration::{wait, workspace};
 use nix::mount::{MsFlags, mount};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::{AGENTS, id, isolated_pod};
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
 
 pub(super) fn register(suite: &mut Suite) {
+    suite.add(the_probe_sees_a_mount_at_once, &[V2]);
     let v1_7 = V1_7.with_wrapper();
     suite.add(files_keep_their_owners_under_a_new_range, &[v1_7, V2, CRIO]);
     suite.add(each_kind_shows_the_owners_on_disk, &[v1_7, V2, CRIO]);
@@ -240,4 +242,37 @@ fn a_container_under_chroot_is_left_running(node: &mut Node) -> Result<()> {
     node.await_log("it has changed its root", 1)?;
     assert_eq!(node.shim().status(&id)?["state"], "CONTAINER_RUNNING");
     Ok(())
+}
+
+/// The probe keeps its mount table for a moment, which is too short for two creates by crictl.
+fn the_probe_sees_a_mount_at_once(node: &mut Node) -> Result<()> {
+    let volume = node.path("volume");
+    let below = volume.join("below");
+    fs::create_dir_all(&below)?;
+    node.enter(|| {
+        let mut probe = Command::new(workspace::product("cri-shim")?)
+            .arg("probe-mounts")
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let mut questions = probe.stdin.take().context("no pipe")?;
+        // Its first line says that it is ready.
+        let output = probe.stdout.take().context("no pipe")?;
+        let mut answers = BufReader::new(output).lines().skip(1);
+        let mut submounts = || -> Result<Value> {
+            writeln!(
+                questions,
+                "{}",
+                json!({"paths": [volume], "only_hangs": false})
+            )?;
+            let answer = answers.next().context("no answer")??;
+            Ok(serde_json::from_str::<Value>(&answer)?["submounts"].take())
+        };
+        assert_eq!(submounts()?, json!([]));
+        let tmpfs = Some("tmpfs");
+        mount(tmpfs, &below, tmpfs, MsFlags::empty(), None::<&str>)?;
+        assert_eq!(submounts()?[0][0], json!(below));
+        drop(questions);
+        Ok(probe.wait().map(drop)?)
+    })
 }

@@ -1,7 +1,7 @@
 //! The flags of mounts, which a remount clears unless it states them again.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use cri_shim_agent::mountinfo;
@@ -11,11 +11,11 @@ use nix::mount::MsFlags;
 /// The key is the mount point.
 pub(super) type Mounts = BTreeMap<PathBuf, MsFlags>;
 
-/// Those of this thread. Of several mounts at one point, it has the uppermost.
-pub(super) fn visible_mounts() -> io::Result<Mounts> {
+/// As this thread sees them. Of several mounts at one point, it has the uppermost.
+pub(super) fn visible_mounts_below(dir: &Path) -> io::Result<Mounts> {
     let table = fs::read("/proc/thread-self/mountinfo")?;
     let mounts = mountinfo::lines(&table).map(|line| (line.point(), flags(line.options)));
-    Ok(mounts.collect())
+    Ok(mounts.filter(|(point, _)| point.starts_with(dir)).collect())
 }
 
 /// `options` is that field of `mountinfo`. A remount keeps the flags for access times by itself.

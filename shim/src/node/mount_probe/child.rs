@@ -20,7 +20,8 @@ use rustix::io::Errno;
 use rustix::mount::{OpenTreeFlags, open_tree};
 
 use super::mount_table::{Mount, MountTable};
-use super::{COMMAND, origin, source};
+use super::recent_table::RecentTable;
+use super::{COMMAND, Request, origin, source};
 
 /// Linux has this id from 6.8. Unlike the older id, it is never used for a second mount.
 const UNIQUE_MOUNT_ID: StatxFlags = StatxFlags::from_bits_retain(0x4000);
@@ -46,9 +47,19 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let namespace = user_namespace();
     writeln!(out)?;
     let mut mappable = HashSet::new();
-    for question in io::stdin().lines() {
-        let paths: Vec<PathBuf> = serde_json::from_str(&question?)?;
-        let table = MountTable::read()?;
+    let mut recent = None;
+    for line in io::stdin().lines() {
+        let Request { paths, only_hangs } = serde_json::from_str(&line?)?;
+        if only_hangs {
+            for path in paths {
+                let mut found = Finding::as_written(&path);
+                found.ownership = ownership(&path);
+                writeln!(out, "{}", serde_json::to_string(&found)?)?;
+            }
+            continue;
+        }
+        let renewed = RecentTable::renew(recent.take())?;
+        let table = &recent.insert(renewed).table;
         let mut verdict_on = |path: &Path| match &namespace {
             Ok(namespace) => recall_or_probe(path, namespace, &mut mappable)
                 .unwrap_or_else(|error| Verdict::Unknown(error.to_string())),
@@ -56,7 +67,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
         };
         for path in paths {
             let verdict = verdict_on(&path);
-            let source = source::of(&path, &table).map_err(|error| error.to_string());
+            let source = source::of(&path, table).map_err(|error| error.to_string());
             let mut submounts = Vec::new();
             if let Ok(source) = &source {
                 for point in table.points_below(&source.real) {

@@ -49,9 +49,14 @@ impl MountTable {
         mount.ok_or_else(|| io::Error::other("its mount is not in mountinfo"))
     }
 
+    /// `dir` has no link, no `.` or `..`, and no slash too many.
     pub(super) fn points_below<'a>(&'a self, dir: &'a Path) -> impl Iterator<Item = &'a Path> {
         let points = self.0.iter().map(|mount| mount.point.as_path());
-        points.filter(move |&point| point != dir && point.starts_with(dir))
+        // Both paths are plain, so their bytes rule most points out, far sooner than their components.
+        let prefix = dir.as_os_str().as_encoded_bytes();
+        let near =
+            points.filter(move |point| point.as_os_str().as_encoded_bytes().starts_with(prefix));
+        near.filter(move |&point| point != dir && point.starts_with(dir))
     }
 
     /// Where other mounts of the same filesystem show `path`, which is within `mount`.
