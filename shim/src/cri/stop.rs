@@ -7,7 +7,7 @@ use std::time::Duration;
 use cri_shim_proto::cri::StopPodSandboxRequest;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, sleep_until, timeout, timeout_at};
-use tonic::Code;
+use tonic::{Code, Status};
 use tracing::warn;
 
 use crate::enforce::FuseMountKeeper;
@@ -34,11 +34,10 @@ impl StopPodSandbox {
         // This is a task of its own, since a caller that gives up sooner would never get its pod stopped.
         tokio::spawn(Arc::clone(&self).abort_unless_answered(id.clone(), answered));
         let reply = call.forward().await;
-        let code = (reply.as_ref()).map_or_else(|status| status.code(), Reply::code);
-        if !matches!(code, Code::Cancelled | Code::DeadlineExceeded) {
+        if !was_given_up(&reply) {
             let _ = answer.send(());
         }
-        if code == Code::Ok {
+        if reply.as_ref().is_ok_and(|reply| reply.code() == Code::Ok) {
             let keeper = Arc::clone(&self.fuse_mount_keeper);
             wait_for(async move { keeper.end_those_of(&id).await }).await;
         }
@@ -54,6 +53,16 @@ impl StopPodSandbox {
     }
 }
 
+/// Whether the stop may have been cut short while it waited for a container.
+fn was_given_up(reply: &Result<Reply, Status>) -> bool {
+    match reply {
+        Ok(reply) => matches!(reply.code(), Code::Cancelled | Code::DeadlineExceeded),
+        // At the caller's deadline the runtime resets the stream, which carries no gRPC code. A
+        // runtime that is away has stopped nothing, so its containers keep their layers.
+        Err(status) => status.code() != Code::Unavailable,
+    }
+}
+
 /// The work goes on if the caller hangs up.
 async fn wait_for(ending: impl Future<Output = Result<(), CallError>> + Send + 'static) {
     let ending = DISK.spawn(async {
@@ -63,5 +72,17 @@ async fn wait_for(ending: impl Future<Output = Result<(), CallError>> + Send + '
     });
     if let Some(ending) = ending {
         let _ = timeout(END_TIMEOUT, ending).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reset_stream_is_no_answer() {
+        let reset = Status::from_error(h2::Error::from(h2::Reason::CANCEL).into());
+        assert!(was_given_up(&Err(reset)));
+        assert!(!was_given_up(&Err(Status::unavailable("it is down"))));
     }
 }
