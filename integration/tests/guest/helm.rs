@@ -265,6 +265,8 @@ impl Fleet<'_> {
             .kubectl(&["delete", "pod", "--namespace=tenant-a", "tenant"])?;
         self.cluster
             .kubectl(&["delete", "pods", "--namespace=cri-shim", "--all"])?;
+        // On a slow node the label goes before the removal has ended.
+        self.await_log("the shim is not on this node")?;
         self.await_label(None)?;
         self.cluster.helm(&["uninstall", "cri-shim"])?;
         self.sh(
