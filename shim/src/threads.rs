@@ -42,13 +42,21 @@ pub(crate) fn executor() -> io::Result<Runtime> {
 
 impl Threads {
     /// Dropping the result cancels `work`, once its present stretch has ended.
-    pub(crate) async fn run<F>(&'static self, work: F) -> F::Output
+    pub(crate) fn run<F>(&'static self, work: F) -> impl Future<Output = F::Output> + use<F>
+    where
+        F: Future<Output: Send> + Send + 'static,
+    {
+        // An `async fn` would hold `work` itself, and be copied through every frame of a spawn.
+        self.run_boxed(Box::pin(work))
+    }
+
+    async fn run_boxed<F>(&'static self, work: Pin<Box<F>>) -> F::Output
     where
         F: Future<Output: Send> + Send + 'static,
     {
         let woken = Arc::new(Woken::default());
         let mut work = Unfinished {
-            work: Some(Box::pin(work)),
+            work: Some(work),
             threads: self,
         };
         loop {

@@ -250,6 +250,11 @@ impl Node {
         .with_context(|| self.logs())
     }
 
+    /// Whether the shim has ended by itself. Only one caller is told.
+    pub fn reap_shim(&self) -> bool {
+        self.shim.take_exited().is_some()
+    }
+
     /// `kill -9`.
     pub fn kill_shim(&self) {
         drop(self.shim.take());

@@ -1,4 +1,7 @@
 //! Work that no call waits for. Each job has a name, so that one which hangs is not begun again.
+//!
+//! Work is boxed as it comes in. A future that awaits another holds it twice, so each wrapper would
+//! double its size, and a few of them would overflow a thread's stack.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -61,6 +64,7 @@ impl Background {
     where
         F: Future<Output = ()> + Send + 'static,
     {
+        let work = Box::pin(work);
         let running = self.jobs.try_lock(&name).and_then(|alone| {
             DISK.spawn(async move {
                 work.await;
@@ -76,6 +80,7 @@ impl Background {
     where
         F: Future + Send + 'static,
     {
+        let work = Box::pin(work);
         let jobs = Arc::clone(&self.jobs);
         let next_in_line = self.jobs.try_lock(&format!("next {name}"));
         let running = next_in_line.and_then(|next_in_line| {
@@ -93,21 +98,29 @@ impl Background {
     where
         F: Future<Output = Result<(), CallError>> + Send + 'static,
     {
+        let work = Box::pin(work);
         let this = self.clone();
         self.enqueue(name.clone(), async move { this.attempt(&name, work).await })
     }
 
     /// Attempts `work` in the caller's own task. If a job of this name is still running, `work` is
     /// enqueued instead, and the result is `None`.
-    pub(super) async fn job_in_this_task<T, F>(&self, name: String, work: F) -> Option<T>
+    pub(super) fn job_in_this_task<T, F>(
+        &self,
+        name: String,
+        work: F,
+    ) -> impl Future<Output = Option<T>>
     where
         F: Future<Output = Result<T, CallError>> + Send + 'static,
     {
-        let Some(_alone) = self.jobs.try_lock(&name) else {
-            drop(self.job(name, async move { work.await.map(drop) }));
-            return None;
-        };
-        self.attempt(&name, work).await
+        let work = Box::pin(work);
+        async move {
+            let Some(_alone) = self.jobs.try_lock(&name) else {
+                drop(self.job(name, async move { work.await.map(drop) }));
+                return None;
+            };
+            self.attempt(&name, work).await
+        }
     }
 
     /// Gives `work` a deadline, and logs its failure. While the runtime is down, a whole pass is
@@ -134,5 +147,26 @@ impl Background {
 async fn wait_for(running: Option<impl Future>, wait: Duration) {
     if let Some(running) = running {
         let _ = timeout(wait, running).await;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn what_wraps_a_job_does_not_grow_with_it() {
+        let large = || async {
+            let held = [0_u8; 16 << 10];
+            tokio::task::yield_now().await;
+            Ok(std::hint::black_box(held).len())
+        };
+        let background = Background::default();
+        let in_this_task = background.job_in_this_task("a".into(), large());
+        let on_a_thread = DISK.run(large());
+        assert!(size_of_val(&in_this_task) < 1 << 10);
+        assert!(size_of_val(&on_a_thread) < 1 << 10);
+        assert_eq!(in_this_task.await, Some(16 << 10));
+        assert_eq!(on_a_thread.await.unwrap(), 16 << 10);
     }
 }

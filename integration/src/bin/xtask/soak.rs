@@ -8,7 +8,7 @@ mod holdings;
 mod progress;
 mod wish;
 
-use std::io::{self, BufRead, BufReader};
+use std::io::{BufRead, BufReader, Lines};
 use std::process::{Child, ChildStderr, Command, Stdio};
 use std::time::Duration;
 use std::{fs, thread};
@@ -79,7 +79,9 @@ pub(crate) fn run(options: &Options) -> Result<()> {
 /// A small soak in another process.
 pub(crate) struct ShortRun {
     process: Child,
-    messages: BufReader<ChildStderr>,
+    messages: Lines<BufReader<ChildStderr>>,
+    /// What it has printed so far.
+    said: Vec<String>,
 }
 
 impl ShortRun {
@@ -94,17 +96,36 @@ impl ShortRun {
             "--minutes=10",
         ]);
         let mut process = soak.stderr(Stdio::piped()).spawn()?;
-        let mut messages = BufReader::new(process.stderr.take().context("no stderr")?);
-        let lines = (&mut messages).lines().map_while(Result::ok);
-        let echoed = lines.inspect(|line| eprintln!("{line}"));
-        (echoed.filter(|line| line.ends_with(WAITING))).nth(setups().len() - 1);
-        Ok(Self { process, messages })
+        let output = process.stderr.take().context("no stderr")?;
+        let mut run = Self {
+            process,
+            messages: BufReader::new(output).lines(),
+            said: Vec::new(),
+        };
+        let mut working = setups().len();
+        while working > 0
+            && let Some(line) = run.next_message()
+        {
+            working -= usize::from(line.ends_with(WAITING));
+        }
+        Ok(run)
     }
 
+    fn next_message(&mut self) -> Option<&String> {
+        let line = self.messages.next()?.ok()?;
+        eprintln!("{line}");
+        self.said.push(line);
+        self.said.last()
+    }
+
+    /// The error has the soak's own on one line, since the list of results shows no more.
     pub(crate) fn finish(mut self) -> Result<()> {
-        io::copy(&mut self.messages, &mut io::stderr())?;
+        while self.next_message().is_some() {}
         let status = self.process.wait()?;
-        ensure!(status.success(), "the soak ended with {status}");
+        let lines = self.said.iter().map(|line| line.trim());
+        let error = lines.skip_while(|line| !line.starts_with("Error"));
+        let error = Vec::from_iter(error.take_while(|line| *line != "Stack backtrace:"));
+        ensure!(status.success(), "{status}: {}", error.join(" "));
         Ok(())
     }
 }

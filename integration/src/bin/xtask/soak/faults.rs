@@ -50,6 +50,7 @@ pub(super) fn strike(node: &Node, options: &Options, progress: &Progress) -> Res
 /// containerd 1.7 crashes on the status of a half-made sandbox with a user namespace, for which
 /// `crictl rmp` asks. A node's systemd would restart it. Any other crash fails the run.
 pub(super) fn recover_from_known_crash(node: &Node, progress: &Progress) -> Result<()> {
+    require_shim(node)?;
     if !node.reap_runtime() {
         return Ok(());
     }
@@ -61,6 +62,15 @@ pub(super) fn recover_from_known_crash(node: &Node, progress: &Progress) -> Resu
     );
     progress.count("crashes of the runtime on a half-made sandbox's status");
     node.start_runtime()
+}
+
+fn require_shim(node: &Node) -> Result<()> {
+    ensure!(
+        !node.reap_shim(),
+        "the shim has crashed: {}",
+        node.shim_log().lines().last().unwrap_or_default()
+    );
+    Ok(())
 }
 
 fn await_pod(progress: &Progress, number: u32) -> Result<()> {
@@ -86,6 +96,8 @@ fn inflict(node: &Node, fault: Target, rng: &mut Rng, progress: &Progress) -> Re
         progress.count("kills of the runtime");
         return node.start_runtime();
     }
+    // The restart must not hide a crash.
+    require_shim(node)?;
     progress.state().kills += 1;
     node.start_shim()
 }
