@@ -45,7 +45,7 @@ impl Pod {
         config: PodSandboxConfig,
     ) -> Self {
         Self {
-            policy,
+            policy: policy.for_namespace(config.namespace()),
             runtime,
             sandbox,
             config,
@@ -56,8 +56,7 @@ impl Pod {
 
     /// `namespace/name`.
     pub fn name(&self) -> String {
-        let metadata = self.config.metadata.clone().unwrap_or_default();
-        format!("{}/{}", metadata.namespace, metadata.name)
+        self.config.pod_name()
     }
 
     /// See [`pod_key`].

@@ -1,11 +1,14 @@
 //! The part of the operator's configuration that decides what pods and containers get.
 
+use std::sync::Arc;
+
 use serde::de::Error as _;
 use serde::{Deserialize, Deserializer};
 
 use crate::cpu::CpuSet;
 use crate::userns::host_paths::HostPaths;
 use crate::userns::id_range::{IDS_PER_POD, IdRange};
+use crate::userns::labels::{Coverage, Labelled};
 use crate::userns::namespaces::matches_any;
 
 #[derive(Clone, Debug)]
@@ -14,6 +17,8 @@ pub struct Policy {
     pub mode: Mode,
     pub cdi_mode: Option<Mode>,
     pub userns: Userns,
+    /// It is empty unless `[userns] namespace_labels` is on.
+    pub labelled: Arc<Labelled>,
     pub swap: Swap,
     pub cpu: Cpu,
     /// Whether the operator has let isolated pods into the node's network.
@@ -65,7 +70,45 @@ impl Policy {
     }
 
     pub fn has_any_in(&self, mode: Mode) -> bool {
-        self.features_in(mode).next().is_some()
+        let is_labelled_so = |namespace: &String| {
+            let coverage = self.coverage(namespace);
+            coverage.is_some() && coverage == Coverage::of_mode(mode)
+        };
+        self.features_in(mode).next().is_some() || self.labelled.keys().any(is_labelled_so)
+    }
+
+    /// How the isolation policy covers a Kubernetes namespace: by its label or by a pattern,
+    /// whichever is stricter.
+    pub fn coverage(&self, namespace: &str) -> Option<Coverage> {
+        let by_mode = Coverage::of_mode(self.mode_of(Feature::Userns))?;
+        if self.userns.exempts(namespace) {
+            return None;
+        }
+        let by_pattern = matches_any(&self.userns.auto_namespaces, namespace).then_some(by_mode);
+        by_pattern.max(self.labelled.get(namespace).copied())
+    }
+
+    /// Whether a label that is not known yet could make the policy for this namespace stricter.
+    pub fn depends_on_label_of(&self, namespace: &str) -> bool {
+        let is_enforced_by_pattern =
+            self.enforces(Feature::Userns) && matches_any(&self.userns.auto_namespaces, namespace);
+        self.reads_labels() && !self.userns.exempts(namespace) && !is_enforced_by_pattern
+    }
+
+    pub fn reads_labels(&self) -> bool {
+        self.userns.namespace_labels && self.mode_of(Feature::Userns) != Mode::Off
+    }
+
+    /// The policy for the pods of one namespace, whose label may enforce what is else only audited.
+    #[must_use]
+    pub fn for_namespace(mut self, namespace: &str) -> Self {
+        if self.coverage(namespace) == Some(Coverage::Enforce) {
+            self.userns.mode = Some(Mode::Enforce);
+        }
+        let own = self.labelled.get_key_value(namespace);
+        let own = own.map(|(name, coverage)| (name.clone(), *coverage));
+        self.labelled = Arc::new(Labelled::from_iter(own));
+        self
     }
 
     pub fn is_off(&self) -> bool {
@@ -81,6 +124,9 @@ impl Policy {
         };
         let mut policy = self.clone();
         policy.userns.mode = enforced(Feature::Userns);
+        for coverage in Arc::make_mut(&mut policy.labelled).values_mut() {
+            *coverage = Coverage::Enforce;
+        }
         policy.cdi_mode = enforced(Feature::Cdi);
         policy.swap.mode = enforced(Feature::Swap);
         policy.cpu.mode = enforced(Feature::Cpu);
@@ -117,6 +163,7 @@ pub struct Userns {
     pub ids_per_pod: u32,
     pub auto_namespaces: Vec<String>,
     pub exempt_namespaces: Vec<String>,
+    pub namespace_labels: bool,
     pub host_paths: HostPaths,
 }
 
@@ -128,6 +175,7 @@ impl Default for Userns {
             ids_per_pod: IDS_PER_POD,
             auto_namespaces: Vec::new(),
             exempt_namespaces: Vec::new(),
+            namespace_labels: false,
             host_paths: HostPaths::default(),
         }
     }
@@ -140,14 +188,17 @@ fn pool_unless_empty<'de, D: Deserializer<'de>>(input: D) -> Result<Option<IdRan
 }
 
 impl Userns {
-    /// Whether the pods of this Kubernetes namespace are under the policy.
-    pub fn covers(&self, namespace: &str) -> bool {
-        matches_any(&self.auto_namespaces, namespace)
-            && !matches_any(&self.exempt_namespaces, namespace)
+    /// Neither a pattern nor a label covers such a Kubernetes namespace.
+    pub fn exempts(&self, namespace: &str) -> bool {
+        matches_any(&self.exempt_namespaces, namespace)
+    }
+
+    pub fn may_cover_any(&self) -> bool {
+        self.namespace_labels || !self.auto_namespaces.is_empty()
     }
 
     pub fn is_set(&self) -> bool {
-        self.pool.is_some() || !self.auto_namespaces.is_empty()
+        self.pool.is_some() || self.may_cover_any()
     }
 
     /// How many pods the pool has room for.

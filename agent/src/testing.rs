@@ -130,6 +130,7 @@ impl Case {
     /// A running pod that the policy does not cover, on containerd 2.4 with runc and no wrapper.
     pub(crate) fn plain() -> Self {
         let policy = Policy {
+            labelled: Arc::default(),
             mode: Mode::Enforce,
             cdi_mode: None,
             userns: Userns {

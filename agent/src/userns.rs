@@ -3,6 +3,7 @@
 mod adjustments;
 mod admission;
 mod capabilities;
+pub mod condition;
 pub(crate) mod container;
 pub(crate) mod device_nodes;
 pub mod high_ids;
@@ -11,6 +12,7 @@ pub mod id_map;
 pub mod id_range;
 pub mod image_ids;
 mod image_volumes;
+pub mod labels;
 pub mod layers;
 pub mod mesh;
 pub mod namespaces;

@@ -8,8 +8,10 @@ use clap::{CommandFactory, Parser, Subcommand};
 use cri_shim_daemon::daemon;
 use cri_shim_daemon::node::mount_probe;
 use cri_shim_fuse::program as serve_volume;
-use cri_shim_ops::commands::{cdi, config, doctor, explain, explain_error, install, status};
-use cri_shim_ops::fleet;
+use cri_shim_ops::commands::{
+    cdi, cluster, config, doctor, explain, explain_error, install, status,
+};
+use cri_shim_ops::fleet::{controller, manager};
 
 /// A proxy between the kubelet and containerd or CRI-O.
 ///
@@ -44,8 +46,13 @@ enum Command {
     Install(install::InstallArgs),
     /// Take the shim off this node
     Uninstall(install::UninstallArgs),
-    #[command(name = fleet::COMMAND, hide = true, subcommand)]
-    ManageNode(fleet::Args),
+    /// Ask a cluster that has the Helm chart, with your kubeconfig
+    #[command(subcommand)]
+    Cluster(cluster::Args),
+    #[command(name = manager::COMMAND, hide = true, subcommand)]
+    ManageNode(manager::Args),
+    #[command(name = controller::COMMAND, hide = true)]
+    ManageRollout(controller::Args),
     /// Show who provides each feature on this node, and what is wrong with it
     Doctor(doctor::Args),
     #[command(hide = true)]
@@ -64,7 +71,9 @@ fn main() -> ExitCode {
         Command::Cdi(args) => cdi::run(args),
         Command::Install(args) => install::install(&args),
         Command::Uninstall(args) => install::uninstall(&args),
-        Command::ManageNode(args) => fleet::run(args),
+        Command::Cluster(args) => cluster::run(args),
+        Command::ManageNode(args) => manager::run(args),
+        Command::ManageRollout(args) => controller::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::WriteManuals(args) => manuals::run(&args, Cli::command()),
     };

@@ -118,3 +118,55 @@ tests:
   - expr: *firing
     eval_time: 22m
     exp_samples: [{labels: '{alertname="CriShimSlow"}', value: 1}]
+- interval: 1m
+  input_series:
+  - {series: 'cri_shim_label_watch_is_failing', values: 0x10 1x20}
+  promql_expr_test:
+  - *quiet
+  - expr: *firing
+    eval_time: 14m
+    exp_samples: [{labels: '{alertname="CriShimLabelWatchFailing"}', value: 1}]
+- interval: 1m
+  input_series:
+  - {series: 'cri_shim_rollout_halted', values: 0x10 1x20}
+  promql_expr_test:
+  - *quiet
+  - expr: *firing
+    eval_time: 13m
+    exp_samples: [{labels: '{alertname="CriShimRolloutHalted"}', value: 1}]
+- interval: 1m
+  input_series:
+  - {series: 'cri_shim_nodes{state="failed"}', values: 0x10 2x20}
+  - {series: 'cri_shim_nodes{state="ready"}', values: 5x31}
+  promql_expr_test:
+  - *quiet
+  - expr: *firing
+    eval_time: 17m
+    exp_samples: [{labels: '{alertname="CriShimNodesFailed"}', value: 1}]
+- interval: 1m
+  input_series:
+  - {series: 'cri_shim_nodes{state="lagging"}', values: 0x10 2x20}
+  promql_expr_test:
+  - *quiet
+  - expr: *firing
+    eval_time: 27m
+    exp_samples: [{labels: '{alertname="CriShimNodesLag"}', value: 1}]
+- interval: 1m
+  input_series:
+  - {series: 'up{job="cri-shim-controller"}', values: 1x10 0x20}
+  promql_expr_test:
+  - *quiet
+  - expr: *firing
+    eval_time: 17m
+    exp_samples: [{labels: '{alertname="CriShimControllerDown"}', value: 1}]
+# A node that waits for its turn is not down, and its neighbour is.
+- interval: 1m
+  input_series:
+  - {series: 'up{job="cri-shim",instance="a"}', values: 0x31}
+  - {series: 'up{job="cri-shim",instance="b"}', values: 1x10 0x20}
+  - {series: 'cri_shim_node_without_metrics{instance="x",node="a"}', values: 1x31}
+  promql_expr_test:
+  - *quiet
+  - expr: *firing
+    eval_time: 14m
+    exp_samples: [{labels: '{alertname="CriShimDown"}', value: 1}]

@@ -1,6 +1,7 @@
 //! The subcommands that do one thing and exit.
 
 pub mod cdi;
+pub mod cluster;
 pub mod config;
 pub mod doctor;
 pub mod explain;

@@ -1,38 +1,39 @@
-//! `cri-shim manage-node`: what the Helm chart's DaemonSet runs on each node.
+//! What the Helm chart's pods run: a manager on each node, and one controller.
 //!
-//! The pod only copies files to the node, asks systemd to do the work, and reports to the cluster.
-//! So its restart or eviction, or that of the runtime under it, neither cuts the work short nor
-//! undoes it.
+//! Kubernetes holds all state. The chart's values are in a ConfigMap, which every pod watches. A
+//! manager brings its node to those values and reports in marks on its Node. The controller reads
+//! these marks, and answers with a turn for each change that restarts something.
 
-mod cluster;
-mod host;
-mod manager;
-mod rollout;
+pub mod controller;
+mod digest;
+pub mod manager;
+pub(crate) mod marks;
+mod mirror;
+pub(crate) mod standing;
+pub(crate) mod values;
 
-use std::path::{Path, PathBuf};
-use std::process::ExitCode;
+use k8s_openapi::api::core::v1::Pod;
 
-use anyhow::Result;
-
-/// The hidden subcommand.
-pub const COMMAND: &str = "manage-node";
-/// In the pod, while the node is as the chart wants it.
-const READY_FILE: &str = "/run/manage-node/ready";
-
-#[derive(clap::Subcommand)]
-pub enum Args {
-    /// In the pod: bring the node to the wanted state, and keep its label true
-    Run(manager::Args),
-    /// In the pod: the readiness probe
-    Ready,
-    /// On the node: carry out the order in this directory
-    Apply { dir: PathBuf },
+/// It selects the pods of a release's DaemonSet.
+pub(crate) fn manager_selector(release: &str) -> String {
+    format!("app.kubernetes.io/name=cri-shim,app.kubernetes.io/instance={release}")
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
-    match args {
-        Args::Run(args) => manager::run(args),
-        Args::Ready => Ok(ExitCode::from(u8::from(!Path::new(READY_FILE).exists()))),
-        Args::Apply { dir } => rollout::carry_out(&dir).map(|()| ExitCode::SUCCESS),
-    }
+/// A DaemonSet's pod names its node in its affinity, also while it cannot be scheduled there.
+pub(crate) fn node_of_manager(pod: &Pod) -> Option<String> {
+    let spec = pod.spec.as_ref()?;
+    let by_affinity = || {
+        let affinity = spec.affinity.as_ref()?.node_affinity.as_ref()?;
+        let required = affinity
+            .required_during_scheduling_ignored_during_execution
+            .as_ref()?;
+        let field = required
+            .node_selector_terms
+            .first()?
+            .match_fields
+            .as_ref()?
+            .first()?;
+        field.values.as_ref()?.first().cloned()
+    };
+    spec.node_name.clone().or_else(by_affinity)
 }

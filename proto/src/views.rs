@@ -6,6 +6,12 @@ use crate::cri::{
 };
 
 impl PodSandboxConfig {
+    /// `namespace/name`.
+    pub fn pod_name(&self) -> String {
+        let name = self.metadata.as_ref().map_or("", |metadata| &metadata.name);
+        format!("{}/{name}", self.namespace())
+    }
+
     pub fn namespace_options(&self) -> Option<&NamespaceOption> {
         let context = self.linux.as_ref()?.security_context.as_ref()?;
         context.namespace_options.as_ref()

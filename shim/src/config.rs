@@ -11,9 +11,11 @@ mod userns;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use cri_shim_agent::policy::{Cpu, CpuPolicy, Mode, Policy, Swap, SwapBehavior, Userns};
 use cri_shim_agent::runtime::RuntimeOverrides;
+use cri_shim_agent::userns::labels::Labelled;
 use cri_shim_oci::DEFAULT_RUN_DIR;
 use serde::Deserialize;
 
@@ -22,7 +24,7 @@ pub(crate) use self::file::Loaded;
 pub use self::file::{ConfigFile, parse};
 pub use self::lapse::state_every_policy_key;
 pub use self::last_good::NOT_ENFORCED_MARK;
-pub use self::live::LiveConfig;
+pub use self::live::{LiveConfig, RESTART_KEYS};
 pub use self::sockets::SocketFlags;
 pub use self::userns::IsolationPolicy;
 
@@ -50,6 +52,9 @@ pub struct Config {
     pub swap: Swap,
     pub cpu: Cpu,
     pub pulls: Pulls,
+    /// It comes from the API server, and not from the file.
+    #[serde(skip)]
+    pub labelled: Arc<Labelled>,
 }
 
 impl Default for Config {
@@ -71,6 +76,7 @@ impl Default for Config {
             swap: Swap::default(),
             cpu: Cpu::default(),
             pulls: Pulls::default(),
+            labelled: Arc::default(),
         }
     }
 }
@@ -96,6 +102,7 @@ impl Default for Cdi {
 pub struct Pods {
     pub kubeconfig: Option<PathBuf>,
     node_name: Option<String>,
+    pub conditions: bool,
 }
 
 impl Pods {
@@ -139,6 +146,7 @@ impl Config {
             mode: self.mode,
             cdi_mode: self.cdi.mode,
             userns: self.userns.clone(),
+            labelled: Arc::clone(&self.labelled),
             swap: self.swap.clone(),
             cpu: self.cpu.clone(),
             allows_host_network: self.runtime.user_namespaces_host_network == Some(true),
@@ -152,7 +160,12 @@ impl Config {
 
     /// Whether a kubelet that went round the shim would run pods as host root against the policy.
     pub fn enforces_isolation(&self) -> bool {
-        self.mode_of(self.userns.mode) == Mode::Enforce && !self.userns.auto_namespaces.is_empty()
+        match self.mode_of(self.userns.mode) {
+            Mode::Enforce => self.userns.may_cover_any(),
+            // A namespace may get the label at any moment.
+            Mode::Audit => self.userns.namespace_labels,
+            Mode::Off => false,
+        }
     }
 
     fn check(&self) -> Result<(), Fault> {
@@ -164,6 +177,14 @@ impl Config {
         ] {
             if let Some(path) = path.filter(|path| !path.is_absolute()) {
                 return fault(key, format!("{path:?} must be an absolute path"));
+            }
+        }
+        for (key, is_on) in [
+            ("namespace_labels", self.userns.namespace_labels),
+            ("conditions", self.pods.conditions),
+        ] {
+            if is_on && self.pods.kubeconfig.is_none() {
+                return fault(key, "it needs the API server; set [pods] kubeconfig".into());
             }
         }
         // It goes into a field selector.

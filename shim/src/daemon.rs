@@ -3,7 +3,7 @@
 mod extension;
 mod gauges;
 mod log;
-mod metrics_server;
+pub mod metrics_server;
 mod parts;
 mod reload;
 mod stack;
@@ -11,7 +11,7 @@ pub mod state;
 
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Context;
 use cri_shim_oci::RunDir;
@@ -108,7 +108,11 @@ async fn serve(args: Args, loaded: Loaded, extend: StartExtension) -> anyhow::Re
     tokio::spawn(reconciler.run());
     if let Some(address) = config.metrics_address {
         metrics::start_at_zero();
-        tokio::spawn(metrics_server::serve(address, state));
+        let started = Instant::now();
+        tokio::spawn(metrics_server::serve(address, move || {
+            let state = Arc::clone(&state);
+            async move { gauges::render(&state.read().await, started) }
+        }));
     }
     tokio::spawn(feed_watchdog());
 

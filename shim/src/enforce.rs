@@ -1,6 +1,7 @@
 //! Verification and repair: a container has what its plan says, from its start on.
 
 mod background;
+mod conditions;
 mod cpuset_conflicts;
 mod fuse_mounts;
 mod image;
@@ -11,6 +12,7 @@ mod unreadable_plan;
 mod verify;
 
 pub use self::background::Background;
+pub(crate) use self::conditions::Conditions;
 pub(crate) use self::cpuset_conflicts::CpusetConflicts;
 pub(crate) use self::fuse_mounts::FuseMountKeeper;
 pub(crate) use self::image::ImageCheck;

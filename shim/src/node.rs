@@ -1,6 +1,6 @@
 //! What the shim asks for facts: the runtime, the API server and the kernel.
 
-pub(crate) mod api_server;
+pub mod api_server;
 pub(crate) mod capabilities;
 pub(crate) mod events;
 pub mod mount_probe;
@@ -9,3 +9,4 @@ pub mod pulls_in_progress;
 pub mod runtime;
 pub(crate) mod sandboxes;
 pub(crate) mod snapshot;
+pub(crate) mod watch;

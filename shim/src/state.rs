@@ -7,6 +7,7 @@ pub(crate) mod cpus;
 mod file_lock;
 pub mod fuse_mounts;
 pub mod id_ranges;
+pub mod namespace_labels;
 pub mod pending;
 pub mod plans;
 pub mod pool;

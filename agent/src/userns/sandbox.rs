@@ -5,28 +5,31 @@ use cri_shim_proto::cri::NamespaceMode;
 use super::admission::{Abilities, Security};
 use super::high_ids::Allocator;
 use super::id_range::{HostIdsRequest, IDS_PER_POD, IdRange};
+use super::labels::Coverage;
 use super::namespaces::Reason;
 use super::sysctls::{self, ALL_GROUPS, DOMAIN_NAME, PING_GROUP_RANGE};
 use super::{ANNOTATION, IdMapping, needs_wrapper};
 use crate::decide::SandboxDecision;
 use crate::facts::{Decided, Facts};
 use crate::pod::Pod;
-use crate::policy::{Feature, Mode, Userns};
+use crate::policy::{Feature, Mode, Policy, Userns};
 use crate::runtime::Family;
 use crate::sandbox::sent_mapping;
 use crate::{Labels, Refusal};
 
-impl Userns {
-    /// Why the shim is to isolate a pod of this namespace and these annotations, if it is.
+impl Policy {
+    /// Why a pod of this namespace and these annotations is isolated, or would be but for an audit.
     pub fn reason_to_isolate(
         &self,
         namespace: &str,
         annotations: &Labels,
     ) -> Result<Option<Reason>, Refusal> {
         let annotation = annotations.get(ANNOTATION).map(String::as_str);
-        Reason::of(self.covers(namespace), annotation)
+        Reason::of(self.coverage(namespace).is_some(), annotation)
     }
+}
 
+impl Userns {
     /// It stands for a range that is not assigned. From the inside they are all alike.
     fn any_range(&self) -> IdRange {
         let first = self
@@ -39,14 +42,19 @@ impl Userns {
 }
 
 impl Pod {
+    /// Why it must be isolated, where isolation is enforced.
     pub(super) fn reason_to_isolate(&self) -> Result<Option<Reason>, Refusal> {
-        let userns = &self.policy.userns;
-        userns.reason_to_isolate(self.config.namespace(), &self.config.annotations)
+        let annotation = self.config.annotations.get(ANNOTATION);
+        Reason::of(self.is_under_policy(), annotation.map(String::as_str))
+    }
+
+    pub fn coverage(&self) -> Option<Coverage> {
+        self.policy.coverage(self.config.namespace())
     }
 
     /// As opposed to a pod that has only asked for a user namespace.
     pub(super) fn is_under_policy(&self) -> bool {
-        self.policy.enforces(Feature::Userns) && self.policy.userns.covers(self.config.namespace())
+        self.coverage() == Some(Coverage::Enforce)
     }
 
     /// Whether its user namespace is the shim's doing, and not only its own wish to the kubelet.
@@ -56,13 +64,17 @@ impl Pod {
 
     pub(crate) fn is_isolation_audited(&self) -> bool {
         self.policy.mode_of(Feature::Userns) == Mode::Audit
+            || self.coverage() == Some(Coverage::Audit)
     }
 
     /// The same pod with a range, if it lacks one only because isolation is audited.
     pub fn if_isolation_were_enforced(&self) -> Option<Self> {
+        let reason = self
+            .policy
+            .reason_to_isolate(self.config.namespace(), &self.config.annotations);
         let would_get_one = self.is_isolation_audited()
             && !self.sandbox.has_user_namespace()
-            && matches!(self.reason_to_isolate(), Ok(Some(_)));
+            && matches!(reason, Ok(Some(_)));
         would_get_one.then(|| {
             let mut pod = self.clone();
             pod.sandbox.range = Some(self.policy.userns.any_range());
@@ -249,5 +261,66 @@ mod tests {
         linux.sysctls.insert(DOMAIN_NAME.into(), "example".into());
         assert!(refusal(&case).contains("kernel.domainname"));
         case.with_wrapper().decide_sandbox().unwrap();
+    }
+
+    /// A pod of the namespace `tenant` that has no sandbox yet.
+    fn labelled(mode: Mode, is_matched: bool, label: Option<Coverage>) -> Case {
+        let mut case = Case::plain();
+        let mut policy = case.pod.policy.clone();
+        policy.userns.mode = Some(mode);
+        policy.userns.auto_namespaces = Vec::from_iter(is_matched.then(|| "ten*".into()));
+        let labels = label.map(|label| ("tenant".into(), label));
+        policy.labelled = std::sync::Arc::new(labels.into_iter().collect());
+        case.pod.policy = policy.for_namespace("tenant");
+        case
+    }
+
+    fn gets_ids(pod: &Pod) -> bool {
+        let facts = Facts {
+            earlier_range: Some(None),
+            ..Facts::default()
+        };
+        crate::decide::sandbox(pod, &facts)
+            .unwrap()
+            .host_ids
+            .is_some()
+    }
+
+    #[test]
+    fn a_label_adds_to_the_patterns_and_weakens_nothing() {
+        let audit = Some(Coverage::Audit);
+        let enforce = Some(Coverage::Enforce);
+        for (mode, is_matched, label, expected) in [
+            (Mode::Audit, false, enforce, enforce),
+            (Mode::Audit, true, enforce, enforce),
+            (Mode::Audit, false, audit, audit),
+            (Mode::Enforce, false, audit, audit),
+            (Mode::Enforce, true, audit, enforce),
+            (Mode::Enforce, false, None, None),
+            (Mode::Off, true, enforce, None),
+        ] {
+            let pod = labelled(mode, is_matched, label).pod;
+            let case = format!("{mode:?} {is_matched} {label:?}");
+            assert_eq!(gets_ids(&pod), expected == enforce, "{case}");
+            assert_eq!(gets_ids(&pod.as_enforced()), expected.is_some(), "{case}");
+            assert_eq!(
+                pod.policy.has_any_in(Mode::Audit),
+                expected == audit,
+                "{case}"
+            );
+        }
+    }
+
+    #[test]
+    fn a_label_neither_overrides_an_exemption_nor_undoes_a_pods_own_wish() {
+        let mut exempt = labelled(Mode::Enforce, false, Some(Coverage::Enforce)).pod;
+        exempt.policy.userns.exempt_namespaces.push("tenant".into());
+        assert!(!gets_ids(&exempt));
+        let mut asking = labelled(Mode::Enforce, false, Some(Coverage::Audit)).pod;
+        asking
+            .config
+            .annotations
+            .insert(ANNOTATION.into(), "auto".into());
+        assert!(gets_ids(&asking));
     }
 }

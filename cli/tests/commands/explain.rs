@@ -230,7 +230,7 @@ fn the_summary_counts_pods_by_namespace_and_reason() {
         3,
         &[
             "make no pod: Secret (3)\n",
-            "Summary: 1 isolated, 1 untouched, 2 refused",
+            "Forecast, if made anew: 1 isolated, 1 untouched, 2 refused",
             "2 refused in tenant-a (x, w): it cannot",
         ],
     );

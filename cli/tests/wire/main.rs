@@ -14,6 +14,7 @@ mod id_pool;
 mod last_good;
 mod limits;
 mod modes;
+mod namespace_labels;
 mod observing;
 mod pod_watch;
 mod policy;

@@ -112,7 +112,7 @@ impl Findings {
 
 type Examine = fn(&Node) -> anyhow::Result<Findings>;
 
-const CHECKS: [(&str, Examine); 16] = [
+const CHECKS: [(&str, Examine); 17] = [
     ("config", node::config),
     ("runtime", runtime::answers),
     ("shim", endpoints::shim_answers),
@@ -127,6 +127,7 @@ const CHECKS: [(&str, Examine); 16] = [
     ("cdi", runtime::cdi),
     ("id_pools", machine::id_pools),
     ("mesh", mesh::plugins),
+    ("api_server", node::api_server),
     ("isolation", runtime::isolation),
     ("layers", layers::releases),
 ];

@@ -1,8 +1,8 @@
 //! `cri-shim explain`: what the daemon would do to a pod, worked out by the daemon's own code.
 
 mod documents;
-mod kubelet;
-mod runtime;
+pub(super) mod kubelet;
+pub(super) mod runtime;
 mod summary;
 mod text;
 
@@ -10,13 +10,15 @@ use std::path::PathBuf;
 use std::process::ExitCode;
 use std::sync::Arc;
 
+use anyhow::Context;
 use cri_shim_agent::devices::HostedRequest;
 use cri_shim_agent::gc::Owner;
 use cri_shim_agent::plan::Plan;
 use cri_shim_agent::pod::Pod;
 use cri_shim_agent::pods::PodFacts;
-use cri_shim_agent::policy::{Feature, Mode};
+use cri_shim_agent::policy::{Feature, Mode, Policy};
 use cri_shim_agent::quantity::parse_bytes;
+use cri_shim_agent::runtime::Profile;
 use cri_shim_agent::sandbox::Sandbox;
 use cri_shim_agent::swap::SwapControl;
 use cri_shim_agent::userns::mesh::Mesh;
@@ -33,6 +35,7 @@ use self::runtime::Release;
 use self::summary::Summary;
 use super::imagined_node::ImaginedNode;
 use super::output::Output;
+use crate::fleet::values;
 use crate::install::live::block_on;
 
 /// The exit code when the input is sound and the shim would refuse some of it.
@@ -42,6 +45,7 @@ const WOULD_REFUSE: u8 = 3;
 #[command(after_help = "Examples:
   cri-shim explain -f deployment.yaml
   kubectl get pods -o yaml | cri-shim explain -f - --memory 16Gi --swap 4Gi --cgroup v2
+  cri-shim explain --values values.yaml -f namespace.yaml -f deployment.yaml
   helm template db ./chart | cri-shim explain -n tenant-a -f -
   cri-shim explain -f deployment.yaml --runtime containerd://1.7.24
   cri-shim explain -f pod.json -f container.json -o json
@@ -68,6 +72,12 @@ pub struct Args {
     runtime: Release,
     #[command(flatten)]
     config: ConfigFile,
+    /// The Helm chart's values, in place of a configuration file; a later file wins
+    #[arg(long, value_name = "FILE", conflicts_with = "config")]
+    values: Vec<PathBuf>,
+    /// The one of the values' pools that the node is in
+    #[arg(long, value_name = "NAME", requires = "values")]
+    pool: Option<String>,
     #[command(flatten)]
     output: Output,
 }
@@ -80,7 +90,7 @@ enum CgroupVersion {
 
 /// One pod, as its kubelet would send it.
 #[derive(Default)]
-struct Subject {
+pub(super) struct Subject {
     config: PodSandboxConfig,
     handler: String,
     facts: Option<PodFacts>,
@@ -131,12 +141,17 @@ fn as_text<S: Serializer>(refusal: &Option<Refusal>, output: S) -> Result<S::Ok,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
-    let config = args.config.load()?;
+    let mut config = args.load_config()?;
     let Input {
         subjects,
+        labelled,
         skipped,
         mut notes,
     } = documents::read(&args.files, args.namespace.as_deref())?;
+    if config.userns.namespace_labels {
+        config.labelled = Arc::new(labelled);
+    }
+    let policy = config.policy();
     let mut node = Machine::detect();
     (node.memory, node.swap) = (args.memory, args.swap);
     node.swap_control = match args.cgroup {
@@ -151,17 +166,19 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
         "--memory must be more than 0, such as 16Gi"
     );
 
+    let profile = Arc::new(args.runtime.profile(config.runtime));
     let mut containers = Vec::new();
     let mut summary = Summary::default();
     block_on(async {
         for subject in &subjects {
-            let explained = explain(subject, &config, &host, &args.runtime).await;
-            summary.add(&explained, &config);
+            let explained = explain(subject, policy.clone(), &profile, &host).await;
+            summary.add(&explained, &policy);
             containers.extend(explained);
         }
         Ok(())
     })?;
-    notes.extend(note_on_audit(&config));
+    notes.extend(note_on_audit(&policy));
+    notes.extend(note_on_coverage(&policy));
     let explanation = Explanation {
         node: NodeFacts {
             memory_bytes: capacity.memory,
@@ -183,25 +200,67 @@ pub fn run(args: &Args) -> anyhow::Result<ExitCode> {
     })
 }
 
+impl Args {
+    fn load_config(&self) -> anyhow::Result<Config> {
+        if self.values.is_empty() {
+            return self.config.load();
+        }
+        let release = values::Release::of_files(&self.values)?;
+        let find = |name: &String| {
+            let pool = release.values.pools.iter().find(|pool| pool.name == *name);
+            pool.with_context(|| format!("the values have no pool {name:?}"))
+        };
+        release.config(self.pool.as_ref().map(find).transpose()?)
+    }
+}
+
+/// Without it, "0 refused" would pass for good news.
+fn note_on_coverage(policy: &Policy) -> Option<String> {
+    let is_on = policy.mode_of(Feature::Userns) != Mode::Off;
+    if is_on && !(policy.userns.auto_namespaces.is_empty() && policy.labelled.is_empty()) {
+        return None;
+    }
+    Some(if policy.reads_labels() {
+        "the isolation policy covers no namespace here; add a Namespace with its label to the input"
+            .into()
+    } else {
+        "there is no isolation policy, so it isolates and refuses nothing; name one with --config or --values".into()
+    })
+}
+
 /// An audit only logs the plan that is asked for here.
-fn note_on_audit(config: &Config) -> Option<String> {
-    let policy = config.policy();
+fn note_on_audit(policy: &Policy) -> Option<String> {
     let audited = Vec::from_iter(policy.features_in(Mode::Audit).map(Feature::name));
     let names = audited.join(", ");
     (!audited.is_empty()).then(|| format!("under audit, and shown as if enforced: {names}"))
 }
 
+/// Why the pod or one of its containers would be refused, if it would.
+pub(super) async fn first_refusal(
+    subject: &Subject,
+    policy: Policy,
+    runtime: &Arc<Profile>,
+    host: &Host,
+) -> Option<Refusal> {
+    let explained = explain(subject, policy, runtime, host).await;
+    explained
+        .into_iter()
+        .find_map(|container| container.refusal)
+}
+
 /// It takes the pod to be alone on the node.
 async fn explain(
     subject: &Subject,
-    config: &Config,
+    policy: Policy,
+    runtime: &Arc<Profile>,
     host: &Host,
-    release: &Release,
 ) -> Vec<Explained> {
     let node = ImaginedNode::empty(host, subject.binds.as_ref());
     let mut pod = Pod {
-        policy: config.policy().as_enforced(),
-        runtime: Arc::new(release.profile(config.runtime)),
+        policy: policy
+            .for_namespace(subject.config.namespace())
+            .as_enforced(),
+        runtime: Arc::clone(runtime),
         sandbox: Sandbox::requested(subject.handler.clone(), &subject.config),
         config: subject.config.clone(),
         manifest: subject.facts.clone().map(Arc::new),

@@ -14,6 +14,7 @@ use cri_shim_agent::sandbox::{Sandbox, assigned_range, sent_mapping};
 use cri_shim_daemon::config::Config;
 use cri_shim_daemon::edits::{Host, gather};
 use cri_shim_daemon::error::CallError;
+use cri_shim_daemon::node::api_server::ApiServer;
 use cri_shim_daemon::node::pod_watch::PodWatch;
 use cri_shim_daemon::node::runtime::Runtime;
 use cri_shim_daemon::state::fuse_mounts::FuseMountDirectory;
@@ -42,7 +43,7 @@ pub(super) fn must_be_isolated(config: &Config, sandbox: &PodSandboxStatus) -> b
     config.mode_of(config.userns.mode) != Mode::Off
         && matches!(
             config
-                .userns
+                .policy()
                 .reason_to_isolate(namespace, &sandbox.annotations),
             Ok(Some(_))
         )
@@ -89,7 +90,9 @@ impl<'a> Forecast<'a> {
         if is_static(&pod.annotations) {
             return None;
         }
-        let pods = self.pods.get_or_init(|| PodWatch::start(&self.config.pods));
+        let pods = self
+            .pods
+            .get_or_init(|| PodWatch::start(ApiServer::of(&self.config.pods)));
         pods.wait_for(pod.uid(), |_| true).await
     }
 

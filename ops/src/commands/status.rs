@@ -19,6 +19,7 @@ use cri_shim_daemon::machine::Machine;
 use cri_shim_daemon::node::pulls_in_progress::PullInProgress;
 use cri_shim_daemon::node::runtime::Runtime;
 use cri_shim_daemon::proxy::Upstream;
+use cri_shim_daemon::state::namespace_labels;
 use cri_shim_daemon::state::plans::Plans;
 use cri_shim_daemon::state::pool::Pool;
 use cri_shim_daemon::state::pull_history;
@@ -94,10 +95,11 @@ impl<T> From<Result<T>> for Peer<T> {
 }
 
 pub fn run(args: &Args) -> Result<ExitCode> {
-    let loaded = args.config.load_or_last_good()?;
+    let mut loaded = args.config.load_or_last_good()?;
     if args.watch {
         return watch::run(&args.sockets.over(&loaded.config).listen, args.output);
     }
+    namespace_labels::add_stored(&mut loaded.config)?;
     let status = gather(&args.sockets.over(&loaded.config), loaded.error)?;
     args.output.print(&status, text::describe)?;
     Ok(ExitCode::SUCCESS)

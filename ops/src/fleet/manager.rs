@@ -1,239 +1,148 @@
-//! The pod's loop: have the node brought to the wanted state, then keep its label true.
+//! `cri-shim manage-node`: what the chart's DaemonSet runs on each node.
+//!
+//! The pod only copies files to the node, asks systemd to do the work, and reports to the cluster.
+//! So its restart or eviction, or that of the runtime under it, neither cuts the work short nor
+//! undoes it.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
-use std::process::{Command, ExitCode};
-use std::time::{Duration, Instant};
-use std::{env, fs, thread};
+mod cluster;
+mod fitness;
+mod host;
+mod keys;
+mod node;
+mod owner;
+mod programs;
+mod reload;
+mod rollout;
 
-use anyhow::{Context, Result, bail};
-use cri_shim_daemon::config::{DEFAULT_SOCKET, Endpoint};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
 use cri_shim_oci::state_file;
 
-use super::cluster::{Cluster, Marks};
-use super::host::Host;
-use super::rollout::{self, Order, Outcome, PROGRAMS, UNIT};
-use super::{COMMAND, READY_FILE};
-use crate::install::live;
+use self::cluster::Cluster;
+use self::host::Host;
+use self::node::{Finding, ManagedNode, Step};
+use self::programs::Programs;
+use super::marks::{Marks, State};
 
-const WHILE_WORKING: Duration = Duration::from_secs(3);
-const ONCE_SETTLED: Duration = Duration::from_secs(15);
-/// The Node may have been made anew, without the label.
-const MARK_AGAIN: Duration = Duration::from_secs(300);
-/// A restart of the shim or the kubelet does not take the label away.
-const MISSES_ALLOWED: u32 = 3;
+/// The hidden subcommand.
+pub const COMMAND: &str = "manage-node";
+/// It is in the pod while the node is as the chart wants it.
+const READY_FILE: &str = "/run/manage-node/ready";
+/// The node itself is looked at this often. That asks nothing of the API server.
+const INTERVAL: Duration = Duration::from_secs(5);
+const INTERVAL_AT_WORK: Duration = Duration::from_secs(1);
+
+#[derive(clap::Subcommand)]
+pub enum Args {
+    /// In the pod: bring the node to the wanted state, and keep its marks true
+    Run(RunArgs),
+    /// In the pod: the readiness probe
+    Ready,
+    /// On the node: carry out the order in this directory
+    Apply { dir: PathBuf },
+}
 
 #[derive(clap::Args)]
-pub struct Args {
-    /// The configuration file's keys, as JSON
-    #[arg(
-        long,
-        env = "CRI_SHIM_WANTED_CONFIG",
-        required_unless_present = "uninstall"
-    )]
-    config: Option<String>,
+pub struct RunArgs {
+    /// The name of the release, and of its ConfigMap
     #[arg(long)]
-    uninstall: bool,
-    /// Uninstall although pods depend on the shim
+    release: String,
+    /// This pod's image
     #[arg(long)]
-    force: bool,
-    #[arg(long)]
-    no_wrapper: bool,
-    /// Do not give the shim the kubelet's kubeconfig
-    #[arg(long)]
-    no_api_access: bool,
+    image: String,
     #[arg(long, env = "NODE_NAME")]
     node_name: String,
     #[arg(long, env = "POD_UID")]
     pod_uid: String,
-    /// The DaemonSet's revision
-    #[arg(long, env = "REVISION")]
-    revision: String,
     #[arg(long, env = "POD_NAMESPACE")]
     namespace: String,
-    /// The lease that lets one node at a time change
-    #[arg(long)]
-    lease: String,
     /// Where the node's root directory is mounted
     #[arg(long, default_value = "/host")]
     host: PathBuf,
 }
 
-struct Manager {
-    host: Host,
-    cluster: Cluster,
-    order: Order,
-    misses: u32,
-    /// What was last told to the cluster and when, so that a settled node makes few calls.
-    marked: Option<(Marks, Instant)>,
-    has_released: bool,
+pub fn run(args: Args) -> Result<ExitCode> {
+    match args {
+        Args::Run(args) => manage(&args),
+        Args::Ready => Ok(ExitCode::from(u8::from(!Path::new(READY_FILE).exists()))),
+        Args::Apply { dir } => rollout::carry_out(&dir).map(|()| ExitCode::SUCCESS),
+    }
 }
 
-enum Progress {
-    Working,
-    Done,
-    Failed(String),
-}
-
-pub(super) fn run(args: Args) -> Result<ExitCode> {
-    let as_toml = |json: String| {
-        Ok::<_, anyhow::Error>(serde_json::from_str::<toml::Table>(&json)?.to_string())
-    };
-    let config = args
-        .config
-        .filter(|_| !args.uninstall)
-        .map(as_toml)
-        .transpose()
-        .context("cannot use the chart's `config`")?;
-    let mut manager = Manager {
-        host: Host(args.host),
-        cluster: Cluster {
-            node: args.node_name.clone(),
-            namespace: args.namespace,
-            lease: args.lease,
-            revision: args.revision,
-        },
-        order: Order {
-            attempt: args.pod_uid,
-            config,
-            node_name: args.node_name,
-            with_wrapper: !args.no_wrapper,
-            with_api_access: !args.no_api_access,
-            force: args.force,
-        },
-        misses: 0,
-        marked: None,
-        has_released: false,
-    };
-    // SIGTERM ends it at once, and nothing is undone.
+/// SIGTERM ends it at once, and nothing is undone.
+fn manage(args: &RunArgs) -> Result<ExitCode> {
+    let host = Host(args.host.clone());
+    let mut cluster = Cluster::connect(&args.namespace, &args.release, &args.node_name)?;
+    let mut node = ManagedNode::new(&args.pod_uid, &args.image, Programs::own()?);
     let mut said = String::new();
     loop {
-        let state = manager.step();
-        if state.is_ok() {
-            fs::write(READY_FILE, "")?;
-        } else {
-            state_file::remove(READY_FILE.as_ref())?;
-        }
-        let (pause, text) = match state {
-            Ok(text) => (ONCE_SETTLED, text),
-            Err(error) => (WHILE_WORKING, format!("not ready: {error:#}")),
+        let outcome = step(&host, &mut cluster, &mut node);
+        let text = match &outcome {
+            Ok(text) => {
+                fs::write(READY_FILE, "")?;
+                text.clone()
+            }
+            Err(error) => {
+                state_file::remove(READY_FILE.as_ref())?;
+                format!("not ready: {error:#}")
+            }
         };
         if text != said {
             println!("{text}");
             said = text;
         }
-        thread::sleep(pause);
-    }
-}
-
-impl Manager {
-    /// Succeeds while the node is as wanted.
-    fn step(&mut self) -> Result<String> {
-        let progress = self.advance();
-        let verified = self
-            .host
-            .enter(|| live::require_kubelet(&Endpoint::at(DEFAULT_SOCKET)));
-        let is_done = matches!(progress, Ok(Progress::Done));
-        self.misses = if verified.is_ok() {
-            0
+        cluster.wait_for_change(if node.may_be_at_work() {
+            INTERVAL_AT_WORK
         } else {
-            self.misses.saturating_add(1)
-        };
-        let is_removed = is_done && self.order.config.is_none();
-        if verified.is_ok() || is_removed || self.misses > MISSES_ALLOWED {
-            let mode = verified
-                .as_ref()
-                .ok()
-                .map(|state| state.isolation_policy.mode.clone())
-                .filter(|_| !is_removed);
-            let lifts_taint = is_removed || (is_done && mode.is_some());
-            self.mark(Marks { mode, lifts_taint })?;
-        }
-        match progress? {
-            Progress::Working => bail!("{UNIT} is at work on the node"),
-            Progress::Failed(error) => bail!("{error}\nDelete this pod to try again."),
-            Progress::Done if is_removed => Ok("the shim is not on this node".into()),
-            Progress::Done => Ok(format!(
-                "the kubelet calls through the shim; isolation policy: {}",
-                verified?.isolation_policy
-            )),
-        }
-    }
-
-    fn mark(&mut self, wanted: Marks) -> Result<()> {
-        if self
-            .marked
-            .as_ref()
-            .is_none_or(|(marked, at)| *marked != wanted || at.elapsed() > MARK_AGAIN)
-        {
-            self.cluster.mark(&wanted)?;
-            self.marked = Some((wanted, Instant::now()));
-        }
-        Ok(())
-    }
-
-    fn advance(&mut self) -> Result<Progress> {
-        // The unit is asked for first, since it writes the outcome before it ends.
-        let is_working = self.host.enter(|| live::is_active(UNIT))?;
-        let outcome: Option<Outcome> = self
-            .host
-            .enter(|| Ok(state_file::read(&rollout::path("outcome.json"))?))?;
-        match outcome.filter(|outcome| outcome.attempt == self.order.attempt) {
-            _ if is_working => Ok(Progress::Working),
-            Some(Outcome {
-                error: Some(error), ..
-            }) => {
-                if self.order.config.is_some() {
-                    // If another node has it, that one's fate decides.
-                    let _ = self.cluster.take_lease(true);
-                }
-                Ok(Progress::Failed(error))
-            }
-            Some(_) => {
-                if !self.has_released {
-                    self.cluster.release_lease()?;
-                    self.has_released = true;
-                }
-                Ok(Progress::Done)
-            }
-            None => self.begin(),
-        }
-    }
-
-    fn begin(&mut self) -> Result<Progress> {
-        let own = env::current_exe()?;
-        let programs = PROGRAMS
-            .iter()
-            .map(|name| fs::read(own.with_file_name(name)))
-            .collect::<Result<Vec<_>, _>>()?;
-        let is_in_place = self.host.enter(|| Ok(self.order.is_in_place(&programs)))?;
-        if self.order.config.is_none() && is_in_place {
-            return Ok(Progress::Done);
-        }
-        // A removal must reach every node, whatever becomes of the others.
-        if self.order.config.is_some() && !is_in_place && !self.cluster.is_new()? {
-            self.cluster.take_lease(false)?;
-        }
-        self.host.enter(|| start(&self.order, &programs))?;
-        Ok(Progress::Working)
+            INTERVAL
+        });
     }
 }
 
-/// It runs in the node's root directory.
-fn start(order: &Order, programs: &[Vec<u8>]) -> Result<()> {
-    let dir = rollout::path("next");
-    fs::create_dir_all(&dir)?;
-    for (name, program) in PROGRAMS.iter().zip(programs) {
-        fs::write(dir.join(name), program)?;
-        fs::set_permissions(dir.join(name), PermissionsExt::from_mode(0o755))?;
+/// It succeeds while the node needs nothing of this release.
+fn step(host: &Host, cluster: &mut Cluster, node: &mut ManagedNode) -> Result<String> {
+    let (release, marked) = cluster.state()?;
+    match host.enter(|| node.examine(&release, &marked))? {
+        Step::Foreign(Some(owner)) => Ok(format!(
+            "the release {owner} owns this node, and so it is left alone; to take it, name that \
+             release in takeOverFrom"
+        )),
+        Step::Foreign(None) => Ok("the shim is not on this node".into()),
+        Step::Removed => {
+            cluster.mark(&Marks::none())?;
+            cluster.lift_start_up_taints()?;
+            host.enter(owner::give_up)?;
+            Ok("the shim is not on this node".into())
+        }
+        Step::Report(finding) => {
+            let Finding {
+                report,
+                vouching,
+                has_policy,
+                order,
+            } = *finding;
+            cluster.mark(&Marks {
+                owner: Some(release.name),
+                report: Some(report.clone()),
+                vouching,
+            })?;
+            // A removal must not begin before the door is closed to the node.
+            if let Some(order) = order {
+                host.enter(|| node.start(&order))?;
+            }
+            if has_policy {
+                // It is a patch of its own, since AKS refuses any that removes a pool's taint.
+                (cluster.lift_start_up_taints()).context("cannot lift the start-up taint")?;
+            }
+            anyhow::ensure!(report.state == State::Ready, report.reason);
+            Ok(format!(
+                "the kubelet calls through the shim; isolation policy: {}",
+                report.policy.unwrap_or_default()
+            ))
+        }
     }
-    state_file::write(&dir.join("order.json"), order)?;
-    let program = dir.join(PROGRAMS[0]);
-    rollout::run(
-        Command::new("systemd-run")
-            .args(["--quiet", "--collect", "--unit", UNIT])
-            .arg(program)
-            .args([COMMAND, "apply"])
-            .arg(&dir),
-    )
 }

@@ -21,7 +21,7 @@ const USUAL_FLAG_FILES: [&str; 3] = [
     "/etc/default/kubelet",
     "/etc/sysconfig/kubelet",
 ];
-const USUAL_MAX_PODS: u32 = 110;
+pub(crate) const USUAL_MAX_PODS: u32 = 110;
 const KUBELET_DEFAULT: &str = "unix:///run/containerd/containerd.sock";
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -118,8 +118,19 @@ impl Kubelet {
         Path::new(unit::flag(&self.args, &["--root-dir"]).unwrap_or("/var/lib/kubelet"))
     }
 
-    pub(crate) fn kubeconfig(&self) -> Option<&str> {
+    pub(crate) fn kubeconfig(&self) -> Option<String> {
+        let by_default = || {
+            Some(
+                self.rancher
+                    .as_ref()?
+                    .kubelet_kubeconfig()
+                    .to_str()?
+                    .to_owned(),
+            )
+        };
         unit::flag(&self.args, &["--kubeconfig"])
+            .map(String::from)
+            .or_else(by_default)
     }
 
     /// The files that the shim has only to redirect it.

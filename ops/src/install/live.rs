@@ -164,14 +164,22 @@ pub(super) fn check_restartable(unit: &str) -> Result<()> {
 }
 
 /// Retries `attempt` for as long as a service may take to start.
-pub(crate) fn wait_for<T>(what: &str, mut attempt: impl FnMut() -> Result<T>) -> Result<T> {
+pub(crate) fn wait_for<T>(what: &str, attempt: impl FnMut() -> Result<T>) -> Result<T> {
+    wait_at_most(START_LIMIT, what, attempt)
+}
+
+pub(crate) fn wait_at_most<T>(
+    limit: Duration,
+    what: &str,
+    mut attempt: impl FnMut() -> Result<T>,
+) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
-            Err(_) if start.elapsed() < START_LIMIT => {
+            Err(_) if start.elapsed() < limit => {
                 std::thread::sleep(Duration::from_millis(500));
             }
-            result => return result.with_context(|| format!("waited {START_LIMIT:?} for {what}")),
+            result => return result.with_context(|| format!("waited {limit:?} for {what}")),
         }
     }
 }

@@ -150,5 +150,7 @@ impl Reapply<'_> {
 
 fn names_a_policy(line: &str) -> bool {
     let line = line.split('#').next().unwrap_or_default();
-    line.contains("auto_namespaces") && !line.replace(' ', "").ends_with("=[]")
+    let line = line.replace(' ', "");
+    line.contains("auto_namespaces") && !line.ends_with("=[]")
+        || line.contains("namespace_labels") && !line.ends_with("=false")
 }

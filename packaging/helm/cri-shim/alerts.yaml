@@ -1,4 +1,5 @@
-# Example Prometheus rules. They assume a scrape job called cri-shim.
+# Example Prometheus rules. They assume a scrape job called cri-shim and, with the Helm chart, one
+# called cri-shim-controller.
 groups:
 - name: cri-shim
   rules:
@@ -11,7 +12,10 @@ groups:
       summary: The kubelet does not call cri-shim, so new pods get no edits
       description: Run `cri-shim doctor` on {{ $labels.instance }}.
   - alert: CriShimDown
-    expr: up{job="cri-shim"} == 0
+    # The chart's controller names the nodes that still wait for the shim.
+    expr: >-
+      up{job="cri-shim"} == 0 unless on (instance)
+      label_replace(cri_shim_node_without_metrics, "instance", "$1", "node", "(.+)")
     for: 2m
     labels: {severity: critical}
     annotations:
@@ -81,3 +85,33 @@ groups:
     labels: {severity: warning}
     annotations:
       summary: Creates wait in cri-shim on {{ $labels.instance }}; `cri-shim status` shows for whom
+  - alert: CriShimLabelWatchFailing
+    expr: cri_shim_label_watch_is_failing == 1
+    for: 2m
+    labels: {severity: critical}
+    annotations:
+      summary: Namespaces' labels cannot be read on {{ $labels.instance }}, so new pods are refused there
+  - alert: CriShimRolloutHalted
+    expr: cri_shim_rollout_halted == 1
+    for: 1m
+    labels: {severity: critical}
+    annotations:
+      summary: A bad release has stopped at its canary; `cri-shim cluster status` says why
+  - alert: CriShimNodesFailed
+    expr: cri_shim_nodes{state=~"failed|unfit|unsupported"} > 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: "{{ $value }} nodes are {{ $labels.state }}; `cri-shim cluster status` names them"
+  - alert: CriShimNodesLag
+    expr: cri_shim_nodes{state="lagging"} > 0
+    for: 15m
+    labels: {severity: warning}
+    annotations:
+      summary: The chart's pods on {{ $value }} nodes do not report; their image may be bad
+  - alert: CriShimControllerDown
+    expr: up{job="cri-shim-controller"} == 0
+    for: 5m
+    labels: {severity: warning}
+    annotations:
+      summary: The chart's controller does not answer, so no rollout goes on

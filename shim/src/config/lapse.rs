@@ -29,7 +29,7 @@ impl Policy {
             userns, swap, cpu, ..
         } = config;
         match section {
-            "userns" if !userns.auto_namespaces.is_empty() => Some(Self::Userns(Userns {
+            "userns" if userns.may_cover_any() => Some(Self::Userns(Userns {
                 mode: Some(unless_off(userns.mode)?),
                 ..userns.clone()
             })),

@@ -2,8 +2,42 @@
 
 use std::sync::{Arc, Mutex};
 
+use cri_shim_agent::userns::labels::Labelled;
+
 use super::Config;
 use crate::sync::lock;
+
+macro_rules! restart_keys {
+    ($($name:literal => $($field:ident).+),+ $(,)?) => {
+        /// The keys that a reload cannot change, each as its path in the file.
+        pub const RESTART_KEYS: &[&[&str]] = &[$(&[$(stringify!($field)),+]),+];
+
+        /// Returns the names of those that differ.
+        fn keep_restart_keys(new: &mut Config, old: &Config) -> Vec<String> {
+            let mut kept = Vec::new();
+            $(if new.$($field).+ != old.$($field).+ {
+                new.$($field).+.clone_from(&old.$($field).+);
+                kept.push($name.to_owned());
+            })+
+            kept
+        }
+    };
+}
+
+restart_keys! {
+    "listen" => listen,
+    "runtime_endpoint" => runtime_endpoint,
+    "image_endpoint" => image_endpoint,
+    "state_dir" => state_dir,
+    "run_dir" => run_dir,
+    "drain_seconds" => drain_seconds,
+    "metrics_address" => metrics_address,
+    "[runtime]" => runtime,
+    "[cdi] spec_dirs" => cdi.spec_dirs,
+    "[hosting]" => hosting,
+    "[userns] namespace_labels" => userns.namespace_labels,
+    "[pods]" => pods,
+}
 
 #[derive(Clone)]
 pub struct LiveConfig(Arc<Mutex<State>>);
@@ -48,31 +82,21 @@ impl LiveConfig {
         lock(&self.0).error = Some(error);
     }
 
+    /// Returns whether that changes anything.
+    pub(crate) fn set_labelled(&self, labelled: Labelled) -> bool {
+        let config = &mut lock(&self.0).config;
+        let is_new = *config.labelled != labelled;
+        if is_new {
+            Arc::make_mut(config).labelled = Arc::new(labelled);
+        }
+        is_new
+    }
+
     /// Returns the keys that have changed and keep their old values until a restart.
     pub fn replace(&self, mut new: Config) -> Vec<String> {
         let mut state = lock(&self.0);
-        let mut awaiting = Vec::new();
-        macro_rules! keep {
-            ($($name:literal => $($field:ident).+),+ $(,)?) => {$(
-                if new.$($field).+ != state.config.$($field).+ {
-                    new.$($field).+.clone_from(&state.config.$($field).+);
-                    awaiting.push($name.to_owned());
-                }
-            )+};
-        }
-        keep! {
-            "listen" => listen,
-            "runtime_endpoint" => runtime_endpoint,
-            "image_endpoint" => image_endpoint,
-            "state_dir" => state_dir,
-            "run_dir" => run_dir,
-            "drain_seconds" => drain_seconds,
-            "metrics_address" => metrics_address,
-            "[runtime]" => runtime,
-            "[cdi] spec_dirs" => cdi.spec_dirs,
-            "[hosting]" => hosting,
-            "[pods]" => pods,
-        }
+        let awaiting = keep_restart_keys(&mut new, &state.config);
+        new.labelled = Arc::clone(&state.config.labelled);
         *state = State {
             config: Arc::new(new),
             error: None,

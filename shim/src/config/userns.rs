@@ -10,13 +10,15 @@ use serde::{Deserialize, Serialize};
 use super::{Config, Fault};
 
 /// The section as it is in force, for `status`, the log and the metrics.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct IsolationPolicy {
     pub mode: String,
     pub auto_namespaces: Vec<String>,
     pub exempt_namespaces: Vec<String>,
     pub host_paths: Vec<String>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub namespace_labels: bool,
 }
 
 pub(super) fn check(userns: &Userns) -> Result<(), Fault> {
@@ -53,16 +55,21 @@ impl IsolationPolicy {
             auto_namespaces: userns.auto_namespaces.clone(),
             exempt_namespaces: userns.exempt_namespaces.clone(),
             host_paths: userns.host_paths.clone().into(),
+            namespace_labels: userns.namespace_labels,
         }
     }
 }
 
 impl fmt::Display for IsolationPolicy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.auto_namespaces.is_empty() {
-            return write!(f, "{}, for no namespace", self.mode);
+        let patterns = self.auto_namespaces.join(", ");
+        match (patterns.as_str(), self.namespace_labels) {
+            ("", false) => return write!(f, "{}, for no namespace", self.mode),
+            ("", true) if self.mode == "off" => return f.write_str("off"),
+            ("", true) => f.write_str("as each namespace's label says")?,
+            (_, false) => write!(f, "{}, for {patterns}", self.mode)?,
+            (_, true) => write!(f, "{}, for {patterns}, and as labels say", self.mode)?,
         }
-        write!(f, "{}, for {}", self.mode, self.auto_namespaces.join(", "))?;
         if !self.exempt_namespaces.is_empty() {
             write!(f, " except {}", self.exempt_namespaces.join(", "))?;
         }

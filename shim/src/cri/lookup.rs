@@ -2,13 +2,15 @@
 
 use std::sync::Arc;
 
-use cri_shim_agent::pod::Pod;
+use cri_shim_agent::Refusal;
+use cri_shim_agent::pod::{Pod, pod_key};
 use cri_shim_agent::pods::PodFacts;
 use cri_shim_agent::pods::manifest::is_static;
 use cri_shim_agent::policy::{Feature, Mode, Policy};
 use cri_shim_agent::runtime::Profile;
 use cri_shim_agent::sandbox::Sandbox;
 use cri_shim_agent::text::excerpt;
+use cri_shim_agent::userns::labels::Coverage;
 use cri_shim_proto::cri::PodSandboxConfig;
 use tonic::Status;
 
@@ -19,6 +21,7 @@ use crate::error::CallError;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::Runtime;
 use crate::node::sandboxes::Sandboxes;
+use crate::state::namespace_labels::NamespaceLabels;
 use crate::state::plans::{Planned, Plans};
 
 pub struct Lookup {
@@ -26,6 +29,8 @@ pub struct Lookup {
     pub runtime: Arc<Runtime>,
     pub sandboxes: Arc<Sandboxes>,
     pub pods: Arc<PodWatch>,
+    /// It is there if `[userns] namespace_labels` is on.
+    pub labels: Option<Arc<NamespaceLabels>>,
     pub plans: Arc<Plans>,
     pub edits: Arc<Edits>,
 }
@@ -47,6 +52,8 @@ impl Lookup {
 
     /// A pod whose sandbox is about to be made.
     pub async fn new_pod(&self, handler: &str, config: PodSandboxConfig) -> Result<Pod, CallError> {
+        activity::is_about(&config.pod_name(), config.uid(), "");
+        self.learn_label_for_sandbox(&config).await?;
         let policy = self.config.get().policy();
         let profile = self.profile().await?;
         let sandbox =
@@ -91,10 +98,61 @@ impl Lookup {
         };
         // The policy goes by the sandbox that the container joins.
         config.metadata = sandbox.metadata.clone().or(config.metadata);
+        if sandbox.has_user_namespace() {
+            self.learn_label_for_container(&config).await?;
+        }
+        let policy = self.config.get().policy();
         let pod = self
             .complete(Pod::new(policy, profile, sandbox, config), container)
             .await?;
         Ok(Some(pod))
+    }
+
+    /// The labels, if this pod's policy may depend on one.
+    fn labels_for(&self, pod: &PodSandboxConfig) -> Option<&Arc<NamespaceLabels>> {
+        let policy = self.config.get().policy();
+        self.labels
+            .as_ref()
+            .filter(|_| policy.depends_on_label_of(pod.namespace()))
+    }
+
+    /// While the API server is away, a pod that has had a sandbox here goes by what was known then.
+    /// So does a static pod, which may be the API server. Any other must wait.
+    async fn learn_label_for_sandbox(&self, pod: &PodSandboxConfig) -> Result<(), CallError> {
+        let Some(labels) = self.labels_for(pod) else {
+            return Ok(());
+        };
+        let answered = labels.ask(pod.namespace()).await;
+        if self.config.get().policy().coverage(pod.namespace()) == Some(Coverage::Enforce) {
+            return Ok(labels.save().await?);
+        }
+        let Err(reason) = answered else {
+            return Ok(());
+        };
+        if is_static(&pod.annotations)
+            || labels.are_complete().await && self.has_had_a_sandbox(pod).await?
+        {
+            return Ok(());
+        }
+        Err(label_is_unknown(pod, &reason))
+    }
+
+    /// The label decides on which of the node's paths an isolated container may be root.
+    async fn learn_label_for_container(&self, pod: &PodSandboxConfig) -> Result<(), CallError> {
+        match self.labels_for(pod) {
+            Some(labels) if !labels.are_complete().await && !is_static(&pod.annotations) => {
+                let answered = labels.ask(pod.namespace()).await;
+                answered.map_err(|reason| label_is_unknown(pod, &reason))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    async fn has_had_a_sandbox(&self, pod: &PodSandboxConfig) -> Result<bool, CallError> {
+        let key = pod_key(pod.metadata.as_ref());
+        let snapshot = self.runtime.snapshot().await?;
+        let mut sandboxes = snapshot.sandboxes.iter();
+        Ok(sandboxes.any(|sandbox| pod_key(sandbox.metadata.as_ref()) == key))
     }
 
     async fn complete(&self, mut pod: Pod, container: &str) -> Result<Pod, CallError> {
@@ -119,10 +177,9 @@ impl Lookup {
 
     /// Whether a sandbox of which the runtime gives no status may have a range of the shim's.
     async fn may_be_isolated(&self, policy: &Policy, pod: &PodSandboxConfig) -> bool {
-        let reason = policy
-            .userns
-            .reason_to_isolate(pod.namespace(), &pod.annotations);
-        let is_enforced = policy.enforces(Feature::Userns);
+        let reason = policy.reason_to_isolate(pod.namespace(), &pod.annotations);
+        let is_enforced = policy.enforces(Feature::Userns)
+            || policy.coverage(pod.namespace()) == Some(Coverage::Enforce);
         is_enforced && !matches!(reason, Ok(None)) || !self.edits.id_ranges.are_none().await
     }
 
@@ -136,7 +193,7 @@ impl Lookup {
         let is_on = |feature| policy.mode_of(feature) != Mode::Off;
         let is_used = is_on(Feature::Swap)
             || is_on(Feature::Cpu)
-            || is_on(Feature::Userns) && policy.userns.covers(pod.namespace());
+            || policy.coverage(pod.namespace()).is_some();
         // A static pod's mirror has another UID.
         let metadata = pod
             .metadata
@@ -157,6 +214,16 @@ impl Lookup {
         };
         Ok(self.plans.find(&status.id, &status.labels)?)
     }
+}
+
+fn label_is_unknown(pod: &PodSandboxConfig, reason: &str) -> CallError {
+    Refusal::unavailable(format!(
+        "the API server cannot be asked whether the namespace {} is labelled for isolation: {reason}",
+        pod.namespace()
+    ))
+    .way_out("the kubelet tries again; if this lasts, run `cri-shim doctor` on the node")
+    .about(format_args!("pod {}", pod.pod_name()))
+    .into()
 }
 
 /// The runtime might make the container all the same, and without its pod's mapping.

@@ -7,6 +7,7 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::{ConstGauge, Gauge};
 
 use super::state::DaemonState;
+use crate::state::namespace_labels::LabelWatch;
 use crate::{activity, metrics};
 
 type Labelled = Family<Vec<(&'static str, String)>, Gauge>;
@@ -57,6 +58,11 @@ pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, st
             "1 while the API server cannot be watched",
             state.pod_watch_is_failing.into(),
         ),
+        (
+            "label_watch_is_failing",
+            "1 while namespaces' labels cannot be watched",
+            matches!(state.label_watch, Some(LabelWatch::Failing(_))).into(),
+        ),
     ] {
         registry.register(name, help, ConstGauge::new(value));
     }
@@ -72,9 +78,16 @@ pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, st
     let in_force = Labelled::default();
     let unisolated = Labelled::default();
     let mode = ("mode", policy.mode.clone());
-    unisolated
-        .get_or_create(&vec![mode.clone()])
-        .set(number(state.unisolated_pods));
+    unisolated.get_or_create(&vec![mode.clone()]).set(0);
+    // A namespace's label may give its pods the other mode.
+    let enforced = state.unisolated_pods - state.audited_pods;
+    for (mode, count) in [("audit", state.audited_pods), ("enforce", enforced)] {
+        if count > 0 {
+            unisolated
+                .get_or_create(&vec![("mode", mode.into())])
+                .set(number(count));
+        }
+    }
     let labels = vec![
         mode,
         ("auto_namespaces", list(&policy.auto_namespaces)),

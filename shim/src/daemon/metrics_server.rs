@@ -2,8 +2,7 @@
 
 use std::convert::Infallible;
 use std::net::SocketAddr;
-use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
@@ -17,9 +16,6 @@ use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 use tracing::{info, warn};
 
-use super::gauges::render;
-use super::state::StateReader;
-
 const MOST_CONNECTIONS: usize = 8;
 const CONNECTION_LIMIT: Duration = Duration::from_secs(10);
 const REQUEST_LIMIT: usize = 16 << 10;
@@ -27,8 +23,10 @@ const RETRY: Duration = Duration::from_secs(1);
 const FORMAT: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 
 /// An address that is taken is tried again: no call must fail for the sake of metrics.
-pub(super) async fn serve(address: SocketAddr, state: Arc<StateReader>) {
-    let started = Instant::now();
+pub async fn serve<F>(address: SocketAddr, render: impl Fn() -> F + Clone + Send + 'static)
+where
+    F: Future<Output = Result<String, std::fmt::Error>> + Send,
+{
     let mut has_warned = false;
     let listener = loop {
         match TcpListener::bind(address).await {
@@ -51,11 +49,10 @@ pub(super) async fn serve(address: SocketAddr, state: Arc<StateReader>) {
             sleep(RETRY).await;
             continue;
         };
-        let state = Arc::clone(&state);
+        let render = render.clone();
         let service = service_fn(move |request| {
-            let state = Arc::clone(&state);
-            let is_scrape = request.uri().path() == "/metrics";
-            async move { Ok::<_, Infallible>(answer(&state, started, is_scrape).await) }
+            let scrape = (request.uri().path() == "/metrics").then(&render);
+            async move { Ok::<_, Infallible>(answer(scrape).await) }
         });
         let connection = http1::Builder::new()
             .keep_alive(false)
@@ -65,11 +62,15 @@ pub(super) async fn serve(address: SocketAddr, state: Arc<StateReader>) {
     }
 }
 
-async fn answer(state: &StateReader, started: Instant, is_scrape: bool) -> Response<Full<Bytes>> {
+async fn answer(
+    scrape: Option<impl Future<Output = Result<String, std::fmt::Error>>>,
+) -> Response<Full<Bytes>> {
     let mut response = Response::new(Full::default());
-    if !is_scrape {
+    let Some(scrape) = scrape else {
         *response.status_mut() = StatusCode::NOT_FOUND;
-    } else if let Ok(text) = render(&state.read().await, started) {
+        return response;
+    };
+    if let Ok(text) = scrape.await {
         *response.body_mut() = text.into();
         (response.headers_mut()).insert(CONTENT_TYPE, HeaderValue::from_static(FORMAT));
     } else {

@@ -8,15 +8,18 @@ use crate::config::LiveConfig;
 use crate::cri::{Lookup, Pulls};
 use crate::edits::Edits;
 use crate::enforce::{
-    Background, CpusetConflicts, FuseMountKeeper, Limits, LostNamespaces, Reconciler, Verifier,
+    Background, Conditions, CpusetConflicts, FuseMountKeeper, Limits, LostNamespaces, Reconciler,
+    Verifier,
 };
 use crate::machine::Machine;
+use crate::node::api_server::ApiServer;
 use crate::node::capabilities::HandlerCapabilities;
 use crate::node::events;
 use crate::node::pod_watch::PodWatch;
 use crate::node::runtime::Runtime;
 use crate::node::sandboxes::Sandboxes;
 use crate::proxy::Upstream;
+use crate::state::namespace_labels::NamespaceLabels;
 use crate::state::plans::Plans;
 
 /// What the methods share with each other and with the work in the background.
@@ -26,6 +29,7 @@ pub(super) struct Parts {
     pub(super) capabilities: Arc<HandlerCapabilities>,
     pub(super) background: Background,
     pub(super) enforcers: Enforcers,
+    api_server: Option<ApiServer>,
     pub(super) extension: Arc<dyn Extension>,
 }
 
@@ -39,24 +43,35 @@ pub(super) struct Enforcers {
 }
 
 impl Parts {
-    /// It also starts the pod watch, the sender of Events and the extension.
+    /// It also starts the watches, the sender of Events and the extension.
     pub(super) fn start(config: &LiveConfig, upstream: &Upstream, extend: StartExtension) -> Self {
         let at_start = config.get();
         let runtime = Arc::new(Runtime::new(upstream.clone(), at_start.runtime));
         let machine = Arc::new(Machine::detect());
         let plans = Arc::new(Plans::new(&at_start));
+        let background = Background::default();
+        let api_server = ApiServer::of(&at_start.pods);
+        let labels = api_server
+            .clone()
+            .filter(|_| at_start.userns.namespace_labels)
+            .map(|server| {
+                let background = background.clone();
+                NamespaceLabels::start(server, config.clone(), move || background.collect_soon())
+            });
         let lookup = Arc::new(Lookup {
             config: config.clone(),
             runtime: runtime.clone(),
             sandboxes: Arc::new(Sandboxes::new(runtime.clone())),
-            pods: Arc::new(PodWatch::start(&at_start.pods)),
+            pods: Arc::new(PodWatch::start(api_server.clone())),
+            labels,
             edits: Arc::new(Edits::new(config, &runtime, &machine, &plans)),
             plans,
         });
-        events::start(&at_start.pods);
+        if let Some(server) = api_server.clone() {
+            events::start(server);
+        }
         let capabilities = Arc::new(HandlerCapabilities::new(config.clone(), runtime.clone()));
         capabilities.refresh();
-        let background = Background::default();
         Self {
             pulls: Arc::new(Pulls::new(config, &runtime)),
             enforcers: Enforcers::new(&lookup, &machine, &background),
@@ -64,10 +79,23 @@ impl Parts {
             lookup,
             capabilities,
             background,
+            api_server,
         }
     }
 
     pub(super) fn reconciler(&self) -> Arc<Reconciler> {
+        let is_on = self.lookup.config.get().pods.conditions;
+        let conditions = self
+            .api_server
+            .clone()
+            .filter(|_| is_on)
+            .map(|server| Conditions {
+                server,
+                config: self.lookup.config.clone(),
+                pods: self.lookup.pods.clone(),
+                verifier: self.enforcers.verifier.clone(),
+                evidence: Default::default(),
+            });
         Arc::new(Reconciler {
             config: self.lookup.config.clone(),
             runtime: self.lookup.runtime.clone(),
@@ -80,6 +108,7 @@ impl Parts {
             cpuset_conflicts: self.enforcers.cpuset_conflicts.clone(),
             fuse_mount_keeper: self.enforcers.fuse_mount_keeper.clone(),
             background: self.background.clone(),
+            conditions: conditions.map(Arc::new),
             has_listed: Default::default(),
             saw_no_plans: Default::default(),
             unreadable_plans: Default::default(),
@@ -90,6 +119,7 @@ impl Parts {
         Arc::new(StateReader {
             config: self.lookup.config.clone(),
             pods: self.lookup.pods.clone(),
+            labels: self.lookup.labels.clone(),
             edits: self.lookup.edits.clone(),
             extension: self.extension.clone(),
             pulls: self.pulls.clone(),

@@ -55,12 +55,16 @@ fn route_edited_calls(router: &mut Router, parts: &Parts, runtime: &Upstream) {
             .service(method);
         router.route(name, read_whole(&DISK, runtime, redacted));
     }
-    for (name, method) in [
-        ("RuntimeService/StartContainer", start(parts)),
-        ("RuntimeService/UpdateContainerResources", update(parts)),
-    ] {
-        router.route(name, read_whole(&DISK, runtime, method));
+    let mut start = read_whole(&DISK, runtime, start(parts));
+    if parts.lookup.config.get().pods.conditions {
+        // The next pass gives the container's pod its condition.
+        let background = parts.background.clone();
+        let then_collect = afterwards(move || background.collect_soon());
+        start = ServiceBuilder::new().layer(then_collect).service(start);
     }
+    router.route("RuntimeService/StartContainer", start);
+    let update = read_whole(&DISK, runtime, update(parts));
+    router.route("RuntimeService/UpdateContainerResources", update);
 }
 
 /// These stay on the proxy's thread, and so wait for no disk.

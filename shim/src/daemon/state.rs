@@ -19,6 +19,7 @@ use crate::node::pod_watch::PodWatch;
 use crate::node::pulls_in_progress::PullInProgress;
 use crate::proxy::{Response, Route};
 use crate::state::collector::Collector;
+use crate::state::namespace_labels::{LabelWatch, NamespaceLabels};
 use crate::state::pool::Pool;
 use crate::threads::DISK;
 
@@ -39,9 +40,15 @@ pub struct DaemonState {
     pub isolation_policy: IsolationPolicy,
     /// The running pods that lack the user namespace which that policy would give them.
     pub(crate) unisolated_pods: usize,
+    /// Those of them for which it is only audited.
+    #[serde(skip)]
+    pub(crate) audited_pods: usize,
     /// Keys that have changed in the file and count from the next start.
     pub awaiting_restart: Vec<String>,
     pub pod_watch_is_failing: bool,
+    /// It is there if `[userns] namespace_labels` is on.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub label_watch: Option<LabelWatch>,
     pub kubelet_connections: usize,
     pub calls_in_flight: Vec<InFlight>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -53,6 +60,7 @@ pub struct DaemonState {
 pub(super) struct StateReader {
     pub(super) config: LiveConfig,
     pub(super) pods: Arc<PodWatch>,
+    pub(super) labels: Option<Arc<NamespaceLabels>>,
     pub(super) edits: Arc<Edits>,
     pub(super) extension: Arc<dyn Collector>,
     pub(super) pulls: Arc<Pulls>,
@@ -64,14 +72,17 @@ impl StateReader {
     pub(super) async fn read(&self) -> DaemonState {
         let pools = timeout(POOLS_TIMEOUT, self.pools()).await;
         let (config_error, awaiting_restart) = self.config.caveats();
+        let unisolated = self.edits.id_ranges.unisolated_pods();
         DaemonState {
             version: env!("CARGO_PKG_VERSION").into(),
             config_error,
             config_copy_error: self.config.copy_error(),
             isolation_policy: IsolationPolicy::of(&self.config.get()),
-            unisolated_pods: self.edits.id_ranges.unisolated_pods(),
+            unisolated_pods: unisolated.all,
+            audited_pods: unisolated.audited,
             awaiting_restart,
             pod_watch_is_failing: self.pods.is_failing(),
+            label_watch: self.labels.as_ref().map(|labels| labels.watch_state()),
             kubelet_connections: activity::kubelet_connections(),
             calls_in_flight: activity::in_flight(),
             pulls_in_progress: self.pulls.in_progress.list(),

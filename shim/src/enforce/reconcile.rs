@@ -15,6 +15,7 @@ use futures_util::future::{join, join_all, join3};
 use tokio::time::{Instant, sleep, timeout_at};
 use tracing::warn;
 
+use super::conditions::{Conditions, Scope};
 use super::unreadable_plan::UnreadablePlans;
 use super::{Background, CpusetConflicts, FuseMountKeeper, Limits, Verifier};
 use crate::config::{Config, LiveConfig};
@@ -42,6 +43,8 @@ pub(crate) struct Reconciler {
     pub(crate) verifier: Arc<Verifier>,
     pub(crate) cpuset_conflicts: Arc<CpusetConflicts>,
     pub(crate) fuse_mount_keeper: Arc<FuseMountKeeper>,
+    /// It is there if `[pods] conditions` is on.
+    pub(crate) conditions: Option<Arc<Conditions>>,
     pub background: Background,
     /// Whether a pass has seen the runtime's containers yet.
     pub(crate) has_listed: AtomicBool,
@@ -84,6 +87,7 @@ impl Reconciler {
     /// The jobs of a pass begin together, and so share one snapshot of the runtime.
     async fn collect(self: &Arc<Self>) {
         let allocations = self.collect_allocations();
+        self.update_conditions(Scope::Started);
         if self.edits.fuse_mounts.may_exist() {
             self.fuse_mount_keeper.collect();
         }
@@ -93,6 +97,7 @@ impl Reconciler {
 
     async fn collect_and_verify(self: &Arc<Self>) {
         let allocations = self.collect_allocations();
+        self.update_conditions(Scope::All);
         if self.edits.fuse_mounts.may_exist() {
             self.fuse_mount_keeper.check_all();
         }
@@ -103,6 +108,16 @@ impl Reconciler {
         self.background
             .enqueue("containers".into(), containers)
             .await;
+    }
+
+    /// No pass waits for the API server.
+    fn update_conditions(&self, scope: Scope) {
+        if let Some(conditions) = self.conditions.clone() {
+            drop(
+                self.background
+                    .job("conditions".into(), conditions.update(scope)),
+            );
+        }
     }
 
     /// Starts a job for each collector, so that a hung `state_dir` keeps no CPU from being freed.

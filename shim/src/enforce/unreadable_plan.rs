@@ -4,7 +4,7 @@
 use std::collections::HashSet;
 use std::sync::Mutex;
 
-use cri_shim_agent::drift::Cause;
+use cri_shim_agent::drift::{Cause, Unverified};
 use cri_shim_agent::plan::{Plan, UserNamespace};
 use cri_shim_agent::runtime::HandlerKind;
 use cri_shim_agent::sandbox::Sandbox;
@@ -42,17 +42,33 @@ impl UnreadablePlans {
 impl Verifier {
     /// Stops the container if it is outside its sandbox's user namespace.
     pub(super) async fn verify_isolation(&self, container: &Container) -> Result<(), CallError> {
+        match self.read_isolation(container).await? {
+            Some((plan, report)) if !report.unisolated.is_empty() => {
+                let faults = report.unisolated.join("; ");
+                Err(self.stop(&container.id.parse()?, &plan, faults).await)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Compares the container's ids with its sandbox's, which the returned plan holds. It returns
+    /// `None` if the sandbox has no user namespace.
+    pub(super) async fn read_isolation(
+        &self,
+        container: &Container,
+    ) -> Result<Option<(Plan, Report)>, CallError> {
         let id: RuntimeId = container.id.parse()?;
+        let has_exited = || (Plan::default(), Report::unverified(Unverified::exited()));
         let Some(status) = self.runtime.sandbox(&container.pod_sandbox_id).await? else {
-            return Ok(());
+            return Ok(Some(has_exited()));
         };
         let profile = self.runtime.profile().await?;
         let sandbox = Sandbox::of(&status, self.runtime.handler_of(&status, &profile).await?);
         let Some(mapping) = sandbox.mapping() else {
-            return Ok(());
+            return Ok(None);
         };
         let Some(running) = self.runtime.running(&id).await? else {
-            return Ok(());
+            return Ok(Some(has_exited()));
         };
         let plan = Plan {
             container: container.metadata.clone().unwrap_or_default().name,
@@ -68,10 +84,7 @@ impl Verifier {
             pid: running.pid,
             cgroups_path: &running.cgroups_path,
         };
-        let faults = Report::read(&plan, &location, &self.machine.cgroups).unisolated;
-        if faults.is_empty() {
-            return Ok(());
-        }
-        Err(self.stop(&id, &plan, faults.join("; ")).await)
+        let report = Report::read(&plan, &location, &self.machine.cgroups);
+        Ok(Some((plan, report)))
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::hash::{BuildHasher, RandomState};
-use std::path::{Path, PathBuf};
 use std::sync::{Mutex, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -16,9 +15,7 @@ use tokio::sync::mpsc;
 use tokio::time::sleep;
 use tracing::warn;
 
-use super::api_server::{self, Failure};
-use super::pod_watch::failure;
-use crate::config;
+use super::api_server::{ApiServer, describe, is_namespace};
 use crate::sync::lock;
 use crate::threads::SERVICES;
 
@@ -74,17 +71,15 @@ impl Reason {
     }
 }
 
-/// Without a kubeconfig, nothing is ever sent.
-pub(crate) fn start(config: &config::Pods) {
-    if let Some(kubeconfig) = config.kubeconfig.clone() {
-        let (queue, queued) = mpsc::channel(QUEUE);
-        EVENTS.get_or_init(|| Events {
-            queue,
-            hasher: RandomState::new(),
-            quiet: Mutex::default(),
-        });
-        SERVICES.spawn(send_all(kubeconfig, config.node_name(), queued));
-    }
+/// Unless this is called, nothing is ever sent.
+pub(crate) fn start(server: ApiServer) {
+    let (queue, queued) = mpsc::channel(QUEUE);
+    EVENTS.get_or_init(|| Events {
+        queue,
+        hasher: RandomState::new(),
+        quiet: Mutex::default(),
+    });
+    SERVICES.spawn(send_all(server, queued));
 }
 
 /// The same as [`report`], for a pod that a decision is about.
@@ -120,33 +115,25 @@ pub(crate) fn report(pod: &PodSandboxMetadata, about: &str, reason: Reason, mess
     }
 }
 
-/// The name goes into a URL as it is, and a hand-written request may hold any text there.
-fn is_namespace(name: &str) -> bool {
-    let is_allowed = |c| matches!(c, 'a'..='z' | '0'..='9' | '-');
-    !name.is_empty() && name.chars().all(is_allowed)
-}
-
-async fn send_all(kubeconfig: PathBuf, node: String, mut queued: mpsc::Receiver<Event>) {
+async fn send_all(server: ApiServer, mut queued: mpsc::Receiver<Event>) {
     let mut is_failing = false;
     while let Some(event) = queued.recv().await {
-        let sent = api_server::within(TIMEOUT, send(&kubeconfig, &node, event)).await;
+        let namespace = event.pod.namespace.clone();
+        let object = event.into_object(&server.node_name);
+        let send = |client| async move {
+            let events = Api::namespaced(client, &namespace);
+            Ok(events.create(&PostParams::default(), &object).await?)
+        };
+        let sent = server.call(TIMEOUT, send).await;
         if let Err(error) = &sent
             && !is_failing
         {
-            let reason = failure::describe(&**error);
+            let reason = describe(&**error);
             warn!(reason, "cannot send Events to the API server");
         }
         is_failing = sent.is_err();
         sleep(PAUSE).await;
     }
-}
-
-async fn send(kubeconfig: &Path, node: &str, event: Event) -> Result<(), Failure> {
-    let client = api_server::client(kubeconfig).await?;
-    let events = Api::namespaced(client, &event.pod.namespace);
-    let object = event.into_object(node);
-    events.create(&PostParams::default(), &object).await?;
-    Ok(())
 }
 
 impl Event {

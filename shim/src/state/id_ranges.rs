@@ -44,8 +44,16 @@ pub struct IdRanges {
 struct Seen {
     /// The [`setting`] at that time. Under others, the kubelet's ranges may have gone unrecorded.
     under: Option<(bool, Option<IdRange>)>,
-    unisolated_pods: usize,
+    unisolated_pods: UnisolatedPods,
     ended_pods: HashSet<String>,
+}
+
+/// The running pods that lack the user namespace which the policy asks for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct UnisolatedPods {
+    pub(crate) all: usize,
+    /// Those of them for which it is only audited.
+    pub(crate) audited: usize,
 }
 
 /// An audit decides as if it enforced, and from the same listing.
@@ -64,9 +72,7 @@ pub async fn held_by_running_pods(
     runtime: &Arc<Runtime>,
     policy: &Policy,
 ) -> Result<RangeAllocator, CallError> {
-    let listing = Lister::new(Arc::clone(runtime))
-        .take(&policy.userns)
-        .await?;
+    let listing = Lister::new(Arc::clone(runtime)).take(policy).await?;
     let mut allocator = RangeAllocator::default();
     for held in listing.held_ids {
         allocator.insert(held);
@@ -162,10 +168,13 @@ impl IdRanges {
         policy: &Policy,
         merge: fn(&Allocations, Listing),
     ) -> Result<(), CallError> {
-        let listing = self.lister.take(&policy.userns).await?;
+        let listing = self.lister.take(policy).await?;
         let seen = Seen {
             under: Some(setting(policy)),
-            unisolated_pods: listing.unisolated.len(),
+            unisolated_pods: UnisolatedPods {
+                all: listing.unisolated.len(),
+                audited: listing.audited,
+            },
             ended_pods: &listing.pods - &listing.live_pods,
         };
         self.with(|all| merge(all, listing)).await;
@@ -181,7 +190,7 @@ impl IdRanges {
         self.with(Allocations::is_empty).await.unwrap_or(false)
     }
 
-    pub(crate) fn unisolated_pods(&self) -> usize {
+    pub(crate) fn unisolated_pods(&self) -> UnisolatedPods {
         lock(&self.seen).unisolated_pods
     }
 
@@ -219,7 +228,7 @@ impl Collector for IdRanges {
             self.catch_up(&policy, Allocations::agree_with).await?;
         }
         if !is_on {
-            lock(&self.seen).unisolated_pods = 0;
+            lock(&self.seen).unisolated_pods = UnisolatedPods::default();
         }
         Ok(())
     }

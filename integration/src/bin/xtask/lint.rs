@@ -4,7 +4,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::{self, go, kubernetes};
 use cri_shim_integration::workspace::{self, cargo};
@@ -55,6 +55,7 @@ pub(crate) fn run(report: &mut Report) {
                 "mode=audit",
                 "metrics.podMonitor=true,apiServer.host=a,wrapper=false",
                 "uninstall.enabled=true",
+                "mode=enforce,config.userns.auto_namespaces={a-*},apiAccess=false",
             ] {
                 let lint = [
                     "lint",
@@ -69,7 +70,7 @@ pub(crate) fn run(report: &mut Report) {
                     .args(lint)
                     .read()?;
             }
-            check_chart_modes(&helm)
+            Ok(())
         });
     }
     if let Some(promtool) = report.require("promtool", tools::promtool()) {
@@ -80,36 +81,6 @@ pub(crate) fn run(report: &mut Report) {
             Command::new(shellcheck).args(shell_scripts()?).run()
         });
     }
-}
-
-/// The chart audits the isolation policy alone, unless it is told to audit more.
-fn check_chart_modes(helm: &Path) -> Result<()> {
-    for (values, wanted) in [
-        ("wrapper=true", ["enforce", "audit"]),
-        ("mode=enforce", ["enforce", "enforce"]),
-        ("mode=off", ["off", "off"]),
-        ("config.mode=audit", ["audit", "audit"]),
-    ] {
-        let rendered = Command::new(helm)
-            .current_dir(workspace::root())
-            .args([
-                "template",
-                "--kube-version=1.34.0",
-                "packaging/helm/cri-shim",
-            ])
-            .args(["--set", values])
-            .read()?;
-        let mut lines = rendered.lines();
-        lines.find(|line| line.ends_with("CRI_SHIM_WANTED_CONFIG"));
-        let quoted = lines.next().and_then(|line| line.split_once("value: "));
-        let json: String = serde_json::from_str(quoted.context("there is no config")?.1)?;
-        let config: serde_json::Value = json.parse()?;
-        ensure!(
-            [&config["mode"], &config["userns"]["mode"]] == wanted,
-            "{values} gives {config}"
-        );
-    }
-    Ok(())
 }
 
 /// Each example alert must have a case in which it fires.

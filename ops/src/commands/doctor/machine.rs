@@ -3,15 +3,18 @@
 use std::fs;
 
 use anyhow::Result;
+use cri_shim_agent::facts::Verdict;
 use cri_shim_agent::policy::CpuPolicy;
 use cri_shim_agent::runtime::release;
 use cri_shim_agent::swap::SwapControl;
 use cri_shim_agent::userns::id_range::subordinate_ids;
+use cri_shim_daemon::node::mount_probe;
 use cri_shim_oci::Cgroups;
 use serde_json::Value;
 
 use super::Findings;
 use super::node::Node;
+use crate::install::live;
 
 /// Every pod with a secret or a token needs an id-mapped tmpfs.
 const MAPS_TMPFS: [u32; 3] = [6, 3, 0];
@@ -24,13 +27,16 @@ pub(super) fn userns_obstacle() -> Option<(String, &'static str)> {
         return Some(("user namespaces are switched off".into(), fix));
     }
     let version = kernel_version();
-    (release(&version) < MAPS_TMPFS).then(|| {
+    (release(&version) < MAPS_TMPFS && !maps_tmpfs()).then(|| {
         let detail = format!("Linux {version} cannot id-map secrets and tokens");
-        (
-            detail,
-            "upgrade to Linux 6.3, unless this kernel has the backport",
-        )
+        (detail, "upgrade to Linux 6.3")
     })
+}
+
+/// An older kernel may have the backport, as RHEL 9's has.
+fn maps_tmpfs() -> bool {
+    let found = live::block_on(async { Ok(mount_probe::ask(vec!["/dev/shm".into()]).await) });
+    found.is_ok_and(|found| found.iter().all(|found| found.verdict == Verdict::Mappable))
 }
 
 fn kernel_version() -> String {
@@ -126,7 +132,7 @@ pub(super) fn id_pools(node: &Node) -> Result<Findings> {
     }
     let Some(pool) = node.config.userns.pool else {
         findings.fail(
-            "auto_namespaces is set without a pool, so their pods are refused",
+            "the policy has no pool, so the pods that it covers are refused",
             "add pool = \"1048576:7208960\" under [userns]",
         );
         return Ok(findings);

@@ -11,6 +11,7 @@ use cri_shim_agent::runtime::Profile;
 use cri_shim_daemon::config::{Config, ConfigFile};
 use cri_shim_daemon::machine::Machine;
 use cri_shim_daemon::node::runtime::maps_mounts;
+use cri_shim_daemon::state::namespace_labels::{self, LabelWatch};
 use cri_shim_oci::wrapper::Settings;
 
 use super::Findings;
@@ -58,7 +59,7 @@ pub(super) struct Handler {
 impl Node {
     pub(super) fn inspect(file: &ConfigFile) -> Self {
         let tree = Tree::at("/");
-        let (config, config_fault) = match file.load_or_last_good() {
+        let (mut config, config_fault) = match file.load_or_last_good() {
             Ok(loaded) => (
                 loaded.config,
                 loaded.error.map(|why| (why, "the last good one")),
@@ -68,6 +69,8 @@ impl Node {
                 Some((format!("{error:#}"), "the defaults")),
             ),
         };
+        // The daemon replaces a damaged file as soon as it reaches the API server.
+        let _ = namespace_labels::add_stored(&mut config);
         Self {
             connections: live::connections(|path| install::is_shim_socket(&tree, &config, path)),
             runtime: Runtime::ask(&tree, &config),
@@ -116,6 +119,28 @@ pub(super) fn config(node: &Node) -> Result<Findings> {
     if let Some(fault) = daemon.config_copy_error {
         let detail = format!("no last good copy is kept: {fault}");
         findings.fail(detail, "make room in state_dir; the daemon keeps trying");
+    }
+    Ok(findings)
+}
+
+pub(super) fn api_server(node: &Node) -> Result<Findings> {
+    let Some(kubeconfig) = &node.config.pods.kubeconfig else {
+        return Ok(Findings::new("not used"));
+    };
+    let mut findings = Findings::new(format!("reached with {}", kubeconfig.display()));
+    let Ok(daemon) = live::ask_daemon(&node.config.listen) else {
+        return Ok(Findings::new("not asked, since the shim does not answer"));
+    };
+    if let Some(LabelWatch::Failing(reason)) = daemon.label_watch {
+        findings.fail(
+            format!("namespaces' labels cannot be read, so new pods are refused: {reason}"),
+            "let that kubeconfig get, list and watch namespaces, or set [userns] namespace_labels = false",
+        );
+    } else if daemon.pod_watch_is_failing {
+        findings.warn(
+            "pods cannot be watched, and no Event may arrive",
+            "see `journalctl -u cri-shim`",
+        );
     }
     Ok(findings)
 }

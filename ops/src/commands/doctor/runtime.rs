@@ -1,9 +1,10 @@
 //! Checks of the runtime, its handlers, and the CDI specs that it or the shim reads.
 
 use anyhow::Result;
-use cri_shim_agent::policy::Mode;
+use cri_shim_agent::policy::Feature;
 use cri_shim_agent::runtime::Family;
 use cri_shim_agent::text::joined;
+use cri_shim_agent::userns::labels::Coverage;
 use cri_shim_cdi::Registry;
 use cri_shim_daemon::config::IsolationPolicy;
 use cri_shim_proto::cri::PodSandboxState;
@@ -153,20 +154,28 @@ pub(super) fn isolation(node: &Node) -> Result<Findings> {
     if !node.assigns_ids() {
         return Ok(findings);
     }
+    let policy = config.policy();
+    let mut is_enforced = false;
     let pods = live::ask(&runtime.socket, config, async |runtime| {
         let mut pods = Vec::new();
         for sandbox in runtime.sandboxes().await? {
             if sandbox.state() == PodSandboxState::SandboxReady {
                 let status = runtime.sandbox(&sandbox.id).await?;
-                let status = status.filter(|status| is_unisolated(config, status));
-                pods.extend(status.as_ref().map(running_pods::name));
+                if let Some(status) = status.filter(|status| is_unisolated(config, status)) {
+                    let namespace = status.metadata.as_ref().map_or("", |pod| &pod.namespace);
+                    let coverage = policy.coverage(namespace);
+                    is_enforced |= coverage.map_or(policy.enforces(Feature::Userns), |coverage| {
+                        coverage == Coverage::Enforce
+                    });
+                    pods.push(running_pods::name(&status));
+                }
             }
         }
         Ok(pods)
     })?;
     if !pods.is_empty() {
         findings.lack(
-            config.mode_of(config.userns.mode) == Mode::Enforce,
+            is_enforced,
             format!(
                 "{} pods that the policy covers run as host root, such as {}",
                 pods.len(),

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use cri_shim_agent::pods::manifest::Volume;
+use cri_shim_agent::userns::labels::{Coverage, LABEL, Labelled};
 use cri_shim_proto::cri::{ContainerConfig, PodSandboxConfig};
 use serde::Deserialize;
 use serde_json::Value;
@@ -40,6 +41,7 @@ const TEXT_KEYS: [&str; 8] = [
 #[derive(Default)]
 struct Found {
     subjects: Vec<Subject>,
+    labelled: Labelled,
     skipped: Vec<String>,
     namespace: String,
     /// The workloads that name none.
@@ -51,6 +53,8 @@ struct Found {
 
 pub(super) struct Input {
     pub(super) subjects: Vec<Subject>,
+    /// By the Namespaces in the input.
+    pub(super) labelled: Labelled,
     /// A name for each document that holds no pod.
     pub(super) skipped: Vec<String>,
     pub(super) notes: Vec<String>,
@@ -109,6 +113,7 @@ pub(super) fn read(files: &[PathBuf], namespace: Option<&str>) -> Result<Input> 
     }
     Ok(Input {
         subjects: found.subjects,
+        labelled: found.labelled,
         skipped: found.skipped,
         notes,
     })
@@ -134,7 +139,9 @@ fn describe(error: &YamlError) -> anyhow::Error {
             breach: BudgetBreach::Nodes { .. } | BudgetBreach::Events { .. },
             ..
         } => {
-            anyhow!("it holds more than {MOST_VALUES} values, with aliases expanded; split it")
+            anyhow!(
+                "it holds more than {MOST_VALUES} values, with aliases expanded; split it, or ask a whole cluster with `cri-shim cluster status`"
+            )
         }
         _ => anyhow!(error.render_with_formatter(&UserMessageFormatter)),
     }
@@ -151,7 +158,7 @@ fn parse(path: &Path) -> Result<(Vec<Value>, Option<String>)> {
     input.take(SIZE_LIMIT + 1).read_to_end(&mut bytes)?;
     ensure!(
         bytes.len() as u64 <= SIZE_LIMIT,
-        "it is larger than {SIZE_LIMIT} bytes; split it"
+        "it is larger than {SIZE_LIMIT} bytes; split it, or ask a whole cluster with `cri-shim cluster status`"
     );
     let options = |duplicate_keys| {
         serde_saphyr::options! {
@@ -240,6 +247,11 @@ impl Found {
                 _ => self.skipped.push(format!("an empty {kind}")),
             }
         } else if !kind.is_empty() {
+            if let ("Namespace", Some(name), Some(label)) =
+                (&*kind, name, metadata["labels"][LABEL].as_str())
+            {
+                self.labelled.insert(name.into(), Coverage::of_label(label));
+            }
             self.skipped.push(title);
         } else {
             self.add_kindless(document)?;

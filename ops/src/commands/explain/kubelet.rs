@@ -32,7 +32,7 @@ const KNOWN: [&str; 7] = [
 const SOME_UID: &str = "explained";
 
 /// `pod` is a Pod or a pod template. `claims` are the volumes that its controller would add.
-pub(super) fn subject(
+pub(in crate::commands) fn subject(
     pod: &Value,
     claims: Vec<Volume>,
     namespace: &str,

@@ -4,12 +4,12 @@ use cri_shim_agent::runtime::{Profile, RuntimeOverrides};
 use cri_shim_proto::cri::VersionResponse;
 
 /// The newest release that the tests run on.
-pub(super) const DEFAULT: &str = "containerd://2.4.3";
+pub(in crate::commands) const DEFAULT: &str = "containerd://2.4.3";
 /// Stands for a line's latest patch release.
 const LATEST_PATCH: u32 = 999;
 
 #[derive(Clone)]
-pub(super) struct Release {
+pub(in crate::commands) struct Release {
     name: &'static str,
     /// As it was given.
     version: String,
@@ -18,7 +18,7 @@ pub(super) struct Release {
 
 impl Release {
     /// Takes what `kubectl get nodes -o wide` shows, and what people shorten that to.
-    pub(super) fn parse(text: &str) -> Result<Self, String> {
+    pub(in crate::commands) fn parse(text: &str) -> Result<Self, String> {
         let bad = || "name containerd or cri-o with its version, as in containerd://1.7.24";
         let text = text.trim().to_lowercase();
         let spellings = [
@@ -44,12 +44,12 @@ impl Release {
     }
 
     /// Such as "containerd 1.7.24".
-    pub(super) fn name(&self) -> String {
+    pub(in crate::commands) fn name(&self) -> String {
         format!("{} {}", self.name, self.version)
     }
 
     /// With the runtime's default configuration.
-    pub(super) fn profile(&self, overrides: RuntimeOverrides) -> Profile {
+    pub(in crate::commands) fn profile(&self, overrides: RuntimeOverrides) -> Profile {
         let mut version = VersionResponse {
             runtime_name: self.name.into(),
             runtime_version: self.version.clone(),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use cri_shim_agent::Refusal;
+use cri_shim_agent::policy::Policy;
 use cri_shim_agent::text::brief;
-use cri_shim_daemon::config::Config;
 use serde::Serialize;
 
 use super::Explained;
@@ -39,7 +39,7 @@ struct Refused {
 
 impl Summary {
     /// `containers` are those of one pod.
-    pub(super) fn add(&mut self, containers: &[Explained], config: &Config) {
+    pub(super) fn add(&mut self, containers: &[Explained], policy: &Policy) {
         let Some(Explained { namespace, pod, .. }) = containers.first() else {
             return;
         };
@@ -72,7 +72,7 @@ impl Summary {
                 None => self.refusals.push(Refused {
                     namespace: namespace.clone(),
                     reason: reason.into(),
-                    fix: fix(refusal, config.userns.covers(namespace)),
+                    fix: fix(refusal, policy.coverage(namespace).is_some()),
                     pods: vec![pod.clone()],
                 }),
             }
@@ -86,7 +86,7 @@ impl Summary {
             refused,
         } = self.all;
         let mut lines = vec![format!(
-            "Summary: {isolated} isolated, {untouched} untouched, {refused} refused"
+            "Forecast, if made anew: {isolated} isolated, {untouched} untouched, {refused} refused"
         )];
         let row = |(name, counts): (&String, &Counts)| {
             [

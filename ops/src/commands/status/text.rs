@@ -3,6 +3,7 @@
 use cri_shim_agent::pull::History;
 use cri_shim_agent::text::size;
 use cri_shim_daemon::node::pulls_in_progress::PullInProgress;
+use cri_shim_daemon::state::namespace_labels::LabelWatch;
 use cri_shim_daemon::state::pool::Pool;
 
 use super::Status;
@@ -63,6 +64,9 @@ fn peers(status: &Status) -> String {
                 "Changes that need a restart: {}\n",
                 daemon.awaiting_restart.join(", ")
             );
+        }
+        if let Some(LabelWatch::Failing(reason)) = &daemon.label_watch {
+            text += &format!("Namespaces' labels cannot be watched: {}\n", inert(reason));
         }
         if daemon.pod_watch_is_failing {
             text += "The API server cannot be watched; the daemon's log says why\n";

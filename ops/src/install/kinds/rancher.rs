@@ -1,9 +1,12 @@
 //! k3s and RKE2. They write the kubelet's and containerd's files at every start, and read
 //! directories of drop-ins beside them. So the shim adds files of its own, and edits none.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
+use std::sync::Mutex;
 
 use anyhow::{Context, Result};
+use cri_shim_daemon::sync::lock;
 use serde_json::{Map, Value};
 
 use super::{Found, Kind};
@@ -48,6 +51,18 @@ pub(super) fn detect(tree: &Tree) -> Result<Option<Found>> {
     Ok(Rancher::find(tree)?.map(found))
 }
 
+/// The chart's manager reads the units every few seconds, so each name is leaked only once.
+fn interned(name: String) -> &'static str {
+    static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
+    let mut names = lock(&NAMES);
+    let name = names
+        .get(name.as_str())
+        .copied()
+        .unwrap_or_else(|| name.leak());
+    names.insert(name);
+    name
+}
+
 impl Rancher {
     pub(in crate::install) fn find(tree: &Tree) -> Result<Option<Self>> {
         let both = [Self::named(tree, "k3s")?, Self::named(tree, "rke2")?];
@@ -86,7 +101,7 @@ impl Rancher {
                 {
                     chosen = Some(unit);
                 }
-                units.push(&*name.leak());
+                units.push(interned(name));
             }
         }
         let unit = chosen.unwrap_or_default();
@@ -109,6 +124,10 @@ impl Rancher {
             found.data_dir = dir;
         }
         Ok(found)
+    }
+
+    pub(in crate::install) fn kubelet_kubeconfig(&self) -> PathBuf {
+        self.data_dir.join("agent/kubelet.kubeconfig")
     }
 
     /// The main file, then the drop-ins. A later one wins.

@@ -3,28 +3,124 @@ app.kubernetes.io/name: cri-shim
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- define "cri-shim.controllerSelector" -}}
+app.kubernetes.io/name: cri-shim-controller
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{/*
+It takes the chart's context and what follows the release's name.
+
+The shim stays on the nodes after `helm uninstall` alone. So does all that keeps the door closed,
+the nodes' marks true and new nodes served. Helm would keep such an object after an upgrade too, so
+each is always rendered, and is made to match nothing where it is switched off.
+*/}}
 {{- define "cri-shim.metadata" -}}
-name: {{ .Release.Name | quote }}
+{{- $ := first . -}}
+name: {{ printf "%s%s" $.Release.Name (last .) | quote }}
 labels:
-  {{- include "cri-shim.selector" . | nindent 2 }}
-  app.kubernetes.io/managed-by: {{ .Release.Service }}
+  {{- include "cri-shim.selector" $ | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ $.Release.Service }}
+{{- if not (include "cri-shim.values" $ | fromJson).uninstall.enabled }}
+annotations:
+  helm.sh/resource-policy: keep
+{{- end }}
 {{- end }}
 
-{{- define "cri-shim.servesMetrics" -}}
-{{- if or .Values.metrics.enabled .Values.metrics.podMonitor }}true{{ end }}
+{{/*
+What the chart's pods read, as JSON. Every key has a default here too, since a value may be set to
+null, and `--reuse-values` leaves out the keys that an earlier chart did not have.
+*/}}
+{{- define "cri-shim.values" -}}
+{{- $all := .Values.AsMap }}
+{{- $repository := dig "image" "repository" "cri-shim" $all }}
+{{- $digest := dig "image" "digest" "" $all }}
+{{- $tag := dig "image" "tag" "" $all | default .Chart.AppVersion }}
+{{- toJson (dict
+  "imageReference" (ternary (printf "%s:%s" $repository $tag) (printf "%s@%s" $repository $digest) (empty $digest))
+  "mode" (dig "mode" "audit" $all | default "off")
+  "config" (.Values.config | default dict)
+  "pools" (.Values.pools | default list)
+  "wrapper" (dig "wrapper" true $all)
+  "apiAccess" (dig "apiAccess" true $all)
+  "door" (dict
+    "enabled" (dig "door" "enabled" true $all)
+    "taintEffect" (dig "door" "taintEffect" "PreferNoSchedule" $all)
+    "checkManifests" (dig "door" "checkManifests" true $all))
+  "rollout" (dict
+    "canarySeconds" (dig "rollout" "canarySeconds" 30 $all)
+    "batch" (dig "rollout" "batch" "10%" $all)
+    "timeoutSeconds" (dig "rollout" "timeoutSeconds" 600 $all))
+  "takeOverFrom" (.Values.takeOverFrom | default list)
+  "uninstall" (dict
+    "enabled" (dig "uninstall" "enabled" false $all)
+    "force" (dig "uninstall" "force" false $all))
+  "metrics" (dict
+    "enabled" (or (dig "metrics" "enabled" false $all) (dig "metrics" "podMonitor" false $all))
+    "port" (dig "metrics" "port" 9746 $all)
+    "podMonitor" (dig "metrics" "podMonitor" false $all))
+  "nodeSelector" (.Values.nodeSelector | default dict)
+) }}
 {{- end }}
 
-{{/* The configuration file's keys. JSON, since Helm would write a whole number as 1.0 in TOML. */}}
-{{- define "cri-shim.config" -}}
-{{- $config := deepCopy .Values.config }}
-{{- $userns := $config.userns | default dict }}
-{{- $_ := set $userns "exempt_namespaces" (append ($userns.exempt_namespaces | default list) .Release.Namespace | uniq) }}
-{{- /* Only the isolation policy is audited, so that pull errors lose their secrets from the first day. */}}
-{{- $_ := set $userns "mode" ($userns.mode | default .Values.mode) }}
-{{- $_ := set $config "userns" $userns }}
-{{- $_ := set $config "mode" (eq .Values.mode "off" | ternary "off" ($config.mode | default "enforce")) }}
-{{- if include "cri-shim.servesMetrics" . }}
-{{- $_ := set $config "metrics_address" (printf "0.0.0.0:%d" (int .Values.metrics.port)) }}
+{{/* It fails on what the schema cannot express, and every node would reject. */}}
+{{- define "cri-shim.check" -}}
+{{- $values := include "cri-shim.values" . | fromJson }}
+{{- $common := $values.config.userns | default dict }}
+{{- range prepend $values.pools (dict "config" dict) }}
+{{- $userns := mergeOverwrite (deepCopy $common) ((.config | default dict).userns | default dict) }}
+{{- if contains ":" ($userns.pool | default "") }}
+{{- $first := splitList ":" $userns.pool | first | atoi }}
+{{- $count := splitList ":" $userns.pool | last | atoi }}
+{{- $ids := $userns.ids_per_pod | default 65536 | int }}
+{{- if or (lt $first 65536) (lt $count $ids) (gt (add $first $count) 4294967295) }}
+{{- fail (printf "config.userns.pool is %s; it must begin at 65536 or later, hold at least %d ids and end below 4294967295, or be auto" $userns.pool $ids) }}
 {{- end }}
-{{- toJson $config }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{- define "cri-shim.podMetadata" -}}
+{{- $ := first . -}}
+labels: {{ merge (include (last .) $ | fromYaml) ($.Values.podLabels | default dict) | toJson }}
+annotations: {{ $.Values.podAnnotations | default dict | toJson }}
+{{- end }}
+
+{{- define "cri-shim.podSpec" -}}
+automountServiceAccountToken: false
+priorityClassName: {{ .Values.priorityClassName | default "" | quote }}
+imagePullSecrets: {{ .Values.imagePullSecrets | default list | toJson }}
+terminationGracePeriodSeconds: 5
+{{- end }}
+
+{{- define "cri-shim.image" -}}
+image: {{ (include "cri-shim.values" . | fromJson).imageReference | quote }}
+imagePullPolicy: {{ dig "image" "pullPolicy" "IfNotPresent" .Values.AsMap }}
+{{- end }}
+
+{{- define "cri-shim.env" -}}
+- name: POD_NAMESPACE
+  valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
+{{- with dig "apiServer" "host" "" .Values.AsMap }}
+- name: KUBERNETES_SERVICE_HOST
+  value: {{ quote . }}
+- name: KUBERNETES_SERVICE_PORT
+  value: {{ dig "apiServer" "port" 443 $.Values.AsMap | quote }}
+{{- end }}
+{{- end }}
+
+{{- define "cri-shim.token" -}}
+- name: token
+  projected:
+    sources:
+      - serviceAccountToken: {path: token}
+      - configMap: {name: kube-root-ca.crt}
+      - downwardAPI:
+          items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
+{{- end }}
+
+{{- define "cri-shim.ownTolerations" -}}
+- {key: cri-shim/not-ready, operator: Exists}
+- {key: startup-taint.cluster-autoscaler.kubernetes.io/cri-shim, operator: Exists}
+- {key: cri-shim/closed, operator: Exists}
 {{- end }}

@@ -1,7 +1,8 @@
+{{- $values := include "cri-shim.values" . | fromJson -}}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "cri-shim.metadata" . | nindent 2 }}
+  {{- include "cri-shim.metadata" (list . "") | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
   selector:
@@ -10,80 +11,53 @@ spec:
   updateStrategy:
     type: RollingUpdate
     rollingUpdate:
-      # A node that fails stays unready, and so stops a rollout. A removal waits for no node.
-      maxUnavailable: {{ ternary "100%" 1 .Values.uninstall.enabled }}
+      # A new pod changes nothing on its node before the controller gives it a turn. With any less,
+      # dead nodes would stop the rollout.
+      maxUnavailable: 100%
   template:
     metadata:
-      labels:
-        {{- include "cri-shim.selector" . | nindent 8 }}
+      {{- include "cri-shim.podMetadata" (list . "cri-shim.selector") | nindent 6 }}
     spec:
+      {{- include "cri-shim.podSpec" . | nindent 6 }}
       serviceAccountName: {{ .Release.Name | quote }}
-      automountServiceAccountToken: false
-      priorityClassName: {{ .Values.priorityClassName | quote }}
       # So that it can run on a new node before the pod network does, and can ask systemd.
       hostNetwork: true
       hostPID: true
       dnsPolicy: Default
-      terminationGracePeriodSeconds: 5
-      {{- if .Values.uninstall.enabled }}
-      # Also the nodes that an earlier selector chose.
-      nodeSelector: {kubernetes.io/os: linux}
+      {{- if $values.uninstall.enabled }}
+      # Also the nodes that an earlier selector chose. Those of another release are left alone.
+      nodeSelector: {{ merge (dict "kubernetes.io/os" "linux") (pick $values.nodeSelector "kubernetes.io/arch") | toJson }}
       tolerations: [{operator: Exists}]
       {{- else }}
-      nodeSelector: {{ toJson .Values.nodeSelector }}
-      affinity: {{ toJson .Values.affinity }}
-      tolerations: {{ append .Values.tolerations (dict "key" "cri-shim/not-ready" "operator" "Exists") | toJson }}
+      nodeSelector: {{ toJson $values.nodeSelector }}
+      affinity: {{ .Values.affinity | default dict | toJson }}
+      tolerations: {{ concat (.Values.tolerations | default list) (include "cri-shim.ownTolerations" . | fromYamlArray) | toJson }}
       {{- end }}
-      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       containers:
         - name: manager
-          image: {{ printf "%s:%s" .Values.image.repository (.Values.image.tag | default .Chart.AppVersion) | quote }}
-          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          {{- include "cri-shim.image" . | nindent 10 }}
           args:
             - manage-node
             - run
-            - --lease={{ .Release.Name }}
-            {{- if .Values.uninstall.enabled }}
-            - --uninstall
-            {{- end }}
-            {{- if .Values.uninstall.force }}
-            - --force
-            {{- end }}
-            {{- if not .Values.wrapper }}
-            - --no-wrapper
-            {{- end }}
-            {{- if not .Values.apiAccess }}
-            - --no-api-access
-            {{- end }}
+            - --release={{ .Release.Name }}
+            - {{ printf "--image=%s" $values.imageReference | replace "$" "$$" | quote }}
           env:
-            # Not a ConfigMap, which would change on all nodes at once.
-            - name: CRI_SHIM_WANTED_CONFIG
-              value: {{ include "cri-shim.config" . | replace "$" "$$" | quote }}
             - name: NODE_NAME
               valueFrom: {fieldRef: {fieldPath: spec.nodeName}}
             - name: POD_UID
               valueFrom: {fieldRef: {fieldPath: metadata.uid}}
-            - name: POD_NAMESPACE
-              valueFrom: {fieldRef: {fieldPath: metadata.namespace}}
-            - name: REVISION
-              valueFrom: {fieldRef: {fieldPath: "metadata.labels['controller-revision-hash']"}}
-            {{- with .Values.apiServer.host }}
-            - name: KUBERNETES_SERVICE_HOST
-              value: {{ quote . }}
-            - name: KUBERNETES_SERVICE_PORT
-              value: {{ quote $.Values.apiServer.port }}
-            {{- end }}
-          {{- if include "cri-shim.servesMetrics" . }}
+            {{- include "cri-shim.env" . | nindent 12 }}
+          {{- if and $values.metrics.enabled (not $values.uninstall.enabled) }}
           # The shim serves it, on the node's network.
           ports:
-            - {name: metrics, containerPort: {{ .Values.metrics.port }}}
+            - {name: metrics, containerPort: {{ $values.metrics.port }}}
           {{- end }}
           readinessProbe:
             exec:
               command: [/usr/bin/cri-shim, manage-node, ready]
             periodSeconds: 10
             timeoutSeconds: 10
-          resources: {{ toJson .Values.resources }}
+          resources: {{ .Values.resources | default dict | toJson }}
           securityContext:
             privileged: true
             readOnlyRootFilesystem: true
@@ -96,10 +70,16 @@ spec:
           hostPath: {path: /, type: Directory}
         - name: state
           emptyDir: {}
-        - name: token
-          projected:
-            sources:
-              - serviceAccountToken: {path: token}
-              - configMap: {name: kube-root-ca.crt}
-              - downwardAPI:
-                  items: [{path: namespace, fieldRef: {fieldPath: metadata.namespace}}]
+        {{- include "cri-shim.token" . | nindent 8 }}
+---
+# GKE admits a pod of these classes only in a namespace that has a quota for them.
+apiVersion: v1
+kind: ResourceQuota
+metadata:
+  {{- include "cri-shim.metadata" (list . "") | nindent 2 }}
+  namespace: {{ .Release.Namespace | quote }}
+spec:
+  hard: {pods: 1M}
+  scopeSelector:
+    matchExpressions:
+      - {scopeName: PriorityClass, operator: In, values: [system-node-critical, system-cluster-critical]}

@@ -1,10 +1,12 @@
-{{- if and .Values.metrics.podMonitor (not .Values.uninstall.enabled) }}
+{{- $values := include "cri-shim.values" . | fromJson }}
+{{- if and $values.metrics.podMonitor (not $values.uninstall.enabled) }}
+{{- $labels := .Values.metrics.labels | default dict | toJson }}
 apiVersion: monitoring.coreos.com/v1
 kind: PodMonitor
 metadata:
   name: {{ .Release.Name | quote }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{ toJson .Values.metrics.labels }}
+  labels: {{ $labels }}
 spec:
   selector:
     matchLabels:
@@ -16,11 +18,27 @@ spec:
         - {action: replace, targetLabel: instance, sourceLabels: [__meta_kubernetes_pod_node_name]}
 ---
 apiVersion: monitoring.coreos.com/v1
+kind: PodMonitor
+metadata:
+  name: {{ printf "%s-controller" .Release.Name | quote }}
+  namespace: {{ .Release.Namespace | quote }}
+  labels: {{ $labels }}
+spec:
+  selector:
+    matchLabels:
+      {{- include "cri-shim.controllerSelector" . | nindent 6 }}
+  podMetricsEndpoints:
+    - port: metrics
+      relabelings:
+        - {action: replace, targetLabel: job, replacement: cri-shim-controller}
+        - {action: replace, targetLabel: instance, replacement: {{ .Release.Name | quote }}}
+---
+apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
   name: {{ .Release.Name | quote }}
   namespace: {{ .Release.Namespace | quote }}
-  labels: {{ toJson .Values.metrics.labels }}
+  labels: {{ $labels }}
 spec:
   {{- .Files.Get "alerts.yaml" | nindent 2 }}
 {{- end }}

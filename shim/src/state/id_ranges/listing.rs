@@ -5,9 +5,10 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use cri_shim_agent::pod::pod_key;
-use cri_shim_agent::policy::Userns;
+use cri_shim_agent::policy::{Feature, Policy};
 use cri_shim_agent::sandbox::{assigned_range, sent_mapping};
 use cri_shim_agent::userns::id_range::{HeldIds, HostIds, Source};
+use cri_shim_agent::userns::labels::Coverage;
 use cri_shim_agent::userns::{ANNOTATION, IdMapping};
 use cri_shim_proto::cri::PodSandbox;
 use futures_util::{StreamExt, stream};
@@ -30,6 +31,8 @@ pub(super) struct Listing {
     pub(super) live_pods: HashSet<String>,
     /// The live pods that policy would isolate, and that have no user namespace.
     pub(super) unisolated: HashSet<String>,
+    /// How many of those the policy only audits.
+    pub(super) audited: usize,
     pub(super) held_ids: Vec<HeldIds>,
     pub(super) held_by_ended: Vec<HeldIds>,
     pub(super) asked_at: Instant,
@@ -54,6 +57,7 @@ impl Listing {
             pods: HashSet::new(),
             live_pods: HashSet::new(),
             unisolated: HashSet::new(),
+            audited: 0,
             held_ids: Vec::new(),
             held_by_ended: Vec::new(),
             asked_at,
@@ -69,7 +73,7 @@ impl Lister {
         }
     }
 
-    pub(super) async fn take(&self, policy: &Userns) -> Result<Listing, CallError> {
+    pub(super) async fn take(&self, policy: &Policy) -> Result<Listing, CallError> {
         let snapshot = self.runtime.snapshot().await?;
         let sandboxes = &snapshot.sandboxes;
         let mut listing = Listing::new(snapshot.asked_at);
@@ -87,7 +91,7 @@ impl Lister {
         }
         // The status of a sandbox whose start was cut short can crash containerd 1.7.
         let is_asked = |sandbox: &&PodSandbox| {
-            policy.is_set()
+            policy.userns.is_set()
                 && assigned_range(&sandbox.labels).is_none()
                 && (is_ready(sandbox) || inhabited.contains(&sandbox.id))
         };
@@ -111,8 +115,13 @@ impl Lister {
             });
             if is_ready(sandbox) || live.contains(sandbox.id.as_str()) {
                 let namespace = sandbox.metadata.as_ref().map_or("", |m| &m.namespace);
-                if held.is_empty() && (details.has_opted_in || policy.covers(namespace)) {
-                    listing.unisolated.insert(pod.clone());
+                let by_wish = Coverage::of_mode(policy.mode_of(Feature::Userns))
+                    .filter(|_| details.has_opted_in);
+                if let Some(coverage) = policy.coverage(namespace).max(by_wish)
+                    && held.is_empty()
+                    && listing.unisolated.insert(pod.clone())
+                {
+                    listing.audited += usize::from(coverage == Coverage::Audit);
                 }
                 listing.held_ids.extend(held_ids);
                 listing.live_pods.insert(pod.clone());

@@ -7,34 +7,44 @@ use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use cri_shim_daemon::config::{self, DEFAULT_FILE, DEFAULT_SOCKET, Endpoint};
+use cri_shim_daemon::config::{self, DEFAULT_FILE, DEFAULT_SOCKET};
+use cri_shim_oci::atomic_file;
 use cri_shim_oci::state_file::{self, Lifetime, StateFile};
-use cri_shim_oci::{atomic_file, wrapper};
 use serde::{Deserialize, Serialize};
 
-use crate::install::clients::Kubelet;
-use crate::install::tree::Tree;
-use crate::install::{SERVICE_UNIT, live, unit};
+use super::fitness;
+use super::programs::NAMES as PROGRAMS;
+use crate::install::{SERVICE_UNIT, live};
 
 /// `/usr` is read-only on some nodes, and is the packages' place.
 pub(super) const HOME: &str = "/opt/cri-shim";
-pub(super) const PROGRAMS: [&str; 2] = ["cri-shim", wrapper::NAME];
 pub(super) const UNIT: &str = "cri-shim-rollout.service";
 const ON_PATH: &str = "/usr/local/bin/cri-shim";
+const SERVICE_LIMIT: Duration = Duration::from_secs(30);
 
 /// What the chart's values ask of a node. The programs lie beside it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Order {
-    /// The pod's UID. A failed order is tried again only by another pod.
+    /// It names the pod and the values. A failed order is tried again only with others.
     pub(super) attempt: String,
     /// It is TOML, and `None` asks for an uninstall.
     pub(super) config: Option<String>,
-    pub(super) node_name: String,
     pub(super) with_wrapper: bool,
-    pub(super) with_api_access: bool,
     pub(super) force: bool,
+    /// Isolated pods can start on the node today, so the order fails unless they still can.
+    #[serde(default)]
+    pub(super) must_stay_fit: bool,
+}
+
+/// What the chart has given the node, as opposed to what somebody may have made of it.
+#[derive(Serialize, Deserialize)]
+pub(super) struct Applied {
+    pub(super) config: String,
+    /// It is unknown where a chart before 0.2.0 has installed the shim.
+    pub(super) with_wrapper: Option<bool>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -53,80 +63,65 @@ impl StateFile for Outcome {
     const LIFETIME: Lifetime = Lifetime::Permanent;
 }
 
+impl StateFile for Applied {
+    const VERSION: u32 = 1;
+    const LIFETIME: Lifetime = Lifetime::Permanent;
+}
+
 pub(super) fn path(name: &str) -> PathBuf {
     Path::new(HOME).join(name)
 }
 
-impl Order {
-    /// The configuration file, with what only this node knows.
-    fn config_text(&self, wanted: &str) -> Result<String> {
-        let mut table: toml::Table = wanted.parse()?;
-        // A key that is taken out of the chart's values is meant to go.
-        config::state_every_policy_key(&mut table)?;
-        // Once the kubelet names the shim, nothing else says where the runtime is.
-        let current = fs::read_to_string(DEFAULT_FILE)
-            .ok()
-            .and_then(|text| text.parse::<toml::Table>().ok());
-        let tree = Tree::at("/");
-        let kubelet = Kubelet::on_disk(&tree)?;
-        let pinned = current
-            .and_then(|mut current| current.remove("runtime_endpoint"))
-            .or_else(|| {
-                let socket = crate::install::runtime_socket(
-                    &tree,
-                    &config::Config::default(),
-                    kubelet.as_ref(),
-                )
-                .ok()?;
-                Some(crate::install::clients::url(&socket).into())
-            });
-        if let Some(endpoint) = pinned {
-            table.entry("runtime_endpoint").or_insert(endpoint);
+pub(super) fn is_installed() -> bool {
+    path("bin").exists()
+}
+
+impl Applied {
+    /// Without a record, the node's file stands for it. It returns `None` if the node has no shim.
+    pub(super) fn read() -> Result<Option<Self>> {
+        if !is_installed() {
+            return Ok(None);
         }
-        if let Some(kubeconfig) = kubelet
-            .as_ref()
-            .and_then(Kubelet::kubeconfig)
-            .filter(|_| self.with_api_access)
-        {
-            let pods = table
-                .entry("pods")
-                .or_insert(toml::Table::new().into())
-                .as_table_mut()
-                .context("`pods` is not a table")?;
-            pods.entry("kubeconfig").or_insert(kubeconfig.into());
-            pods.entry("node_name")
-                .or_insert(self.node_name.clone().into());
-        }
-        Ok(format!(
-            "# Written from the Helm chart's values. The next rollout overwrites it.\n{table}"
-        ))
+        let of_file = || {
+            let config = fs::read_to_string(DEFAULT_FILE).ok();
+            Some(Self {
+                config: config.filter(|text| config::parse(text).is_ok())?,
+                with_wrapper: None,
+            })
+        };
+        Ok(state_file::read(&path("applied.json"))?.or_else(of_file))
     }
 
-    /// Whether the node has these programs and this configuration.
-    pub(super) fn is_in_place(&self, programs: &[Vec<u8>]) -> bool {
-        let Some(wanted) = &self.config else {
-            return !path("bin").exists();
+    pub(super) fn write(&self) -> Result<()> {
+        Ok(state_file::write(&path("applied.json"), self)?)
+    }
+}
+
+impl Outcome {
+    /// Returns `None` unless this attempt is the last that has ended.
+    pub(super) fn read(attempt: &str) -> Result<Option<Self>> {
+        let last: Option<Self> = state_file::read(&path("outcome.json"))?;
+        Ok(last.filter(|last| last.attempt == attempt))
+    }
+
+    pub(super) fn write(order: &Order, error: Option<&anyhow::Error>) -> Result<()> {
+        let outcome = Self {
+            attempt: order.attempt.clone(),
+            error: error.map(|error| format!("{error:#}")),
         };
-        PROGRAMS.iter().zip(programs).all(|(name, program)| {
-            fs::read(path("bin").join(name)).is_ok_and(|own| own == *program)
-        }) && self.config_text(wanted).ok() == fs::read_to_string(DEFAULT_FILE).ok()
+        Ok(state_file::write(&path("outcome.json"), &outcome)?)
     }
 }
 
 pub(super) fn carry_out(dir: &Path) -> Result<()> {
     let order: Order = state_file::read(&dir.join("order.json"))?.context("there is no order")?;
+    // It stands if this process is killed, so that the manager does not begin again and again.
+    Outcome::write(&order, Some(&anyhow::anyhow!("{UNIT} was cut short")))?;
     let done = match &order.config {
         Some(config) => install(dir, &order, config),
         None => uninstall(&order),
     };
-    let error = done.as_ref().err().map(|error| format!("{error:#}"));
-    state_file::write(
-        &path("outcome.json"),
-        &Outcome {
-            attempt: order.attempt,
-            error,
-        },
-    )?;
+    Outcome::write(&order, done.as_ref().err())?;
     PROGRAMS
         .iter()
         .try_for_each(|name| state_file::remove(&dir.join(name)))?;
@@ -140,13 +135,8 @@ fn files() -> [(PathBuf, &'static str); 3] {
 }
 
 fn install(dir: &Path, order: &Order, config: &str) -> Result<()> {
-    let unit = unit::find(&Tree::at("/"), SERVICE_UNIT);
-    ensure!(
-        unit.is_none_or(|unit| unit.starts_with("/etc") && path("bin").exists()),
-        "cri-shim was installed here in another way; remove that, or leave this node out with nodeSelector"
-    );
     let new_config = dir.join("config.toml");
-    fs::write(&new_config, order.config_text(config)?)?;
+    fs::write(&new_config, config)?;
     run(Command::new(dir.join(PROGRAMS[0]))
         .args(["config", "check", "--config"])
         .arg(new_config))?;
@@ -177,6 +167,11 @@ fn install(dir: &Path, order: &Order, config: &str) -> Result<()> {
     }
     // The link is only a convenience, so its failure is none of the rollout's.
     let _ = symlink(path("bin").join(PROGRAMS[0]), ON_PATH);
+    let applied = Applied {
+        config: config.into(),
+        with_wrapper: Some(order.with_wrapper),
+    };
+    applied.write()?;
     Ok(fs::remove_dir_all(previous)?)
 }
 
@@ -197,15 +192,19 @@ fn switch_to(release: &Path) -> Result<()> {
         } else {
             0o644
         };
-        fs::create_dir_all(file.parent().unwrap_or(&file))?;
-        atomic_file::replace(&file, Lifetime::Permanent, |new| {
-            new.write_all(&content)?;
-            new.set_permissions(PermissionsExt::from_mode(mode))
-        })
-        .with_context(|| format!("cannot replace {}", file.display()))?;
+        replace(&file, &content, mode)?;
         fs::write(path("restart-due"), "")?;
     }
     Ok(())
+}
+
+pub(super) fn replace(file: &Path, content: &[u8], mode: u32) -> Result<()> {
+    fs::create_dir_all(file.parent().unwrap_or(file))?;
+    atomic_file::replace(file, Lifetime::Permanent, |new| {
+        new.write_all(content)?;
+        new.set_permissions(PermissionsExt::from_mode(mode))
+    })
+    .with_context(|| format!("cannot replace {}", file.display()))
 }
 
 fn activate(order: &Order) -> Result<()> {
@@ -216,8 +215,10 @@ fn activate(order: &Order) -> Result<()> {
         .arg("install")
         .args((!order.with_wrapper).then_some("--no-wrapper")))?;
     state_file::remove(&path("restart-due"))?;
-    let state = live::wait_for("the kubelet", || {
-        live::require_kubelet(&Endpoint::at(DEFAULT_SOCKET))
+    // `install` has waited for the kubelet. Until the labels can be read, new pods are refused.
+    let state = live::wait_at_most(SERVICE_LIMIT, "the shim", || {
+        let state = fitness::ask_daemon()?;
+        fitness::require_service(&state).map(|()| state)
     })?;
     ensure!(
         state.config_error.is_none(),
@@ -226,8 +227,11 @@ fn activate(order: &Order) -> Result<()> {
     );
     let config = config::ConfigFile::default().load()?;
     live::profile(DEFAULT_SOCKET.as_ref(), &config)
-        .map(drop)
-        .context("the shim does not reach the runtime")
+        .context("the shim does not reach the runtime")?;
+    if order.must_stay_fit {
+        fitness::examine(DEFAULT_FILE.as_ref()).context("isolated pods could not start")?;
+    }
+    Ok(())
 }
 
 /// Its socket stays open, so calls wait.
@@ -245,10 +249,11 @@ fn uninstall(order: &Order) -> Result<()> {
         fs::remove_file(ON_PATH)?;
     }
     state_file::remove(DEFAULT_FILE.as_ref())?;
+    state_file::remove(&path("applied.json"))?;
     Ok(fs::remove_dir_all(path("bin"))?)
 }
 
-fn shim() -> Command {
+pub(super) fn shim() -> Command {
     Command::new(path("bin").join(PROGRAMS[0]))
 }
 
@@ -281,7 +286,7 @@ mod tests {
             .unwrap()
             .unwrap();
         assert_eq!(order.config.unwrap(), "mode = \"audit\"\n");
-        assert!(order.with_wrapper && order.with_api_access && !order.force);
+        assert!(order.with_wrapper && !order.force);
         let outcome: Outcome = state_file::read(&home.join("outcome.json"))
             .unwrap()
             .unwrap();

@@ -4,19 +4,19 @@
 //! at once when a watch ends, holds a whole list and waits for it without a deadline, and does not
 //! say when a broken watch works again.
 
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use http::{Request, Response};
+use http::{Request, Response, StatusCode};
 use http_body_util::BodyExt;
 use kube::Client;
 use kube::client::Body;
+use serde::de::DeserializeOwned;
 use tokio::time::sleep;
 
+use super::Change;
 use super::list::ListReader;
-use super::pod::WatchedPod;
-use crate::node::api_server::{self, Failure};
+use crate::node::api_server::{ApiServer, Failure};
 use crate::sync::lock;
 
 /// The API server itself gives up on a list after this long.
@@ -57,31 +57,30 @@ impl Pace {
     }
 }
 
-struct Connection<L, W> {
-    kubeconfig: PathBuf,
+type OnChange<K> = Arc<dyn Fn(Change<K>) + Send + Sync>;
+
+struct Connection<K> {
+    server: ApiServer,
     pace: Mutex<Pace>,
-    on_listed: L,
-    on_watch: W,
+    on_change: OnChange<K>,
 }
 
-/// The client gives each pod of a list to `on_listed`, and the watcher only the list's version. It
-/// calls `on_watch` each time that the API server accepts a watch.
-pub(super) fn client(
-    kubeconfig: PathBuf,
-    on_listed: impl Fn(WatchedPod) + Send + Sync + 'static,
-    on_watch: impl Fn() + Send + Sync + 'static,
+/// The client reports each object of a list by itself, and gives the watcher only the list's
+/// version. It also reports each watch that the API server accepts.
+pub(super) fn client<K: DeserializeOwned + 'static>(
+    server: ApiServer,
+    on_change: OnChange<K>,
 ) -> Client {
     let connection = Arc::new(Connection {
-        kubeconfig,
+        server,
         pace: Mutex::default(),
-        on_listed,
-        on_watch,
+        on_change,
     });
     let service = tower::service_fn(move |request| Arc::clone(&connection).send(request));
     Client::new(service, "default")
 }
 
-impl<L: Fn(WatchedPod), W: Fn()> Connection<L, W> {
+impl<K: DeserializeOwned> Connection<K> {
     async fn send(self: Arc<Self>, request: Request<Body>) -> Result<Response<Body>, Failure> {
         let mut parameters = request.uri().query().unwrap_or_default().split('&');
         let verb = if parameters.any(|parameter| parameter == "watch=true") {
@@ -91,24 +90,28 @@ impl<L: Fn(WatchedPod), W: Fn()> Connection<L, W> {
         };
         let pause = lock(&self.pace).pause_before(verb, Instant::now());
         sleep(pause).await;
-        api_server::within(ANSWER_TIMEOUT, async {
-            let client = api_server::client(&self.kubeconfig).await?;
+        let this = &self;
+        let exchange = |client: Client| async move {
             let response = client.send(request).await?;
+            if response.status() == StatusCode::UNAUTHORIZED {
+                this.server.discard_client();
+            }
             if verb == Verb::List {
-                return take_pods(response, &self.on_listed).await;
+                let on_listed = |object| (this.on_change)(Change::Listed(object));
+                return take_items(response, on_listed).await;
             }
             if response.status().is_success() {
-                (self.on_watch)();
+                (this.on_change)(Change::Watching);
             }
             Ok(response)
-        })
-        .await
+        };
+        self.server.call(ANSWER_TIMEOUT, exchange).await
     }
 }
 
-async fn take_pods(
+async fn take_items<K: DeserializeOwned>(
     response: Response<Body>,
-    on_listed: impl Fn(WatchedPod),
+    on_listed: impl Fn(K),
 ) -> Result<Response<Body>, Failure> {
     let (head, mut body) = response.into_parts();
     let mut reader = ListReader::default();

@@ -1,4 +1,4 @@
-//! Why the API server cannot be watched, in words that hold nothing of the kubeconfig.
+//! Why the API server cannot be reached, in words that hold nothing of the kubeconfig.
 //!
 //! kube's own errors quote the file around a YAML error, a credential plugin's environment and
 //! output, and a proxy's URL. Any of those may hold a token.
@@ -9,7 +9,7 @@ use std::iter::successors;
 use kube::client::AuthError;
 use kube::config::{KubeconfigError, LoadDataError};
 
-pub(in crate::node) fn describe(error: &(dyn Error + 'static)) -> String {
+pub(crate) fn describe(error: &(dyn Error + 'static)) -> String {
     // kube wraps what the connection below it has returned.
     let error = match error.downcast_ref() {
         Some(kube::Error::Service(cause)) => &**cause,
@@ -67,7 +67,7 @@ fn without_secrets(error: &(dyn Error + 'static)) -> Option<String> {
     match error.downcast_ref()? {
         kube::Error::ProxyProtocolUnsupported { .. }
         | kube::Error::ProxyProtocolDisabled { .. } => {
-            Some("a proxy is set, and cri-shim uses none".into())
+            Some("the proxy is not an HTTP or HTTPS one".into())
         }
         _ => None,
     }

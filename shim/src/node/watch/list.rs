@@ -1,10 +1,10 @@
-//! Takes the pods out of a list while it arrives.
+//! Takes the objects out of a list while it arrives.
 //!
 //! kube reads a list whole and then copies it. On a full node that is megabytes, which malloc does
-//! not give back. serde_json cannot go on with a document that has arrived in part, so the pods are
+//! not give back. serde_json cannot go on with a document that has arrived in part, so the objects are
 //! found by their brackets.
 
-use super::pod::WatchedPod;
+use serde::de::DeserializeOwned;
 
 /// The list's own object and its `items` are open at this depth.
 const IN_ITEMS: usize = 2;
@@ -21,11 +21,11 @@ pub(super) struct ListReader {
 }
 
 impl ListReader {
-    /// Calls `found` for each pod that ends in `data`.
-    pub(super) fn read(
+    /// Calls `found` for each object that ends in `data`.
+    pub(super) fn read<K: DeserializeOwned>(
         &mut self,
         data: &[u8],
-        mut found: impl FnMut(WatchedPod),
+        mut found: impl FnMut(K),
     ) -> serde_json::Result<()> {
         for &byte in data {
             let depth_before = self.depth;
@@ -78,7 +78,9 @@ mod tests {
             let mut reader = ListReader::default();
             let mut found = Vec::new();
             for data in text.as_bytes().chunks(size) {
-                let read = reader.read(data, |pod| found.push(pod.uid().to_owned()));
+                let read = reader.read(data, |pod: Value| {
+                    found.push(pod["metadata"]["uid"].clone())
+                });
                 read.unwrap();
             }
             assert_eq!(found, uids);
