@@ -1,5 +1,8 @@
 //! Test nodes, end-to-end tests and cargo xtask.
 
+pub mod cluster;
+mod confine;
+pub mod control_plane;
 pub mod doctor;
 pub mod guest;
 pub mod host;

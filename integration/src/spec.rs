@@ -64,6 +64,12 @@ impl Pod {
         self
     }
 
+    /// That of its object on an API server.
+    pub fn uid(mut self, uid: &str) -> Self {
+        self.config["metadata"]["uid"] = uid.into();
+        self
+    }
+
     pub fn sysctl(mut self, name: &str, value: &str) -> Self {
         self.config["linux"]["sysctls"][name] = value.into();
         self
@@ -83,7 +89,9 @@ impl Pod {
     /// The config, completed with what depends on the node.
     pub fn json(&self, uid: &str, cgroup_parent: &str, log_directory: &Path) -> Value {
         let mut config = self.config.clone();
-        config["metadata"]["uid"] = uid.into();
+        if config["metadata"]["uid"].is_null() {
+            config["metadata"]["uid"] = uid.into();
+        }
         if config["linux"]["cgroup_parent"].is_null() {
             config["linux"]["cgroup_parent"] = cgroup_parent.into();
         }

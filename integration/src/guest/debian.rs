@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 use sha2::{Digest, Sha256};
 
-use super::confine::tethered;
+use crate::confine::tethered;
 use crate::process::Run;
 use crate::tools::{apt, cached, on_path};
 use crate::workspace;

@@ -11,8 +11,8 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 
 use super::agent::Agent;
-use super::confine::{self, Daemon, tethered};
 use super::debian::{self, Kernel};
+use crate::confine::{self, Daemon, tethered};
 use crate::tools::on_path;
 use crate::wait;
 

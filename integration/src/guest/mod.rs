@@ -2,7 +2,6 @@
 
 mod agent;
 mod cluster;
-mod confine;
 mod container;
 mod debian;
 pub mod demo;
@@ -22,6 +21,7 @@ pub use debian::Kernel;
 pub use node::{Guest, SHIM_SOCKET, Via, tired_of_waiting};
 
 use crate::tools::kubernetes;
+use crate::tools::old_releases::OldRelease;
 
 /// The limit of every wait. An emulated guest on a busy machine is slow, and speed is not tested.
 pub const PATIENCE: Duration = Duration::from_secs(300);
@@ -39,6 +39,8 @@ pub fn provision_cluster() -> Result<()> {
     provision()?;
     kubernetes::kubelet()?;
     kubernetes::helm()?;
+    OldRelease::Format2.bin_dir()?;
+    OldRelease::Format2.chart()?;
     kubernetes::provision_control_plane()
 }
 

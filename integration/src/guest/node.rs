@@ -7,7 +7,8 @@ use anyhow::{Context, Result};
 
 use super::agent::Job;
 use super::machine::{GUEST_ADDRESS, Hardware, Machine, OUTSIDE_ADDRESS};
-use super::{Kernel, PATIENCE, confine, payload};
+use super::{Kernel, PATIENCE, payload};
+use crate::confine;
 use crate::registry::Registry;
 use crate::tools::Containerd;
 use crate::wait;

@@ -36,6 +36,7 @@ pub fn start(node: &Node) -> Result<[Service; 2]> {
         "--endpoint-reconciler-type=none",
         "--cert-dir=certificates",
         "--token-auth-file=tokens",
+        "--disable-admission-plugins=ServiceAccount",
         "--service-account-issuer=https://node.test",
         "--service-account-key-file=signing.key",
         "--service-account-signing-key-file=signing.key",
@@ -70,7 +71,8 @@ pub fn allocate(node: &Node, name: &str, devices: &[(&str, &str)]) -> Result<Str
     Ok(format!("{DRIVER}/{name}/{uid}"))
 }
 
-fn send(node: &Node, verb: &str, path: &str, object: &Value) -> Result<Value> {
+/// `verb` is `create` or `replace`. Returns the object as it is afterwards.
+pub fn send(node: &Node, verb: &str, path: &str, object: &Value) -> Result<Value> {
     fs::write(node.path("object.json"), object.to_string())?;
     let args = [
         verb,
@@ -82,7 +84,7 @@ fn send(node: &Node, verb: &str, path: &str, object: &Value) -> Result<Value> {
     Ok(kubectl(node, &args)?.parse()?)
 }
 
-fn kubectl(node: &Node, args: &[&str]) -> Result<String> {
+pub fn kubectl(node: &Node, args: &[&str]) -> Result<String> {
     let common = ["--kubeconfig=kubeconfig", "--cache-dir=kubectl"];
     node.run(&kubernetes::kubectl()?, &[&common, args].concat())
 }

@@ -7,6 +7,7 @@ pub mod layered;
 pub mod stand_ins;
 mod tls;
 
+use std::collections::HashMap;
 use std::io::{self, BufRead, BufReader, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,7 +22,8 @@ use crate::image::{Blob, Image};
 /// The secret in the query of the URL that [`Fault::SignedRedirect`] redirects to.
 pub const SIGNATURE: &str = "5ec2e75ec2e75ec2e75ec2e75ec2e7";
 
-static PRODUCT: OnceLock<Image> = OnceLock::new();
+/// By repository.
+static PRODUCTS: OnceLock<HashMap<&str, Image>> = OnceLock::new();
 
 /// A way for a pull to fail.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,9 +104,9 @@ impl Registry {
         Ok(registry)
     }
 
-    /// Makes every registry of this process serve `image` as the repository `cri-shim`.
-    pub fn publish_product(image: Image) {
-        PRODUCT.get_or_init(|| image);
+    /// Makes every registry of this process serve these images, each as the repository named with it.
+    pub fn publish_products(images: impl IntoIterator<Item = (&'static str, Image)>) {
+        PRODUCTS.get_or_init(|| images.into_iter().collect());
     }
 
     pub fn address(&self) -> SocketAddr {
@@ -183,7 +185,7 @@ fn answer(stream: TcpStream, images: &Images) -> io::Result<()> {
         (_, Some(_)) => &images.faulty,
         ("busybox", None) => &images.busybox,
         ("pause", None) => &images.pause,
-        ("cri-shim", None) if let Some(image) = PRODUCT.get() => image,
+        _ if let Some(image) = PRODUCTS.get().and_then(|all| all.get(repository)) => image,
         _ if let Some(image) = &stand_in => image,
         _ => return reply.empty(404, ""),
     };

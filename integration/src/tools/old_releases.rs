@@ -44,6 +44,14 @@ impl OldRelease {
             Ok(fs::remove_dir_all(source)?)
         })
     }
+
+    /// Returns the directory of its Helm chart.
+    pub fn chart(self) -> Result<PathBuf> {
+        let source = cached(&format!("cri-shim-{}-source", self.commit()), |dir| {
+            unpack(self.commit(), &dir.join("source"))
+        });
+        Ok(source?.join("source/packaging/helm/cri-shim"))
+    }
 }
 
 pub fn provision() -> Result<()> {

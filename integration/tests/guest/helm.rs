@@ -1,8 +1,14 @@
 //! The chart's whole life, on a node whose files are written anew at each boot, as on EKS.
 
+use std::process::Command;
+
 use anyhow::{Context, Result, ensure};
+use cri_shim_integration::control_plane::chart;
 use cri_shim_integration::guest::{Cluster, Guest, Handler, PATIENCE, Via};
+use cri_shim_integration::image::IDLE;
+use cri_shim_integration::process::Run;
 use cri_shim_integration::registry::Registry;
+use cri_shim_integration::tools::old_releases::OldRelease;
 use cri_shim_integration::{package, wait, workspace};
 use serde_json::{Value, json};
 
@@ -23,13 +29,26 @@ struct Fleet<'a> {
     cluster: &'a Cluster,
 }
 
+/// Each tenant's volume has a line for each start of its container, with its ids.
+const TENANTS: [&str; 2] = ["tenant-a", "shop"];
+/// The guest's pod network has no route to the API server.
+const FOR_THE_GUEST: &str = "--set=apiServer.host=10.0.2.2,apiServer.port=6443";
+const OWN_IMAGE: &str = "--set=image.repository=registry.test/cri-shim,controller.hostNetwork=true,rollout.canarySeconds=1";
+const PATTERNS: &str = "--set=config.userns.auto_namespaces={tenant-*,cri-*}";
+
 pub(crate) fn whole_life(guest: &Guest, cluster: &Cluster) -> Result<()> {
     let fleet = Fleet { guest, cluster };
-    Registry::publish_product(package::image(
-        workspace::product("cri-shim")?
-            .parent()
-            .context("no directory")?,
-    )?);
+    let own = workspace::product("cri-shim")?;
+    Registry::publish_products([
+        (
+            "cri-shim",
+            package::image(own.parent().context("no directory")?)?,
+        ),
+        (
+            "old-cri-shim",
+            package::image(&OldRelease::Format2.bin_dir()?)?,
+        ),
+    ]);
     fleet.sh(BARE_NODE)?;
     guest.write("/etc/systemd/system/nodeadm-config.service", NODEADM)?;
     fleet.sh("systemctl enable nodeadm-config")?;
@@ -39,16 +58,22 @@ pub(crate) fn whole_life(guest: &Guest, cluster: &Cluster) -> Result<()> {
     let resident = fleet.container("default", "resident")?;
 
     fleet.install_in_audit_mode().context("helm install")?;
-    fleet.enforce().context("enforce")?;
+    fleet.helm(&["--set=uninstall.enabled=true"])?;
+    fleet.await_removal().context("the first removal")?;
+
+    fleet.install_old_chart().context("the old chart")?;
     let tenant = fleet.container("tenant-a", "tenant")?;
+    fleet.upgrade(&[OWN_IMAGE])?;
+    fleet
+        .await_condition("tenant-a", "tenant", tenant.1)
+        .context("the upgrade")?;
+    fleet.label_a_namespace().context("the label")?;
     fleet.fail_to_upgrade().context("a bad upgrade")?;
-    fleet.upgrade(
-        &[
-            "--set=config.userns.ids_per_pod=131072",
-            "--set=config.runtime_endpoint=/run/containerd/containerd.sock",
-        ],
-        Some("enforce"),
-    )?;
+    fleet.upgrade(&[
+        "--set=config.userns.ids_per_pod=131072",
+        "--set=config.runtime_endpoint=/run/containerd/containerd.sock",
+    ])?;
+    fleet.await_status("2 isolated, 0 host root, 0 unproven")?;
     fleet.sh("grep -q 'ids_per_pod = 131072$' /etc/cri-shim/config.toml")?;
     let now = [
         fleet.container("default", "resident")?,
@@ -64,6 +89,10 @@ pub(crate) fn whole_life(guest: &Guest, cluster: &Cluster) -> Result<()> {
         "the removal restarted a container"
     );
     Ok(())
+}
+
+fn volume_of(namespace: &str) -> String {
+    format!("/opt/local-path-provisioner/pvc-1_{namespace}_data")
 }
 
 impl Fleet<'_> {
@@ -93,24 +122,19 @@ impl Fleet<'_> {
     }
 
     fn helm(&self, args: &[&str]) -> Result<String> {
-        let chart = workspace::root()
-            .join("packaging/helm/cri-shim")
-            .display()
-            .to_string();
-        self.cluster.helm(
-            &[
-                &[
-                    "upgrade",
-                    "--install",
-                    "--create-namespace",
-                    "--reuse-values",
-                    "cri-shim",
-                    &chart,
-                ],
-                args,
-            ]
-            .concat(),
-        )
+        self.helm_with(&chart(), args)
+    }
+
+    fn helm_with(&self, chart: &str, args: &[&str]) -> Result<String> {
+        let upgrade = [
+            "upgrade",
+            "--install",
+            "--create-namespace",
+            "--reuse-values",
+            "cri-shim",
+            chart,
+        ];
+        self.cluster.helm(&[&upgrade, args].concat())
     }
 
     fn log(&self) -> Result<String> {
@@ -130,34 +154,53 @@ impl Fleet<'_> {
             .wait_for_node(|node| node["metadata"]["labels"]["cri-shim/mode"].as_str() == mode)
     }
 
-    fn upgrade(&self, args: &[&str], mode: Option<&str>) -> Result<()> {
+    /// Waits until `cluster status` finds nothing amiss, and says these words.
+    fn await_status(&self, words: &str) -> Result<()> {
+        let settled = wait::until(words, PATIENCE, || {
+            let mut status = Command::new(workspace::product("cri-shim")?);
+            status
+                .args(["cluster", "status", "--kubeconfig"])
+                .arg(self.cluster.kubeconfig());
+            let text = status.read()?;
+            ensure!(text.contains(words) && text.contains(" ready "), text);
+            Ok(())
+        });
+        settled.with_context(|| self.log().unwrap_or_else(|error| format!("{error:#}")))
+    }
+
+    fn upgrade(&self, args: &[&str]) -> Result<()> {
         self.helm(args)?;
-        let rolled_out = self.cluster.kubectl(&[
-            "rollout",
-            "status",
-            "--namespace=cri-shim",
-            "--timeout=300s",
-            "daemonset/cri-shim",
-        ]);
-        rolled_out.with_context(|| self.log().unwrap_or_else(|error| format!("{error:#}")))?;
-        self.await_label(mode).map(drop)
+        self.await_status(env!("CARGO_PKG_VERSION"))
+    }
+
+    /// It must name the ids that the kernel shows.
+    fn await_condition(&self, namespace: &str, name: &str, host_uid: u64) -> Result<()> {
+        ensure!(POOL.contains(&host_uid), "{name} is not isolated");
+        let is_it = |condition: &Value| {
+            let message = condition["message"].as_str().unwrap_or_default();
+            condition["type"] == "cri-shim/Isolated"
+                && condition["status"] == "True"
+                && message.starts_with(&format!("host uids {host_uid}:"))
+        };
+        let has_it = |pod: &Value| {
+            pod["status"]["conditions"]
+                .as_array()
+                .is_some_and(|all| all.iter().any(is_it))
+        };
+        self.cluster
+            .wait_for(&format!("pod/{name} --namespace={namespace}"), has_it)
+            .map(drop)
     }
 
     fn install_in_audit_mode(&self) -> Result<()> {
-        // No controller runs that would lift the second.
-        self.cluster.kubectl(&[
-            "taint",
-            "node",
-            "guest",
-            "cri-shim/not-ready:NoSchedule",
-            "node.kubernetes.io/not-ready-",
-        ])?;
+        self.cluster
+            .kubectl(&["taint", "node", "guest", "cri-shim/not-ready:NoSchedule"])?;
         self.create("tenant-a", "early", |spec| {
             spec["nodeName"] = Value::Null;
             spec["hostPID"] = true.into();
         })?;
-        let values = "--set=image.repository=registry.test/cri-shim,apiServer.host=10.0.2.2,apiServer.port=6443,config.userns.auto_namespaces={tenant-*,cri-*}";
-        self.upgrade(&[values], Some("audit"))?;
+        self.helm(&[OWN_IMAGE, FOR_THE_GUEST, PATTERNS])?;
+        self.await_label(Some("audit"))?;
         // Only the shim gives this Event, so the taint has kept the pod away until it was there.
         let events = self
             .cluster
@@ -167,66 +210,86 @@ impl Fleet<'_> {
             self.container("tenant-a", "early")?.1 == 0,
             "audit mode has changed a pod"
         );
+        let is_audited = |pod: &Value| pod["status"]["conditions"].to_string().contains("Audited");
+        self.cluster
+            .wait_for("pod/early --namespace=tenant-a", is_audited)?;
         let pull = ["pull", "registry.test/status/404:1"];
         let pulled = format!("{:?}", self.guest.crictl(Via::Shim, &pull));
         ensure!(pulled.contains("ImageNotFound: "), "a pull says {pulled}");
-        self.cluster
-            .kubectl(&[
-                "delete",
-                "pod",
-                "--namespace=tenant-a",
-                "--grace-period=1",
-                "early",
-            ])
-            .map(drop)
+        let delete = [
+            "delete",
+            "pod",
+            "--namespace=tenant-a",
+            "--grace-period=1",
+            "early",
+        ];
+        self.cluster.kubectl(&delete).map(drop)
     }
 
-    fn enforce(&self) -> Result<()> {
-        self.upgrade(&["--set=mode=enforce"], Some("enforce"))?;
-        self.create("tenant-a", "refused", |spec| spec["hostPID"] = true.into())?;
-        // Each start records its ids. On containerd 1.7 the volume takes the wrapper.
-        self.sh("mkdir -p /opt/local-path-provisioner/pvc-1_tenant-a_data")?;
-        self.create("tenant-a", "tenant", |spec| {
-            spec["volumes"] = json!([{"name": "data", "hostPath": {"path": "/opt/local-path-provisioner/pvc-1_tenant-a_data"}}]);
+    fn install_old_chart(&self) -> Result<()> {
+        let chart = OldRelease::Format2.chart()?.display().to_string();
+        let own = "--set=image.repository=registry.test/old-cri-shim,mode=enforce";
+        self.helm_with(&chart, &[own, FOR_THE_GUEST, PATTERNS])?;
+        self.await_label(Some("enforce"))?;
+        self.await_log("the kubelet calls through the shim")?;
+        self.sh(&format!("mkdir -p {}", TENANTS.map(volume_of).join(" ")))?;
+        self.create_tenant("tenant-a")
+    }
+
+    /// On containerd 1.7 its volume takes the wrapper.
+    fn create_tenant(&self, namespace: &str) -> Result<()> {
+        self.create(namespace, "tenant", |spec| {
+            spec["nodeName"] = Value::Null;
+            spec["volumes"] = json!([{"name": "data", "hostPath": {"path": volume_of(namespace)}}]);
             spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
-            spec["containers"][0]["command"] = json!(["sh", "-c", format!("cat /proc/self/uid_map >>/data/starts; {}", cri_shim_integration::image::IDLE)]);
-        })?;
+            spec["containers"][0]["command"] = json!([
+                "sh",
+                "-c",
+                format!("cat /proc/self/uid_map >>/data/starts; {IDLE}")
+            ]);
+        })
+    }
+
+    fn label_a_namespace(&self) -> Result<()> {
+        let metadata = json!({"name": "shop", "labels": {"cri-shim/userns": "enforce"}});
+        self.cluster
+            .create(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}))?;
+        self.create_tenant("shop")?;
+        self.await_condition("shop", "tenant", self.container("shop", "tenant")?.1)?;
+        let denied = self.create("shop", "denied", |spec| spec["hostPID"] = true.into());
         ensure!(
-            POOL.contains(&self.container("tenant-a", "tenant")?.1),
-            "the tenant is not isolated"
+            format!("{denied:?}").contains("cannot have hostPID"),
+            "{denied:?}"
         );
-        let events = self
-            .cluster
-            .await_events("tenant-a", "refused", "Refused")?;
+        // Only the node knows that this is another namespace's volume.
+        self.create("shop", "refused", |spec| {
+            spec["volumes"] =
+                json!([{"name": "data", "hostPath": {"path": volume_of("tenant-a")}}]);
+            spec["containers"][0]["volumeMounts"] = json!([{"name": "data", "mountPath": "/data"}]);
+        })?;
+        let events = self.cluster.await_events("shop", "refused", "Refused")?;
         ensure!(events.len() == 1, "{events:?}");
         self.cluster
-            .kubectl(&["delete", "pod", "--namespace=tenant-a", "refused"])
+            .kubectl(&["delete", "pod", "--namespace=shop", "refused"])
             .map(drop)
     }
 
     fn fail_to_upgrade(&self) -> Result<()> {
         let before = self.guest.read("/etc/cri-shim/config.toml")?;
         self.helm(&["--set=config.runtime_endpoint=/run/nowhere.sock"])?;
-        self.await_log("the node was rolled back")?;
+        let halt = self
+            .cluster
+            .await_events("cri-shim", "cri-shim", "RolloutHalted")?;
+        ensure!(halt[0].contains("the node was rolled back"), "{halt:?}");
         ensure!(
             self.guest.read("/etc/cri-shim/config.toml")? == before,
             "the bad file has stayed"
-        );
-        let lease = self.cluster.kubectl(&[
-            "get",
-            "lease",
-            "--namespace=cri-shim",
-            "cri-shim",
-            "--output=json",
-        ])?;
-        ensure!(
-            lease.contains("failed-revision") && lease.contains(r#""holderIdentity": "guest""#),
-            "other nodes would go on: {lease}"
         );
         self.await_label(Some("enforce")).map(drop)
     }
 
     fn reboot(&self) -> Result<()> {
+        self.cluster.stop_api_server()?;
         self.guest.reboot()?;
         self.sh("systemctl start nodeadm-config; ! grep cri-shim /etc/kubernetes/kubelet.yaml /etc/containerd/config.toml")?;
         // What the kubelet's drop-in cannot repair must keep the kubelet down.
@@ -243,32 +306,68 @@ impl Fleet<'_> {
         })?;
         self.sh("systemctl stop kubelet; mv /opt/cri-shim/gone /opt/cri-shim/bin/cri-shim")?;
         self.sh("systemctl reset-failed; systemctl start kubelet")?;
-        let starts = wait::until("the tenant's restart", PATIENCE, || {
-            let starts = self
-                .guest
-                .read("/opt/local-path-provisioner/pvc-1_tenant-a_data/starts")?;
-            (starts.lines().count() > 1)
-                .then_some(starts)
-                .context("it has started once")
-        })?;
-        ensure!(
-            !starts.contains("4294967295"),
-            "the tenant has run as host root: {starts}"
-        );
-        self.await_label(Some("enforce")).map(drop)
+
+        // The kubelet has no pods until the API server is back, so crictl shows what they would get.
+        for (namespace, words) in [
+            ("shop", "shares the node's PID namespace"),
+            ("new", "cannot be asked"),
+        ] {
+            let pod = json!({
+                "metadata": {"name": "probe", "namespace": namespace, "uid": "probe"},
+                "linux": {"security_context": {"namespace_options": {"pid": 2}}},
+            });
+            self.guest.write("/run/probe.json", &pod.to_string())?;
+            let answer = format!(
+                "{:?}",
+                self.guest.crictl(Via::Shim, &["runp", "/run/probe.json"])
+            );
+            ensure!(answer.contains(words), "in {namespace}: {answer}");
+        }
+        self.cluster.start_api_server()?;
+        for namespace in TENANTS {
+            let starts = wait::until("the tenant's restart", PATIENCE, || {
+                let starts = self
+                    .guest
+                    .read(&format!("{}/starts", volume_of(namespace)))?;
+                (starts.lines().count() > 1)
+                    .then_some(starts)
+                    .context("it has started once")
+            })?;
+            ensure!(
+                !starts.contains("4294967295"),
+                "{namespace} has run as host root: {starts}"
+            );
+        }
+        self.await_status("2 isolated, 0 host root, 0 unproven")
     }
 
     fn remove(&self) -> Result<()> {
         self.helm(&["--set=uninstall.enabled=true"])?;
         self.await_log("tenant-a/tenant")?;
+        for namespace in TENANTS {
+            self.cluster
+                .kubectl(&["delete", "pod", "--namespace", namespace, "tenant"])?;
+        }
+        let manager = "--selector=app.kubernetes.io/name=cri-shim";
         self.cluster
-            .kubectl(&["delete", "pod", "--namespace=tenant-a", "tenant"])?;
-        self.cluster
-            .kubectl(&["delete", "pods", "--namespace=cri-shim", "--all"])?;
-        // On a slow node the label goes before the removal has ended.
+            .kubectl(&["delete", "pods", "--namespace=cri-shim", manager])?;
+        self.await_removal()
+    }
+
+    fn await_removal(&self) -> Result<()> {
         self.await_log("the shim is not on this node")?;
-        self.await_label(None)?;
+        self.cluster.wait_for_node(|node| {
+            let marks = [
+                &node["metadata"]["labels"],
+                &node["metadata"]["annotations"],
+                &node["spec"],
+            ];
+            !json!(marks).to_string().contains("cri-shim")
+        })?;
         self.cluster.helm(&["uninstall", "cri-shim"])?;
+        self.cluster.wait_for("pods --namespace=cri-shim", |pods| {
+            pods["items"] == json!([])
+        })?;
         self.sh(
             "cd /etc/eks; for file in $(find etc -type f); do cmp $file /$file; done
             test ! -e /opt/cri-shim/bin; test -z \"$(find /etc/systemd -name '*cri-shim*')\"",

@@ -13,6 +13,7 @@ mod faults;
 mod insight;
 mod install;
 mod modes;
+mod namespace_labels;
 mod no_harm;
 mod node;
 mod plugins;
@@ -47,6 +48,7 @@ fn main() -> ExitCode {
         plugins::register,
         dra::register,
         userns::register,
+        namespace_labels::register,
         cpus::register,
         exclusive_cpus::register,
         insight::register,

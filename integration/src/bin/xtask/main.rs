@@ -3,6 +3,7 @@
 mod bench;
 mod conformance;
 mod demo;
+mod fleet;
 mod fuzz;
 mod lint;
 mod package;
@@ -32,6 +33,8 @@ enum Task {
     Fuzz(fuzz::Options),
     /// Measure speed and memory, beside socat, HAProxy, nginx and a Go proxy
     Bench(bench::Options),
+    /// Measure the Helm chart on many stand-in nodes, and `cluster status` on many pods
+    Fleet(fleet::Options),
     /// Compare the FUSE layer with the NFS mount below it, in the guest: POSIX suites, and speed
     Volumes(volumes::Options),
     /// Build a .deb, an rpm, a tarball and an image of static binaries into target/packages
@@ -40,6 +43,7 @@ enum Task {
 
 fn main() -> Result<()> {
     cri_shim_integration::host::take_over_if_keeper();
+    cri_shim_integration::cluster::take_over_if_kubelet();
     match Task::parse() {
         Task::Test(options) => tiers::run(&options),
         Task::Demo(options) => demo::run(&options),
@@ -47,6 +51,7 @@ fn main() -> Result<()> {
         Task::Soak(options) => soak::run(&options),
         Task::Fuzz(options) => fuzz::run(&options),
         Task::Bench(options) => bench::run(&options),
+        Task::Fleet(options) => fleet::run(&options),
         Task::Volumes(options) => volumes::run(&options),
         Task::Package(options) => package::run(&options),
     }

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::{self, Containerd, Version, go, kubernetes, plugins};
 use cri_shim_integration::workspace::{self, cargo};
-use cri_shim_integration::{guest, host};
+use cri_shim_integration::{cluster, guest, host};
 use serde_json::Value;
 
 use crate::report::Report;
@@ -25,6 +25,8 @@ enum Tier {
     Release,
     /// Real containers on this machine, upgrades under them, and a short soak; needs root
     Host,
+    /// The Helm chart on a real control plane with stand-in nodes; needs root
+    Cluster,
     /// A real kubelet, cgroup v2 and swap in a virtual machine; needs root. It is long, and so
     /// runs only when it is named
     Guest,
@@ -34,7 +36,7 @@ enum Tier {
 pub(crate) struct Options {
     /// The tiers to run [default: all but guest]
     tiers: Vec<Tier>,
-    /// For the host and guest test programs, such as part of a test's name
+    /// For the host, cluster and guest test programs, such as part of a test's name
     #[arg(last = true)]
     test_args: Vec<String>,
 }
@@ -54,10 +56,15 @@ pub(crate) fn run(options: &Options) -> Result<()> {
     if options.tiers.is_empty() {
         report.skip("guest tests", "a long run: cargo xtask test guest");
     }
-    if (wanted(Tier::Host) || wanted(Tier::Guest)) && report.step("build", workspace::build_product)
-    {
+    let runs_the_product = [Tier::Host, Tier::Cluster, Tier::Guest]
+        .into_iter()
+        .any(wanted);
+    if runs_the_product && report.step("build", workspace::build_product) {
         if wanted(Tier::Host) {
             host_tier(&mut report, &options.test_args);
+        }
+        if wanted(Tier::Cluster) {
+            cluster_tier(&mut report, &options.test_args);
         }
         if wanted(Tier::Guest) {
             guest_tier(&mut report, &options.test_args);
@@ -141,6 +148,13 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
     run_as_root(report, &sudo, "host", &args);
     if let Some(soak) = soak {
         report.step("soak", || soak?.finish());
+    }
+}
+
+fn cluster_tier(report: &mut Report, test_args: &[String]) {
+    let ready = root::prefix().and_then(|sudo| cluster::provision().map(|()| sudo));
+    if let Some(sudo) = report.require("cluster tests", ready) {
+        run_as_root(report, &sudo, "cluster", test_args);
     }
 }
 

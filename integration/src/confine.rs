@@ -17,10 +17,10 @@ use crate::workspace;
 
 /// Moves the calling thread into a mount namespace of its own, and returns an empty directory in
 /// memory that exists only there.
-pub(super) fn private_scratch() -> Result<PathBuf> {
+pub(crate) fn private_scratch() -> Result<PathBuf> {
     ensure!(
         geteuid().is_root(),
-        "the guest node needs root: start it through `cargo xtask`, which uses sudo"
+        "this needs root: start it through `cargo xtask`, which uses sudo"
     );
     let dir = workspace::target_dir().join("guest");
     fs::create_dir_all(&dir).with_context(|| format!("cannot create {}", dir.display()))?;
@@ -33,48 +33,52 @@ pub(super) fn private_scratch() -> Result<PathBuf> {
 }
 
 /// Moves the calling thread into a network namespace that has nothing but loopback.
-pub(super) fn private_network() -> Result<()> {
+pub(crate) fn private_network() -> Result<()> {
     unshare(CloneFlags::CLONE_NEWNET).context("cannot create a network namespace")?;
     ip(&["link", "set", "lo", "up"])
 }
 
-pub(super) fn ip(args: &[&str]) -> Result<()> {
+pub(crate) fn ip(args: &[&str]) -> Result<()> {
     let busybox = crate::tools::busybox()?;
     Command::new(busybox).arg("ip").args(args).run()
 }
 
 /// A command whose process is killed when the thread that spawns it ends.
-pub(super) fn tethered(program: impl AsRef<OsStr>) -> Command {
+pub(crate) fn tethered(program: impl AsRef<OsStr>) -> Command {
     let mut command = Command::new("setpriv");
     command.args(["--pdeathsig", "KILL", "--"]).arg(program);
     command
 }
 
 /// A process in the background, killed on drop.
-pub(super) struct Daemon {
+pub(crate) struct Daemon {
     child: Child,
     log: PathBuf,
 }
 
 impl Daemon {
     /// Starts `command` with its stderr in the file `log`.
-    pub(super) fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
+    pub(crate) fn spawn(command: &mut Command, log: PathBuf) -> Result<Self> {
         let child = command.stderr(File::create(&log)?).spawn();
         let child = child.with_context(|| format!("cannot start {command:?}"))?;
         Ok(Self { child, log })
     }
 
     /// The same for a program that uses neither stdin nor stdout.
-    pub(super) fn spawn_quiet(command: &mut Command, log: PathBuf) -> Result<Self> {
+    pub(crate) fn spawn_quiet(command: &mut Command, log: PathBuf) -> Result<Self> {
         Self::spawn(command.stdin(Stdio::null()).stdout(Stdio::null()), log)
     }
 
-    pub(super) fn log_tail(&self) -> String {
+    pub(crate) fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    pub(crate) fn log_tail(&self) -> String {
         tail(&self.log)
     }
 
     /// `Some(success)` once the process has ended.
-    pub(super) fn outcome(&mut self) -> Result<Option<bool>> {
+    pub(crate) fn outcome(&mut self) -> Result<Option<bool>> {
         Ok(self.child.try_wait()?.map(|status| status.success()))
     }
 }
@@ -87,7 +91,7 @@ impl Drop for Daemon {
 }
 
 /// The end of a log file, under its name.
-pub(super) fn tail(log: &Path) -> String {
+pub(crate) fn tail(log: &Path) -> String {
     let bytes = fs::read(log).unwrap_or_default();
     let text = String::from_utf8_lossy(&bytes);
     let lines: Vec<_> = text.lines().collect();
