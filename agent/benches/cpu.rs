@@ -12,7 +12,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let place = |cpu: u16| Place {
         cpu,
         core: cpu % 256,
-        socket: cpu % 256 / 128,
+        socket: (cpu % 256 / 128).into(),
         numa_node: cpu % 256 / 32,
     };
     let topology = Topology::new(&(0..512).map(place).collect::<Vec<_>>());

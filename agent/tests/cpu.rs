@@ -16,7 +16,7 @@ fn machine(cpus: u16, place: impl Fn(u16) -> [u16; 3]) -> Topology {
         Place {
             cpu,
             core,
-            socket,
+            socket: socket.into(),
             numa_node,
         }
     };
@@ -169,7 +169,7 @@ fn on_any_machine_exclusive_sets_are_whole_and_disjoint() {
             .map(|(cpu, core)| Place {
                 cpu,
                 core,
-                socket: core * sockets / cores,
+                socket: (core * sockets / cores).into(),
                 numa_node: core * nodes / cores,
             })
             .collect();

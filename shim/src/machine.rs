@@ -125,7 +125,8 @@ mod tests {
             write(&format!("cpu{cpu}/topology/thread_siblings_list"), &threads);
             write(
                 &format!("cpu{cpu}/topology/physical_package_id"),
-                &format!("{socket}\n"),
+                // An arm64 machine's firmware may number its sockets like this.
+                &format!("{}\n", socket << 24),
             );
             write(&format!("cpu{cpu}/node{socket}"), "");
         }
@@ -147,6 +148,7 @@ mod tests {
             let packed = pack(&topology, count, topology.cpus().clone());
             assert_eq!(packed.unwrap().to_string(), chosen);
         }
+        assert_eq!(node.place(1).unwrap().socket, 1 << 24);
         assert_eq!(node.present_cpus().unwrap().to_string(), "0-7");
     }
 }

@@ -10,7 +10,8 @@ pub struct Place {
     pub cpu: u16,
     /// The lowest CPU of its core.
     pub core: u16,
-    pub socket: u16,
+    /// On arm64 it is the firmware's own id, which may use all of its bits.
+    pub socket: u32,
     pub numa_node: u16,
 }
 
@@ -32,23 +33,23 @@ impl Topology {
     pub(super) const CORE: usize = 2;
 
     pub fn new(places: &[Place]) -> Self {
-        let count = |id: fn(&Place) -> u16| places.iter().map(id).collect::<BTreeSet<_>>().len();
-        let numa_is_outer = count(|place| place.socket) >= count(|place| place.numa_node);
+        let count = |id: fn(&Place) -> u32| places.iter().map(id).collect::<BTreeSet<_>>().len();
+        let numa_is_outer = count(|place| place.socket) >= count(|place| place.numa_node.into());
         let path = |place: &Place| {
             if numa_is_outer {
-                [place.numa_node, place.socket, place.core]
+                [place.numa_node.into(), place.socket, place.core.into()]
             } else {
-                [place.socket, place.numa_node, place.core]
+                [place.socket, place.numa_node.into(), place.core.into()]
             }
         };
-        let mut parents: Vec<Vec<u16>> = vec![Vec::new()];
+        let mut parents: Vec<Vec<u32>> = vec![Vec::new()];
         let levels = [0, 1, Self::CORE].map(|depth| {
-            let mut units: BTreeMap<Vec<u16>, BTreeSet<u16>> = BTreeMap::new();
+            let mut units: BTreeMap<Vec<u32>, BTreeSet<u16>> = BTreeMap::new();
             for place in places {
                 let unit = units.entry(path(place)[..=depth].to_vec());
                 unit.or_default().insert(place.cpu);
             }
-            let unit = |(path, cpus): (&Vec<u16>, &BTreeSet<u16>)| Unit {
+            let unit = |(path, cpus): (&Vec<u32>, &BTreeSet<u16>)| Unit {
                 parent: parents.partition_point(|parent| parent[..] < path[..depth]),
                 cpus: cpus.iter().copied().collect(),
             };
