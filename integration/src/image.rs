@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use tar::{Builder, EntryType, Header};
 
+use crate::architecture::Architecture;
 use crate::process::Run;
 use crate::tools;
 
@@ -117,7 +118,7 @@ impl Image {
         let config = Blob::json(
             "application/vnd.oci.image.config.v1+json",
             &json!({
-                "architecture": architecture(),
+                "architecture": Architecture::native()?.to_string(),
                 "os": "linux",
                 "config": settings,
                 "rootfs": {"type": "layers", "diff_ids": [layer.digest]},
@@ -141,6 +142,11 @@ impl Image {
     pub fn with_volumes(self, paths: &[&str]) -> Result<Self> {
         let volumes = paths.iter().map(|path| (*path, json!({}))).collect();
         self.reseal(|config| config["config"]["Volumes"] = volumes)
+    }
+
+    /// The same image, declared to be for `architecture`.
+    pub(crate) fn with_architecture(self, architecture: Architecture) -> Result<Self> {
+        self.reseal(|config| config["architecture"] = architecture.to_string().into())
     }
 
     /// The same image with a setting such as `User` or `Cmd`.
@@ -208,35 +214,53 @@ impl Image {
 
     /// An index that offers this image for `architecture` alone.
     pub fn index_for(&self, architecture: &str) -> Blob {
+        index(&[self.entry_for(architecture)])
+    }
+
+    fn entry_for(&self, architecture: impl Into<Value>) -> Value {
         let mut entry = self.manifest.descriptor();
-        entry["platform"] = json!({"os": "linux", "architecture": architecture});
-        let index = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": [entry]});
-        Blob::json(INDEX, &index)
+        entry["platform"] = json!({"os": "linux", "architecture": architecture.into()});
+        entry
     }
 
     /// Writes an archive that `ctr images import` stores as `reference` (`host/name:tag`).
     pub fn write_archive(&self, reference: &str, path: &Path) -> Result<()> {
-        let mut entry = self.manifest.descriptor();
-        entry["annotations"] = json!({"io.containerd.image.name": reference, "org.opencontainers.image.ref.name": reference.rsplit(':').next()});
-        let index = json!({"schemaVersion": 2, "manifests": [entry]}).to_string();
-        let mut tar = Builder::new(File::create(path)?);
-        let layout = br#"{"imageLayoutVersion":"1.0.0"}"#;
-        add_file(&mut tar, "oci-layout", 0o644, layout)?;
-        add_file(&mut tar, "index.json", 0o644, index.as_bytes())?;
-        for blob in self.blobs() {
-            let name = format!("blobs/{}", blob.digest.replace(':', "/"));
-            add_file(&mut tar, &name, 0o644, &blob.bytes)?;
-        }
-        Ok(tar.finish()?)
+        write_layout(&self.manifest, &self.blobs(), reference, path)
     }
 }
 
-fn architecture() -> &'static str {
-    match std::env::consts::ARCH {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
+fn index(entries: &[Value]) -> Blob {
+    let index = json!({"schemaVersion": 2, "mediaType": INDEX, "manifests": entries});
+    Blob::json(INDEX, &index)
+}
+
+/// Writes an archive in which `reference` names an index, with each image under its architecture.
+pub(crate) fn write_index_archive(images: &[Image], reference: &str, path: &Path) -> Result<()> {
+    let mut entries = Vec::new();
+    for image in images {
+        let mut config: Value = serde_json::from_slice(&image.config.bytes)?;
+        entries.push(image.entry_for(config["architecture"].take()));
     }
+    // Tools take each entry of the archive's own index for a tag, so this index lies below it.
+    let index = index(&entries);
+    let blobs = Vec::from_iter(images.iter().flat_map(Image::blobs).chain([&index]));
+    write_layout(&index, &blobs, reference, path)
+}
+
+/// `tagged` is one of `blobs`.
+fn write_layout(tagged: &Blob, blobs: &[&Blob], reference: &str, path: &Path) -> Result<()> {
+    let mut entry = tagged.descriptor();
+    entry["annotations"] = json!({"io.containerd.image.name": reference, "org.opencontainers.image.ref.name": reference.rsplit(':').next()});
+    let index = json!({"schemaVersion": 2, "manifests": [entry]}).to_string();
+    let mut tar = Builder::new(File::create(path)?);
+    let layout = br#"{"imageLayoutVersion":"1.0.0"}"#;
+    add_file(&mut tar, "oci-layout", 0o644, layout)?;
+    add_file(&mut tar, "index.json", 0o644, index.as_bytes())?;
+    for blob in blobs {
+        let name = format!("blobs/{}", blob.digest.replace(':', "/"));
+        add_file(&mut tar, &name, 0o644, &blob.bytes)?;
+    }
+    Ok(tar.finish()?)
 }
 
 fn layer(name: &str) -> Result<Vec<u8>> {

@@ -1,5 +1,6 @@
 //! Test nodes, end-to-end tests and cargo xtask.
 
+pub mod architecture;
 pub mod cluster;
 mod confine;
 pub mod control_plane;

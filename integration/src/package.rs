@@ -2,6 +2,10 @@
 //!
 //! The same binaries and `SOURCE_DATE_EPOCH` give the same bytes.
 
+pub mod names;
+mod programs;
+pub mod unpack;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -10,35 +14,42 @@ use anyhow::{Context, Result};
 use rpm::{BuildConfig, CompressionType, FileOptions, PackageBuilder};
 use serde_json::json;
 
-use crate::image::{Image, add_file};
+use self::names::VERSION;
+pub use self::programs::Programs;
+use crate::architecture::Architecture;
+use crate::image::{Image, add_file, write_index_archive};
 use crate::process::Run;
 use crate::workspace;
 
 const NEEDRESTART_RULE: &str = "/etc/needrestart/conf.d/cri-shim.conf";
-const PROGRAMS: [&str; 2] = ["cri-shim", "cri-shim-oci"];
-const VERSION: &str = env!("CARGO_PKG_VERSION");
+pub const PROGRAMS: [&str; 2] = ["cri-shim", "cri-shim-oci"];
 
 /// The files of every package, laid out under a prefix such as `/usr`.
 pub struct Contents {
     stage: tempfile::TempDir,
+    architecture: Architecture,
     is_static: bool,
 }
 
 impl Contents {
     /// Lays them out in a temporary directory under `scratch`.
     pub fn of(bin_dir: &Path, scratch: &Path) -> Result<Self> {
-        let mut contents = Self {
+        let programs = Programs::in_dir(bin_dir)?;
+        Self::with_manuals_of(&programs, &programs, scratch)
+    }
+
+    /// The same for programs of any architecture. `native` must be able to run on this machine.
+    pub fn with_manuals_of(programs: &Programs, native: &Programs, scratch: &Path) -> Result<Self> {
+        let contents = Self {
             stage: tempfile::tempdir_in(scratch)?,
-            is_static: true,
+            architecture: programs.architecture,
+            is_static: programs.is_static,
         };
         let (prefix, source) = (contents.prefix(), workspace::root());
-        for program in PROGRAMS.map(|name| bin_dir.join(name)) {
-            copy(&program, &prefix.join("bin"))?;
-            let mut readelf = Command::new("readelf");
-            let headers = readelf.arg("--program-headers").arg(program).read()?;
-            contents.is_static &= !headers.contains("INTERP");
+        for name in PROGRAMS {
+            copy(&programs.dir.join(name), &prefix.join("bin"))?;
         }
-        let mut shim = Command::new(bin_dir.join(PROGRAMS[0]));
+        let mut shim = Command::new(native.dir.join(PROGRAMS[0]));
         shim.arg("write-manuals").arg(prefix.join("share")).read()?;
         let mut gzip = Command::new("gzip");
         gzip.arg("-9nr").arg(prefix.join("share/man")).read()?;
@@ -54,10 +65,6 @@ impl Contents {
             copy(&source.join(name), &docs)?;
         }
         Ok(contents)
-    }
-
-    pub fn is_static(&self) -> bool {
-        self.is_static
     }
 
     fn prefix(&self) -> PathBuf {
@@ -82,7 +89,7 @@ impl Contents {
         let docs = root.join("usr/share/doc/cri-shim");
         fs::rename(docs.join("LICENSE"), docs.join("copyright"))?;
 
-        let architecture = Command::new("dpkg").arg("--print-architecture").read()?;
+        let architecture = self.architecture;
         let usage = (Command::new("du")
             .args(["-sk", "--apparent-size"])
             .arg(&root))
@@ -97,7 +104,7 @@ impl Contents {
         fs::write(root.join("DEBIAN/control"), control)?;
         even_out_modes(&root)?;
 
-        let file = out.join(format!("cri-shim_{VERSION}_{architecture}.deb"));
+        let file = out.join(names::deb(architecture));
         Command::new("dpkg-deb")
             .args(["--root-owner-group", &format!("-Z{compression}"), "--build"])
             .args([&root, &file])
@@ -115,14 +122,12 @@ impl Contents {
         write_units(&root, "/usr")?;
         move_zsh_completions(&root)?;
         even_out_modes(&root)?;
-        let (architecture, script) = (std::env::consts::ARCH, |name: &str| {
-            fs::read_to_string(packaging.join("rpm").join(name))
-        });
+        let script = |name: &str| fs::read_to_string(packaging.join("rpm").join(name));
         let mut builder = PackageBuilder::new(
             "cri-shim",
             VERSION,
             "Apache-2.0",
-            architecture,
+            self.architecture.machine(),
             "Proxy between the kubelet and containerd or CRI-O",
         );
         builder
@@ -155,28 +160,17 @@ impl Contents {
         for file in files.lines() {
             builder.with_file(root.join(file), FileOptions::new(format!("/usr/{file}")))?;
         }
-        let file = out.join(format!("cri-shim-{VERSION}-1.{architecture}.rpm"));
+        let file = out.join(names::rpm(self.architecture));
         builder.build()?.write_file(&file)?;
-        Ok(file)
-    }
-
-    /// The Helm chart's image, as an OCI archive.
-    pub fn image_archive(&self, out: &Path) -> Result<PathBuf> {
-        let file = out.join(format!(
-            "cri-shim-{VERSION}-{}.oci.tar",
-            std::env::consts::ARCH
-        ));
-        image(&self.prefix().join("bin"))?
-            .write_archive(&format!("docker.io/library/cri-shim:{VERSION}"), &file)?;
         Ok(file)
     }
 
     /// To be unpacked into `/usr/local`.
     pub fn tarball(&self, out: &Path) -> Result<PathBuf> {
-        let name = format!("cri-shim-{VERSION}-linux-{}", std::env::consts::ARCH);
+        let name = names::tarball_top(self.architecture);
         let (root, file) = (
             self.stage.path().join(&name),
-            out.join(format!("{name}.tar.gz")),
+            out.join(names::tarball(self.architecture)),
         );
         copy(&self.prefix().join("."), &root)?;
         write_units(&root, "/usr/local")?;
@@ -192,8 +186,18 @@ impl Contents {
     }
 }
 
+/// The Helm chart's image, as an OCI archive whose one tag serves the architectures of all `packed`.
+pub fn image_archive(packed: &[&Programs], out: &Path) -> Result<PathBuf> {
+    let architectures = Vec::from_iter(packed.iter().map(|programs| programs.architecture));
+    let images: Result<Vec<_>> = packed.iter().map(|programs| image(&programs.dir)).collect();
+    let file = out.join(names::image_archive(&architectures));
+    write_index_archive(&images?, &names::image_reference(), &file)?;
+    Ok(file)
+}
+
 /// The two programs and nothing else. Those of a debug build also get their libraries.
 pub fn image(bin_dir: &Path) -> Result<Image> {
+    let architecture = Programs::in_dir(bin_dir)?.architecture;
     let mut tar = tar::Builder::new(Vec::new());
     for program in PROGRAMS {
         add_file(
@@ -217,7 +221,8 @@ pub fn image(bin_dir: &Path) -> Result<Image> {
     Image::of(
         tar.into_inner()?,
         &json!({"Entrypoint": ["/usr/bin/cri-shim"], "Env": ["PATH=/usr/sbin:/usr/bin:/sbin:/bin"]}),
-    )
+    )?
+    .with_architecture(architecture)
 }
 
 /// To where zsh looks, outside Debian's own packages.
@@ -233,7 +238,7 @@ fn move_zsh_completions(prefix: &Path) -> Result<()> {
 pub fn checksums(out: &Path, files: &[PathBuf]) -> Result<PathBuf> {
     let names = files.iter().filter_map(|file| file.file_name());
     let sums = (Command::new("sha256sum").args(names).current_dir(out)).read()?;
-    let file = out.join("SHA256SUMS");
+    let file = out.join(names::CHECKSUMS);
     fs::write(&file, sums + "\n")?;
     Ok(file)
 }

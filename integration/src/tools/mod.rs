@@ -8,6 +8,7 @@ pub mod apt;
 mod cache;
 mod conda;
 pub mod critest;
+mod emulator;
 pub mod filesystem_suites;
 pub mod go;
 pub mod kubernetes;
@@ -19,6 +20,7 @@ pub mod shared_volume;
 mod utilities;
 
 pub use cache::cached;
+pub use emulator::qemu_user;
 pub use path::{Version, fitting, on_path};
 pub use runtimes::{Containerd, crio, crun, oci_runtime, runc};
 pub use utilities::{busybox, cargo_deny, cni_plugins, crictl, promtool, shellcheck};

@@ -3,6 +3,7 @@
 mod bench;
 mod conformance;
 mod demo;
+mod emulate;
 mod fleet;
 mod fuzz;
 mod lint;
@@ -39,6 +40,8 @@ enum Task {
     Volumes(volumes::Options),
     /// Build a .deb, an rpm, a tarball and an image of static binaries into target/packages
     Package(package::Options),
+    /// Run the other architecture's programs from target/packages under QEMU
+    Emulate(emulate::Options),
 }
 
 fn main() -> Result<()> {
@@ -54,5 +57,6 @@ fn main() -> Result<()> {
         Task::Fleet(options) => fleet::run(&options),
         Task::Volumes(options) => volumes::run(&options),
         Task::Package(options) => package::run(&options),
+        Task::Emulate(options) => emulate::run(&options),
     }
 }
