@@ -12,8 +12,6 @@ const BLOCK: usize = 4096;
 /// This bounds the blocks of all files together, and sweeps keep them far below it. A page without
 /// an original is written whole.
 const MOST_BLOCKS: usize = 32_768;
-/// NFS may make a request of each write, so many changes in one block are joined where they can be.
-const MOST_WRITES_TO_A_BLOCK: usize = 8;
 
 static BLOCKS: AtomicUsize = AtomicUsize::new(0);
 
@@ -84,8 +82,9 @@ impl Originals {
         }
     }
 
-    /// The parts of `data` that have to be written, given what the file below holds there `now`.
-    pub(crate) fn changes(&self, offset: u64, data: &[u8], now: &[u8]) -> Vec<Range<usize>> {
+    /// The parts of `data` that have to be written. However many they are, the bytes between them
+    /// are left out, since another client may write there at any moment.
+    pub(crate) fn changes(&self, offset: u64, data: &[u8]) -> Vec<Range<usize>> {
         let mut changes: Vec<Range<usize>> = Vec::new();
         for (block, within, piece) in pieces(offset, data.len()) {
             let Some(original) = self.by_offset.get(&block) else {
@@ -93,18 +92,11 @@ impl Originals {
                 continue;
             };
             let original = &original.bytes[within..within + piece.len()];
-            let mut runs = Vec::new();
-            for (index, before) in piece.clone().zip(original) {
+            for (index, before) in piece.zip(original) {
                 if data[index] != *before {
-                    join(&mut runs, index..index + 1);
+                    join(&mut changes, index..index + 1);
                 }
             }
-            if runs.len() > MOST_WRITES_TO_A_BLOCK && now.get(piece) == Some(original) {
-                let end = runs[runs.len() - 1].end;
-                runs.truncate(1);
-                runs[0].end = end;
-            }
-            runs.into_iter().for_each(|run| join(&mut changes, run));
         }
         changes
     }
@@ -162,7 +154,7 @@ mod tests {
                     side[index] = random.u8(..3);
                     expected[index] = side[index];
                 }
-                for change in originals.changes(0, &pages, &below) {
+                for change in originals.changes(0, &pages) {
                     below[change.clone()].copy_from_slice(&pages[change]);
                 }
                 originals.record_write_back(0, &pages);
@@ -172,13 +164,22 @@ mod tests {
     }
 
     #[test]
+    fn a_write_back_has_no_byte_that_the_mapping_has_left_alone() {
+        let mut originals = Originals::default();
+        originals.record_read(0, BLOCK, &[]);
+        let page = [1, 0].repeat(BLOCK / 2);
+        let even = Vec::from_iter((0..BLOCK).step_by(2).map(|index| index..index + 1));
+        assert!(originals.changes(0, &page) == even);
+    }
+
+    #[test]
     fn a_page_without_an_original_is_written_whole() {
         let mut originals = Originals::default();
         let page = [0; BLOCK];
         originals.record_read(0, BLOCK, &[]);
-        assert!(originals.changes(0, &page, &page).is_empty());
+        assert!(originals.changes(0, &page).is_empty());
         originals.begin_sweep();
         originals.end_sweep();
-        assert_eq!(originals.changes(0, &page, &page).pop(), Some(0..BLOCK));
+        assert_eq!(originals.changes(0, &page).pop(), Some(0..BLOCK));
     }
 }

@@ -26,9 +26,7 @@ impl Volume {
         data: &[u8],
     ) -> Result<()> {
         let flags = OFlags::empty();
-        let mut room = Vec::new();
-        let now = (file.description).read(offset, data.len(), flags, &mut room)?;
-        let changes = lock(&file.node.originals).changes(offset, data, now);
+        let changes = lock(&file.node.originals).changes(offset, data);
         for mut change in changes {
             while !change.is_empty() {
                 match through.write(offset + change.start as u64, &data[change.clone()], flags)? {
