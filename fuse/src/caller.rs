@@ -74,6 +74,11 @@ impl Caller {
         }
     }
 
+    /// The layer's own root, when it looks into a process of the pod.
+    pub(crate) fn inspector() -> Self {
+        Self::root(CapabilitySet::SYS_PTRACE | CapabilitySet::DAC_READ_SEARCH)
+    }
+
     /// A user with one group and no capabilities.
     pub(crate) fn user(uid: u32, gid: u32) -> Self {
         let groups = Vec::new();

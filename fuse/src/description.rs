@@ -104,6 +104,15 @@ impl Description {
         Ok(&buffer[..filled])
     }
 
+    /// Reads a byte past the client's cache. NFS 4 fails that with EIO once a lock that was taken
+    /// through this description is lost.
+    pub(crate) fn ask_server(&self) -> Result<()> {
+        let mut room = Vec::new();
+        self.with_flags(OFlags::DIRECT, CHANGEABLE, |fd| {
+            rustix::io::pread(fd, aligned(&mut room, 1), 0).map(drop)
+        })
+    }
+
     pub(crate) fn write(&self, offset: u64, data: &[u8], flags: OFlags) -> Result<usize> {
         let mut room = Vec::new();
         let data = if flags.contains(OFlags::DIRECT) {

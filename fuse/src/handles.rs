@@ -35,6 +35,12 @@ impl<T> Handles<T> {
         lock(&self.open).get(&handle).cloned().ok_or(Errno::BADF)
     }
 
+    pub(crate) fn filter(&self, is_wanted: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
+        let open = lock(&self.open);
+        let wanted = open.values().filter(|item| is_wanted(item));
+        wanted.cloned().collect()
+    }
+
     pub(crate) fn remove(&self, handle: FileHandle) -> Result<Arc<T>> {
         lock(&self.open).remove(&handle).ok_or(Errno::BADF)
     }

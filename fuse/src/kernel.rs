@@ -18,6 +18,7 @@ pub(crate) struct Kernel {
     pub(crate) mount_point: PathBuf,
     pub(crate) notifier: OnceLock<Notifier>,
     pub(crate) has_passthrough: OnceLock<bool>,
+    device: OnceLock<(u32, u32)>,
 }
 
 impl Kernel {
@@ -26,7 +27,18 @@ impl Kernel {
             mount_point,
             notifier: OnceLock::new(),
             has_passthrough: OnceLock::new(),
+            device: OnceLock::new(),
         }
+    }
+
+    /// The major and minor number of the layer's own mount. Asking for them makes no request.
+    pub(crate) fn device(&self) -> Result<(u32, u32)> {
+        if let Some(&device) = self.device.get() {
+            return Ok(device);
+        }
+        let cached = AtFlags::STATX_DONT_SYNC;
+        let top = fs::statx(CWD, &self.mount_point, cached, StatxFlags::empty())?;
+        Ok(*(self.device).get_or_init(|| (top.stx_dev_major, top.stx_dev_minor)))
     }
 
     /// Writes out and drops what the kernel has cached of the file, from `offset` on, and with a

@@ -35,6 +35,7 @@ mod sweeps;
 mod waiters;
 
 mod leases;
+mod maps;
 mod node;
 mod shifted;
 mod system_call;

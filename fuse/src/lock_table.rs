@@ -164,6 +164,22 @@ impl LockTable {
         held.map(|(_, description)| Arc::clone(description))
     }
 
+    fn through(&self, file: FileHandle) -> impl Iterator<Item = Arc<Description>> {
+        let ranges = self.ranges.iter();
+        let own = ranges.filter(move |held| held.lock.through == file);
+        let descriptions = own.map(|held| Arc::clone(&held.description));
+        descriptions.chain(self.flock_of(file))
+    }
+
+    pub(crate) fn has_any_through(&self, file: FileHandle) -> bool {
+        self.through(file).next().is_some()
+    }
+
+    /// A description that can be read, and has a lock which was taken through this file.
+    pub(crate) fn readable_through(&self, file: FileHandle) -> Option<Arc<Description>> {
+        self.through(file).find(|one| one.is_readable())
+    }
+
     fn of(&self, owner: LockOwner) -> impl Iterator<Item = &Held> {
         let all = self.ranges.iter();
         all.filter(move |held| held.lock.owner == owner)
@@ -337,6 +353,16 @@ impl LockTable {
             self.flocks.push((file, Arc::clone(description)));
         }
         Ok(())
+    }
+
+    /// The file's OFD locks outlast it. The next file with its address must not take them for its own.
+    pub(crate) fn disown(&mut self, file: FileHandle) {
+        for held in &mut self.ranges {
+            if held.lock.through == file {
+                // The kernel's ids are scrambled over all 64 bits, and handles are never used again.
+                held.lock.owner = LockOwner(file.0);
+            }
+        }
     }
 
     /// The file's OFD locks and its `flock` end with it. If that fails, closing it below does it.

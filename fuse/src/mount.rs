@@ -20,7 +20,7 @@ use crate::server::{Handover, Mounted, Settings, start};
 pub const DEVICE: &str = "/dev/fuse";
 
 /// All that a layer keeps. It raises `SYS_ADMIN` only to pass a file through and to sweep, and
-/// `SYS_PTRACE` only to read which system call a caller is in.
+/// `SYS_PTRACE` only to read which system call a caller is in, and what it maps.
 pub const CAPABILITIES: CapabilitySet = OVER_FILES
     .union(TO_CHANGE_IDS)
     .union(CapabilitySet::SYS_ADMIN)

@@ -58,6 +58,8 @@ pub(crate) struct Opens {
     pub(crate) mapping_writers: usize,
     /// The kernel wants all or none of them passed through, to one file.
     pub(crate) backing: Option<Arc<BackingId>>,
+    /// One of them, now or earlier, could be mapped by passthrough.
+    pub(crate) may_be_mapped: bool,
 }
 
 impl Node {

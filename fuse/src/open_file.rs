@@ -1,6 +1,7 @@
 //! One open above, which is one open below.
 
-use std::sync::atomic::AtomicBool;
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, Mutex};
 
 use fuser::{FileHandle, LockOwner};
@@ -11,6 +12,7 @@ use crate::caller::Caller;
 use crate::description::Description;
 use crate::leases::Lease;
 use crate::lock_table::{Kind, Span};
+use crate::maps::Mapping;
 use crate::node::Node;
 use crate::{Result, lock};
 
@@ -25,13 +27,31 @@ pub(crate) struct OpenFile {
     pub(crate) flags: OFlags,
     /// With one, its reads and mappings use this layer's own page cache.
     pub(crate) lease: Option<Lease>,
-    /// Its next write is to be checked for `RWF_APPEND`.
-    pub(crate) may_append_once: AtomicBool,
+    pub(crate) passes_through: bool,
+    /// Those that its opener had of the same file before, which cannot be of this open.
+    pub(crate) earlier_mappings: Vec<Mapping>,
+    /// The mappings that keep its locks after it is closed.
+    pub(crate) holders: Mutex<BTreeSet<Holder>>,
+    /// The process that has last taken a lock through it, or 0.
+    pub(crate) locker: AtomicU32,
+    /// Its next write is to be checked for `RWF_APPEND` and `RWF_NOAPPEND`.
+    pub(crate) may_override_append: AtomicBool,
     /// See [`OpenFile::for_lock`].
     pub(crate) spare: Mutex<Option<Arc<Description>>>,
 }
 
+/// A process, and the [`Mapping::base`] of its mapping.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Holder {
+    pub(crate) pid: u32,
+    pub(crate) base: u64,
+}
+
 impl OpenFile {
+    pub(crate) fn can_be_mapped_unseen(&self) -> bool {
+        self.passes_through && self.description.is_readable()
+    }
+
     /// The description for a read or a write, by the process `owner` if the kernel names it.
     pub(crate) fn for_io(
         &self,

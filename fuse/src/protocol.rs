@@ -504,14 +504,15 @@ impl Filesystem for Protocol {
 
     fn flush(
         &self,
-        _: &Request,
+        request: &Request,
         _: INodeNo,
         handle: FileHandle,
         owner: LockOwner,
         reply: ReplyEmpty,
     ) {
+        let thread = request.pid();
         self.run(Lane::Files, move |volume| {
-            answer!(reply, volume.flush(handle, owner));
+            answer!(reply, volume.flush(handle, owner, thread));
         });
     }
 
@@ -666,11 +667,11 @@ impl Filesystem for Protocol {
         handle: FileHandle,
         _: LockOwner,
         kind: i32,
-        _: u32,
+        pid: u32,
         waits: bool,
         reply: ReplyEmpty,
     ) {
-        let change = Change::Flock(Kind::from_raw(kind));
+        let change = Change::Flock(Kind::from_raw(kind), pid);
         self.change_lock(request, handle, change, waits, reply);
     }
 

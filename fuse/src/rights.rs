@@ -3,6 +3,7 @@
 //! It would make them with `default_permissions`, but would then also refuse what a server allows
 //! beyond the mode. So they are made here, at the lookup that comes before every use of a name.
 
+use std::ffi::OsStr;
 use std::fs;
 
 use rustix::fs::{Access, FileType, OFlags};
@@ -12,39 +13,44 @@ use rustix::thread::CapabilitySet;
 use crate::Result;
 use crate::below::{Directory, Found, access, glance};
 use crate::caller::Caller;
-use crate::system_call::SystemCall;
+use crate::system_call::{SystemCall, may_end_in};
 
 const STICKY: u16 = 0o1000;
 const GROUP_WRITES: u16 = 0o020;
-const ALL_READ: u16 = 0o004;
 const ALL_WRITE: u16 = 0o002;
 
 /// Refuses the lookup, or says whether the caller gets a stand-in for the file.
-pub(crate) fn needs_stand_in(caller: &Caller, parent: &Directory, found: &Found) -> Result<bool> {
+pub(crate) fn needs_stand_in(
+    caller: &Caller,
+    parent: &Directory,
+    name: &OsStr,
+    found: &Found,
+) -> Result<bool> {
     let may = |wanted| access(&found.fd, wanted) != Err(Errno::ACCESS);
     let call = || SystemCall::of(caller, caller.pid);
-    if is_protected_from_create(caller, parent, found)?
-        && matches!(call()?, SystemCall::Open(flags) if creates_or_opens(flags))
-    {
+    if is_protected_from_create(caller, parent, found)? && may_create(caller, call()?) {
         return Err(Errno::ACCESS);
     }
     match found.kind() {
         // inotify asks no FUSE server whether its caller may read what it watches.
         FileType::Directory if !could_open_up(caller, found) => {
-            if may(Access::EXEC_OK) || may(Access::READ_OK) {
+            if may(Access::READ_OK) {
                 return Ok(false);
             }
+            let may_search = may(Access::EXEC_OK);
             match call()? {
-                SystemCall::Watch => Err(Errno::ACCESS),
+                SystemCall::Watch(path) if !may_search || may_end_in(caller, path, name)? => {
+                    Err(Errno::ACCESS)
+                }
+                // A stand-in would not keep this caller out, since `..` leads there without a lookup.
+                _ if may_search => Ok(false),
                 SystemCall::KeepsNothing | SystemCall::ReadLink => Ok(false),
                 // A descriptor would lead a later watch there without a lookup.
                 call => Ok(!call.opens()),
             }
         }
         FileType::RegularFile if !could_open_up(caller, found) => {
-            // Asking for every file would cost NFS a request.
-            let all_may_read = found.attributes.stx_mode & ALL_READ != 0;
-            if !all_may_read && !may(Access::READ_OK) && call()? == SystemCall::Watch {
+            if !may(Access::READ_OK) && matches!(call()?, SystemCall::Watch(_)) {
                 return Err(Errno::ACCESS);
             }
             Ok(false)
@@ -83,9 +89,17 @@ pub(crate) fn check_stand_in_is_only_read(caller: &Caller) -> Result<()> {
     }
 }
 
-/// With `O_EXCL` it fails anyway, and with another error.
-fn creates_or_opens(flags: OFlags) -> bool {
-    flags & (OFlags::CREATE | OFlags::EXCL | OFlags::PATH) == OFlags::CREATE
+/// Whether the call can be an open with `O_CREAT` that takes a file which exists.
+fn may_create(caller: &Caller, call: SystemCall) -> bool {
+    match call {
+        // With `O_EXCL` it fails anyway, and with another error.
+        SystemCall::Open(flags) => {
+            flags & (OFlags::CREATE | OFlags::EXCL | OFlags::PATH) == OFlags::CREATE
+        }
+        // io_uring or a 32-bit program. Host root also comes here when it mounts the file.
+        SystemCall::Other => !caller.is_host_root,
+        _ => false,
+    }
 }
 
 fn could_open_up(caller: &Caller, found: &Found) -> bool {

@@ -70,6 +70,8 @@ pub(crate) fn start(handover: Handover) -> io::Result<Mounted> {
         listings: Default::default(),
         leases: Leases::open(&settings.shared_dir)?,
         mappable: Default::default(),
+        closed_but_mapped: Default::default(),
+        is_checking_locks: Default::default(),
         waiters: Default::default(),
         retries: Default::default(),
         sweeps: Default::default(),
@@ -91,10 +93,11 @@ impl Mounted {
     }
 }
 
-fn sweep(volume: &Volume) -> ! {
+fn sweep(volume: &'static Volume) -> ! {
     loop {
         volume.sweeps.wait_until_due();
         volume.retries.expire();
+        volume.check_mapped_locks();
         // What is left is tried again at the next sweep.
         let _ = volume.sweep_originals(&Caller::root(CapabilitySet::empty()));
         if !lock(&volume.nodes).is_empty() {

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 
 use cri_shim_agent::userns::IdMapping;
@@ -37,6 +38,9 @@ pub(crate) struct Volume {
     pub(crate) leases: Leases,
     /// The nodes for which [`Node::is_mappable`] holds.
     pub(crate) mappable: Mutex<HashMap<INodeNo, Arc<Node>>>,
+    /// The files whose locks a mapping keeps.
+    pub(crate) closed_but_mapped: Mutex<Vec<Arc<OpenFile>>>,
+    pub(crate) is_checking_locks: AtomicBool,
     pub(crate) waiters: Waiters,
     pub(crate) retries: Retries,
     pub(crate) sweeps: Sweeps,

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering;
 use cri_shim_agent::userns::container_id;
 use fuser::{FileHandle, LockOwner};
 use rustix::fs::{self, FallocateFlags, OFlags, SeekFrom};
+use rustix::io::ReadWriteFlags;
 use rustix::thread::CapabilitySet;
 
 use crate::below::glance;
@@ -19,6 +20,8 @@ use crate::volume::Volume;
 use crate::{Result, lock};
 
 const LONGEST_COPY: u64 = 1 << 30;
+const NOAPPEND: ReadWriteFlags =
+    ReadWriteFlags::from_bits_retain(nix::libc::RWF_NOAPPEND.cast_unsigned());
 
 /// A read or a write.
 #[derive(Clone, Copy)]
@@ -76,9 +79,8 @@ impl Volume {
             owner,
             mut flags,
         } = transfer;
-        if !flags.contains(OFlags::APPEND) && appends_once(&*self.in_use(handle)?, sender, offset)?
-        {
-            flags |= OFlags::APPEND;
+        if overrides_append(&*self.in_use(handle)?, sender, transfer)? {
+            flags.toggle(OFlags::APPEND);
         }
         let file = self.in_use_to_change(sender, handle)?;
         // The kernel does not know where an append will land. A length of 0 means up to the end.
@@ -169,18 +171,27 @@ impl Volume {
     }
 }
 
-/// Whether this write has `RWF_APPEND`. The kernel does not say, and sends it to the end that it
-/// knows of, where another client may have written since. Finding out is slow, so it is done for a
-/// file's first write, after one that had the flag, and when that end has moved.
-fn appends_once(file: &OpenFile, sender: Sender, offset: u64) -> Result<bool> {
-    let end_has_moved = || {
-        offset == file.node.told_size.load(Ordering::SeqCst)
+/// Whether `RWF_APPEND` or `RWF_NOAPPEND` reverses the file's `O_APPEND` for this write. The kernel
+/// does not say, and sends an append to the end that it knows of, where another client may have
+/// written since. Finding out is slow, so it is done for a file's first write, after one that had
+/// such a flag, and when the flag would move the data.
+fn overrides_append(file: &OpenFile, sender: Sender, transfer: Transfer) -> Result<bool> {
+    let Transfer { offset, flags, .. } = transfer;
+    let has_append = flags.contains(OFlags::APPEND);
+    let would_move = || {
+        (has_append || offset == file.node.told_size.load(Ordering::SeqCst))
             && glance(&file.description.fd).is_ok_and(|below| below.stx_size != offset)
     };
-    if !file.may_append_once.load(Ordering::Relaxed) && !end_has_moved() {
+    if !file.may_override_append.load(Ordering::Relaxed) && !would_move() {
         return Ok(false);
     }
-    let appends = SystemCall::of(&file.opener, sender.pid)? == SystemCall::AppendingWrite;
-    file.may_append_once.store(appends, Ordering::Relaxed);
-    Ok(appends)
+    let reverse = if has_append {
+        NOAPPEND
+    } else {
+        ReadWriteFlags::APPEND
+    };
+    let call = SystemCall::of(&file.opener, sender.pid)?;
+    let overrides = matches!(call, SystemCall::Write(how) if how.contains(reverse));
+    file.may_override_append.store(overrides, Ordering::Relaxed);
+    Ok(overrides)
 }

@@ -2,6 +2,7 @@
 //! wrote.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
 use fuser::{FileHandle, LockOwner};
 use rustix::fs::{OFlags, StatxFlags};
@@ -17,8 +18,8 @@ use crate::{Result, lock};
 pub(crate) enum Change {
     Lock(RangeLock),
     Unlock(LockOwner, Span),
-    /// `None` ends it.
-    Flock(Option<Kind>),
+    /// `None` ends it. The number is the calling process.
+    Flock(Option<Kind>, u32),
 }
 
 impl Change {
@@ -27,7 +28,14 @@ impl Change {
         match self {
             Self::Lock(wanted) => Some(wanted.kind),
             Self::Unlock(..) => None,
-            Self::Flock(kind) => kind,
+            Self::Flock(kind, _) => kind,
+        }
+    }
+
+    fn locker(self) -> Option<u32> {
+        match self {
+            Self::Lock(RangeLock { pid, .. }) | Self::Flock(Some(_), pid) => Some(pid),
+            _ => None,
         }
     }
 
@@ -40,7 +48,7 @@ impl Change {
                 locks.lock(wanted, &file.for_lock(has_flock)?)
             }
             Self::Unlock(owner, span) => locks.unlock(owner, span),
-            Self::Flock(kind) => {
+            Self::Flock(kind, _) => {
                 let description = match flocked {
                     Some(description) => description,
                     None if kind.is_none() => return Ok(()),
@@ -56,6 +64,7 @@ impl Volume {
     pub(crate) fn test_lock(&self, wanted: &RangeLock) -> Result<Option<RangeLock>> {
         let file = self.in_use(wanted.through)?;
         self.workers.closes.wait();
+        self.release_unmapped(&file.opener, &file.node)?;
         lock(&file.node.locks).test(wanted, &file.description)
     }
 
@@ -72,14 +81,20 @@ impl Volume {
         if !lock(&file.node.locks).is_empty() {
             self.write_out_all(&file.opener)?;
         }
+        let attempt = || {
+            self.release_unmapped(&file.opener, &file.node)?;
+            change.attempt(&file)
+        };
         match waiter {
-            Some(waiter) => waiter.until_free(|| change.attempt(&file))?,
-            None => change.attempt(&file)?,
+            Some(waiter) => waiter.until_free(attempt)?,
+            None => attempt()?,
         }
         if change.kind() != Some(Kind::Write) {
             self.waiters.wake_one();
         }
-        if change.kind().is_some() {
+        if let Some(pid) = change.locker() {
+            file.locker.store(pid, Ordering::Relaxed);
+            self.sweeps.count_uses(1);
             self.refresh(&file);
         }
         Ok(())

@@ -42,7 +42,7 @@ impl Volume {
     fn find_for(&self, caller: &Caller, (parent, name): Name<'_>) -> Result<Entry> {
         let parent = self.node(parent)?.directory()?;
         let mut found = parent.find(name)?;
-        found.key.is_stand_in = rights::needs_stand_in(caller, &parent, &found)?;
+        found.key.is_stand_in = rights::needs_stand_in(caller, &parent, name, &found)?;
         // To the kernel a stand-in is a replacement, which takes the mounts there away too.
         if found.key.is_stand_in && self.is_on_the_way_to_a_mount(caller, name) {
             return Err(Errno::ACCESS);

@@ -51,6 +51,8 @@ impl Volume {
         let Opening { caller, flags, .. } = *opening;
         let node = self.node(id)?;
         self.workers.closes.wait();
+        // A new mapping may get the address of one that has gone, and would be taken for it.
+        self.release_unmapped(caller, &node)?;
         let found = node.reach()?;
         // For an open that is not for writing, the kernel would see this only after the truncation.
         if flags & (OFlags::RWMODE | OFlags::TRUNC) == OFlags::TRUNC
@@ -139,13 +141,19 @@ impl Volume {
             None => self.lease(&node, &description, opening.flags),
         };
         opens.files.push(Arc::clone(&description.fd));
-        opens.running += usize::from(opening.flags.contains(FOR_EXEC));
+        let is_program = opening.flags.contains(FOR_EXEC);
+        opens.running += usize::from(is_program);
+        let can_be_mapped = backing.is_some() && description.is_readable();
+        // Reading a process's mappings is slow, so a first open is spared it.
+        let may_have_earlier = can_be_mapped && !is_program && opens.may_be_mapped;
+        opens.may_be_mapped |= can_be_mapped;
         if writes_mappings(lease.as_ref()) {
             opens.mapping_writers += 1;
             lock(&self.mappable).insert(node.id, Arc::clone(&node));
         }
         drop(opens);
 
+        let earlier = may_have_earlier.then(|| self.earlier_mappings(opening.caller, &node));
         let flags = if lease.is_some() {
             node.has_pages.store(true, Ordering::SeqCst);
             FopenFlags::empty()
@@ -159,7 +167,12 @@ impl Volume {
             opener: opening.caller.clone(),
             flags: opening.flags,
             lease,
-            may_append_once: true.into(),
+            passes_through: backing.is_some(),
+            // Without them, a lock may only last longer.
+            earlier_mappings: earlier.and_then(Result::ok).unwrap_or_default(),
+            holders: Mutex::default(),
+            locker: 0.into(),
+            may_override_append: true.into(),
             spare: Mutex::default(),
         });
         Opened {
@@ -211,7 +224,7 @@ impl Volume {
     }
 
     /// The kernel sends this at each close(2), which is where NFS writes a file out and reports errors.
-    pub(crate) fn flush(&self, handle: FileHandle, owner: LockOwner) -> Result<()> {
+    pub(crate) fn flush(&self, handle: FileHandle, owner: LockOwner, thread: u32) -> Result<()> {
         let file = self.in_use(handle)?;
         let closed = rustix::io::fcntl_dupfd_cloexec(&file.description.fd, 0)
             .and_then(|copy| nix::unistd::close(copy).map_err(from_nix));
@@ -221,18 +234,13 @@ impl Volume {
             let _ = lock(&file.node.locks).unlock(owner, Span::ALL);
             self.waiters.wake_one();
         }
-        closed
+        closed.and(self.note_holders(&file, thread))
     }
 
     pub(crate) fn release(&self, handle: FileHandle) -> Result<()> {
         let file = self.files.remove(handle)?;
         let assumed = file.opener.with(CapabilitySet::SYS_ADMIN).assume();
-        let mut locks = lock(&file.node.locks);
-        if !locks.is_empty() {
-            locks.release(handle);
-            self.waiters.wake_one();
-        }
-        drop(locks);
+        self.release_locks(&file);
 
         let mut opens = lock(&file.node.opens);
         let own = &file.description.fd;
