@@ -6,6 +6,7 @@ mod devices;
 mod file;
 mod part;
 mod runtime_files;
+mod seccomp;
 mod swap;
 mod user_namespace;
 

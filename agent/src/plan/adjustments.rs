@@ -43,6 +43,9 @@ pub struct Adjustments {
     /// They stand in for capabilities.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub rlimits: BTreeMap<String, u64>,
+    /// The kernel would report success without telling a FUSE layer, so seccomp fails the call.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub fails_syncfs: bool,
     /// What it cannot do in a user namespace, though it has asked to.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub losses: Vec<String>,
@@ -55,7 +58,8 @@ impl Adjustments {
             && self.tun != Some(Tun::ByWrapper)
             && self.with_submounts.is_empty()
             && self.rlimits.is_empty()
-            && self.domain_name.is_none())
+            && self.domain_name.is_none()
+            && !self.fails_syncfs)
     }
 }
 
@@ -72,6 +76,10 @@ impl fmt::Display for Adjustments {
             ("id-mapped mounts below", joined(&self.with_submounts, ", ")),
             ("id-mapped image volumes", joined(&self.image_volumes, ", ")),
             ("raised", joined(self.rlimits.keys(), ", ")),
+            (
+                "ENOSYS from",
+                joined(self.fails_syncfs.then_some("syncfs"), ""),
+            ),
             (
                 "loses",
                 joined(self.losses.iter().map(|loss| format!("[{loss}]")), " "),

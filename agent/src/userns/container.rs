@@ -65,6 +65,7 @@ pub(crate) fn decide(
             .losses
             .extend(volumes.losses(&plan.mapping)?);
     }
+    volumes.guard_syncfs(&mut plan.adjustments);
     decision.fuse_volumes.extend(volumes.behind_fuse()?);
     if Security::of_sandbox(&pod.config).has_nodes_network() {
         let loss =

@@ -15,9 +15,10 @@ use super::high_ids::{IdCheck, Use};
 use super::layers::FuseVolume;
 use crate::Refusal;
 use crate::facts::{Decided, Facts, Finding};
-use crate::plan::{MappedMount, UserNamespace};
+use crate::plan::{Adjustments, MappedMount, UserNamespace};
 use crate::pod::Pod;
 use crate::runtime::OciRuntime;
+use crate::text::joined;
 
 #[derive(Clone, PartialEq, Eq)]
 enum Route {
@@ -119,6 +120,24 @@ impl<'a> Volumes<'a> {
             }
         }
         Ok(())
+    }
+
+    /// `syncfs` on a layer writes nothing out and succeeds. It is made to fail, or named as a loss.
+    pub(super) fn guard_syncfs(&self, planned: &mut Adjustments) {
+        let is_written =
+            |volume: &&Volume<'_>| matches!(volume.route, Route::Fuse(_)) && !volume.mount.readonly;
+        let paths = Vec::from_iter(self.all.iter().filter(is_written).map(Volume::path));
+        if paths.is_empty() {
+            return;
+        }
+        if self.pod.has_wrapper {
+            planned.fails_syncfs = true;
+        } else {
+            planned.losses.push(format!(
+                "syncfs on {}, which succeeds and writes nothing out",
+                joined(paths, ", ")
+            ));
+        }
     }
 
     fn id_mapped(&self) -> impl Iterator<Item = &Volume<'a>> {
@@ -260,6 +279,22 @@ mod tests {
 
         case.node.lacks_fuse = true;
         case.refused_for("this node has no /dev/fuse");
+    }
+
+    #[test]
+    fn syncfs_fails_or_is_a_loss_where_a_layer_is_written() {
+        for mut case in [Case::isolated(), Case::plain().with_kubelets_ids()] {
+            case.mapped_mount(OWN_VOLUME, "/data");
+            case.node.finding(OWN_VOLUME).verdict = Verdict::Unsupported("nfs4".into());
+            let planned = case.namespace().adjustments;
+            assert!(!planned.fails_syncfs && planned.losses[0].starts_with("syncfs on /data"));
+            let mut case = case.with_wrapper();
+            let planned = case.namespace().adjustments;
+            assert!(planned.fails_syncfs && planned.losses.is_empty());
+            assert!(case.plan().needs_wrapper());
+            case.container.mounts[0].readonly = true;
+            assert!(!case.namespace().adjustments.fails_syncfs);
+        }
     }
 
     #[test]

@@ -35,6 +35,9 @@ pub(super) fn edit_config(planned: &Adjustments, config: &mut Value) -> Result<(
     if let Some(name) = &planned.domain_name {
         config["domainname"] = json!(name);
     }
+    if planned.fails_syncfs {
+        super::seccomp::withdraw(config, "syncfs")?;
+    }
     edit_process(planned, config, &["process"])
 }
 
