@@ -9,6 +9,7 @@
 mod directory;
 mod end;
 mod launch;
+mod overlap;
 mod provide;
 
 use std::collections::HashSet;

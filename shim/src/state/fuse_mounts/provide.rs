@@ -89,7 +89,7 @@ impl FuseMounts {
         DISK.spawn(async move {
             let _lock = this.lock(&sandbox_id).await;
             let is_awaited = || !answer.is_closed();
-            let paths = this.provide_all(&sandbox_id, &wanted, is_awaited).await;
+            let paths = this.provide_all(&sandbox_id, wanted, is_awaited).await;
             let _ = answer.send(paths);
         });
         let answered = waiting_for("a volume's FUSE layer", answered).await;
@@ -99,16 +99,18 @@ impl FuseMounts {
     async fn provide_all(
         &self,
         sandbox_id: &str,
-        wanted: &[Wanted],
+        mut wanted: Vec<Wanted>,
         is_awaited: impl Fn() -> bool,
     ) -> Result<Vec<PathBuf>, CallError> {
         let all = self.all()?;
         let node_count = all.len();
         let is_own = |listed: &Listed| listed.sandbox_id() == Some(sandbox_id);
         let own = Vec::from_iter(all.into_iter().filter(is_own));
-        self.retire_faulty(sandbox_id, &own, wanted).await?;
+        self.retire_faulty(sandbox_id, &own, &wanted).await?;
+        self.share_overlapping(sandbox_id, &own, &mut wanted)
+            .await?;
         let mut volumes = Vec::new();
-        for first in distinct(wanted) {
+        for first in distinct(&wanted) {
             let found = find_running(&own, &first.spec).await;
             volumes.push((first, found.map_err(|error| first.refusal(error))?));
         }
