@@ -31,6 +31,7 @@ pub(super) fn programs() -> Result<Vec<(PathBuf, String)>> {
         (tools::crictl()?, "bin".to_owned()),
         (tools::plugins::device_plugin()?, "bin".to_owned()),
         (tools::shared_volume::client()?, "bin".to_owned()),
+        (tools::shared_volume::file_user()?, "bin".to_owned()),
     ];
     for plugin in ["bridge", "host-local", "loopback"] {
         files.push((tools::cni_plugins()?.join(plugin), "cni".to_owned()));

@@ -1,4 +1,5 @@
-//! A FUSE server with one empty directory, which can hang in the middle of a request.
+//! A FUSE server with one directory, which can hang in the middle of a request. The directory
+//! has only the file `full`, on which `fsync` fails with ENOSPC and `close` with EDQUOT.
 //!
 //! A stopped process cannot stand in for that: a caller can be killed until its request is read.
 
@@ -12,7 +13,7 @@ use std::thread;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use nix::libc::{ENOENT, ENOSYS, O_NONBLOCK, S_IFDIR};
+use nix::libc::{EDQUOT, ENOENT, ENOSPC, ENOSYS, O_NONBLOCK, S_IFDIR, S_IFREG};
 use nix::mount::{MsFlags, mount};
 
 use crate::host::Node;
@@ -20,12 +21,17 @@ use crate::wait;
 
 pub const LOOKUP: u32 = 1;
 pub const STATFS: u32 = 17;
-const GETATTR: u32 = 3;
+pub const GETATTR: u32 = 3;
+const OPEN: u32 = 14;
+const FSYNC: u32 = 20;
+const FLUSH: u32 = 25;
 const INIT: u32 = 26;
 /// FORGET, INTERRUPT and BATCH_FORGET.
 const UNANSWERED: [u32; 3] = [2, 36, 42];
 /// Not 1, which the kernel assumes until it has asked.
 const ROOT_INODE: u64 = 42;
+/// Also its node id.
+const FILE_INODE: u64 = 43;
 
 /// Dropping it is the server's death: its mount then gives ENOTCONN.
 pub struct Stub(Arc<Mutex<Server>>);
@@ -33,8 +39,8 @@ pub struct Stub(Arc<Mutex<Server>>);
 struct Server {
     device: File,
     held_opcode: Option<u32>,
-    /// The opcode and the id of each request that waits.
-    waiting: Vec<(u32, [u8; 8])>,
+    /// The opcode of each request that waits, and its reply.
+    waiting: Vec<(u32, Vec<u8>)>,
 }
 
 impl Stub {
@@ -93,18 +99,18 @@ fn lock(server: &Mutex<Server>) -> MutexGuard<'_, Server> {
 
 impl Server {
     fn serve(&mut self, buffer: &mut [u8]) {
-        while self.device.read(buffer).is_ok() {
+        while let Ok(length) = self.device.read(buffer) {
             let opcode = u32::from_ne_bytes(std::array::from_fn(|index| buffer[4 + index]));
-            let id = std::array::from_fn(|index| buffer[8 + index]);
             if !UNANSWERED.contains(&opcode) {
-                self.waiting.push((opcode, id));
+                self.waiting
+                    .push((opcode, reply(opcode, &buffer[..length])));
             }
         }
-        self.waiting.retain(|&(opcode, id)| {
-            let is_held = self.held_opcode == Some(opcode);
+        self.waiting.retain(|(opcode, reply)| {
+            let is_held = self.held_opcode == Some(*opcode);
             if !is_held {
                 // It fails if the caller has gone.
-                let _ = self.device.write_all(&reply(opcode, id));
+                let _ = self.device.write_all(reply);
             }
             is_held
         });
@@ -112,8 +118,8 @@ impl Server {
 }
 
 /// The layouts are those of `linux/fuse.h`.
-fn reply(opcode: u32, id: [u8; 8]) -> Vec<u8> {
-    let mut message = [0; 120];
+fn reply(opcode: u32, request: &[u8]) -> Vec<u8> {
+    let mut message = [0; 144];
     let mut put = |at: usize, bytes: &[u8]| message[at..at + bytes.len()].copy_from_slice(bytes);
     let (error, length): (i32, u8) = match opcode {
         INIT => {
@@ -122,17 +128,32 @@ fn reply(opcode: u32, id: [u8; 8]) -> Vec<u8> {
             (0, 80)
         }
         GETATTR => {
-            put(32, &ROOT_INODE.to_ne_bytes());
-            put(92, &(S_IFDIR | 0o777).to_ne_bytes());
+            let (inode, kind) = if request[16..24] == FILE_INODE.to_ne_bytes() {
+                (FILE_INODE, S_IFREG)
+            } else {
+                (ROOT_INODE, S_IFDIR)
+            };
+            put(32, &inode.to_ne_bytes());
+            put(92, &(kind | 0o777).to_ne_bytes());
             put(96, &2_u32.to_ne_bytes());
             (0, 120)
         }
         STATFS => (0, 96),
+        LOOKUP if request[40..] == *b"full\0" => {
+            put(16, &FILE_INODE.to_ne_bytes());
+            put(56, &FILE_INODE.to_ne_bytes());
+            put(116, &(S_IFREG | 0o777).to_ne_bytes());
+            put(120, &1_u32.to_ne_bytes());
+            (0, 144)
+        }
         LOOKUP => (ENOENT, 16),
+        OPEN => (0, 32),
+        FSYNC => (ENOSPC, 16),
+        FLUSH => (EDQUOT, 16),
         _ => (ENOSYS, 16),
     };
     put(0, &u32::from(length).to_ne_bytes());
     put(4, &(-error).to_ne_bytes());
-    put(8, &id);
+    put(8, &request[8..16]);
     message[..length.into()].to_vec()
 }

@@ -10,6 +10,10 @@ pub fn client() -> Result<PathBuf> {
     plugins::built("shared-volume")
 }
 
+pub fn file_user() -> Result<PathBuf> {
+    plugins::built("file-user")
+}
+
 pub fn idmap_mount() -> Result<PathBuf> {
     plugins::built("idmap-mount")
 }
@@ -26,6 +30,7 @@ pub fn rclone_path() -> Result<String> {
 /// Gets all that the host tests need.
 pub fn provision() -> Result<()> {
     client()?;
+    file_user()?;
     idmap_mount()?;
     rclone_path().map(drop)
 }

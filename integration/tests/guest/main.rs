@@ -7,8 +7,10 @@ mod exclusive_cpus;
 mod helm;
 mod install;
 mod kubelet;
+mod layer_lease;
 mod layer_life;
 mod layer_rights;
+mod layer_syncfs;
 mod limits;
 mod nfs;
 mod plugins;
@@ -46,6 +48,9 @@ fn register(suite: &mut Suite) {
     }
     suite.add(V2, shared_volume::on_smb_and_rclone);
     suite.add(V2, layer_rights::the_sticky_bit_protects);
+    suite.add(V2, layer_rights::the_server_squashes);
+    suite.add(V2, layer_lease::a_lost_lock_under_a_mapping_ends_the_layer);
+    suite.add(V2, layer_syncfs::fails_under_crun);
 
     suite.add(V1_7, units::pass_verification);
     suite.add(V1_7, units::socket_is_root_only);

@@ -7,6 +7,7 @@ mod host_paths;
 mod images;
 mod layer_cases;
 pub(crate) mod layer_life;
+mod layer_mappings;
 mod layer_model;
 mod layer_rig;
 mod layer_sub_paths;
@@ -57,6 +58,7 @@ pub(crate) fn register(suite: &mut Suite) {
     images::register(suite);
     layer_cases::register(suite);
     layer_life::register(suite);
+    layer_mappings::register(suite);
     layer_model::register(suite);
     layer_sub_paths::register(suite);
     layers::register(suite);

@@ -15,13 +15,13 @@ use rustix::io::{ReadWriteFlags, pwritev2};
 use super::layer_rig::{self, FIRST_HOST_ID, Layer, as_user};
 use crate::Suite;
 
-const OWNER: u32 = 1000;
+pub(super) const OWNER: u32 = 1000;
 const STRANGER: u32 = 1001;
 
-type Story = fn(&Pod, &Pod) -> Result<String>;
+pub(super) type Story = fn(&Pod, &Pod) -> Result<String>;
 
 pub(super) fn register(suite: &mut Suite) {
-    let stories: [(&str, Story); 14] = [
+    let stories: [(&str, Story); 17] = [
         ("a_renamed_file_is_not_overwritten", rename_away),
         ("a_removed_directory_stays_removed", remake_directory),
         ("a_change_shows_at_once", change_attributes),
@@ -30,9 +30,12 @@ pub(super) fn register(suite: &mut Suite) {
         ("f_setfl_applies", clear_append),
         ("the_offset_after_a_locked_append_is_the_end", locked_append),
         ("rwf_append_overwrites_nothing", append_by_flag),
+        ("rwf_noappend_applies", overwrite_by_flag),
+        ("a_write_is_below_when_it_returns", write_and_stay_open),
         ("a_lock_grows_through_another_descriptor", upgrade_lock),
         ("an_acl_denies_after_another_user_has_passed", deny_by_acl),
         ("a_closed_directory_cannot_be_watched", watch_closed),
+        ("nor_can_what_is_only_unreadable", watch_unreadable),
         ("a_closed_directory_can_be_moved", move_closed),
         ("a_closed_fifo_cannot_be_opened", open_closed_fifo),
         ("a_handed_file_loses_its_set_id_bits", write_handed_file),
@@ -44,9 +47,9 @@ pub(super) fn register(suite: &mut Suite) {
 }
 
 /// One pod's view of the volume.
-struct Pod {
-    root: PathBuf,
-    shift: u32,
+pub(super) struct Pod {
+    pub(super) root: PathBuf,
+    pub(super) shift: u32,
 }
 
 impl Pod {
@@ -60,7 +63,7 @@ impl Pod {
     }
 }
 
-fn compare(top: &Path, story: Story) -> Result<()> {
+pub(super) fn compare(top: &Path, story: Story) -> Result<()> {
     let volume = |name| -> Result<Pod> {
         let root = top.join(name);
         fs::create_dir(&root)?;
@@ -217,6 +220,29 @@ fn append_by_flag(one: &Pod, other: &Pod) -> Result<String> {
     one.owner(|root| fs::read_to_string(root.join("log")))
 }
 
+/// Linux before 6.9 refuses the flag on every filesystem.
+fn overwrite_by_flag(one: &Pod, other: &Pod) -> Result<String> {
+    let no_append = ReadWriteFlags::from_bits_retain(libc::RWF_NOAPPEND.cast_unsigned());
+    let flags = OFlags::RDWR | OFlags::CREATE | OFlags::APPEND;
+    let log = |pod: &Pod| pod.owner(|root| open(&root.join("log"), flags));
+    let (logs, mut errors) = ([log(one)?, log(other)?], Vec::new());
+    for (offset, record) in [(1, "a"), (8, "b"), (0, "c")] {
+        one.owner(|_| (&logs[0]).write_all(b"...."))?;
+        other.owner(|_| (&logs[1]).write_all(b"--"))?;
+        let record = [IoSlice::new(record.as_bytes())];
+        let overwrite = |_: &Path| Ok(pwritev2(&logs[0], &record, offset, no_append)?);
+        errors.push(errno(one.user(OWNER, overwrite)?));
+    }
+    let text = one.owner(|root| fs::read_to_string(root.join("log")))?;
+    Ok(format!("{errors:?} {text}"))
+}
+
+fn write_and_stay_open(one: &Pod, other: &Pod) -> Result<String> {
+    let file = one.owner(|root| open(&root.join("file"), OFlags::RDWR | OFlags::CREATE))?;
+    one.owner(|_| file.write_all_at(b"written", 0))?;
+    other.owner(|root| fs::read_to_string(root.join("file")))
+}
+
 fn whole_file(kind: i32) -> libc::flock {
     libc::flock {
         l_type: kind.try_into().unwrap_or_default(),
@@ -248,14 +274,19 @@ fn upgrade_lock(one: &Pod, other: &Pod) -> Result<String> {
     Ok(format!("{seen:?}"))
 }
 
-fn deny_by_acl(one: &Pod, _: &Pod) -> Result<String> {
+fn acl_against_stranger(pod: &Pod) -> Vec<u8> {
     // The owner, a named user without rights, the group, the mask and the others.
     let entries = [(1, 7), (2, 0), (4, 5), (0x10, 5), (0x20, 5)];
     let mut acl = Vec::from(2_u32.to_le_bytes());
     for (tag, rights) in entries {
         acl.extend([tag, 0, rights, 0]);
-        acl.extend((STRANGER + one.shift).to_le_bytes());
+        acl.extend((STRANGER + pod.shift).to_le_bytes());
     }
+    acl
+}
+
+fn deny_by_acl(one: &Pod, _: &Pod) -> Result<String> {
+    let acl = acl_against_stranger(one);
     one.owner(|root| {
         let dir = root.join("dir");
         fs::create_dir(&dir)?;
@@ -274,14 +305,37 @@ fn make_closed(pod: &Pod) -> Result<()> {
     })
 }
 
+fn watch(path: &Path) -> io::Result<OwnedFd> {
+    let watcher = inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
+    inotify::add_watch(&watcher, path, inotify::WatchFlags::CREATE)?;
+    Ok(watcher)
+}
+
+fn watch_unreadable(one: &Pod, _: &Pod) -> Result<String> {
+    let acl = acl_against_stranger(one);
+    one.owner(|root| {
+        fs::create_dir_all(root.join("homes/open"))?;
+        chmod(&root.join("homes/open"), 0o755)?;
+        chmod(&root.join("homes"), 0o711)?;
+        let file = root.join("file");
+        fs::write(&file, "")?;
+        let name = "system.posix_acl_access";
+        Ok(rustix::fs::setxattr(
+            &file,
+            name,
+            &acl,
+            XattrFlags::empty(),
+        )?)
+    })?;
+    let mut errors = Vec::new();
+    for path in ["homes", "homes/.", "homes/open", "file"] {
+        errors.push(errno(one.user(STRANGER, |root| watch(&root.join(path)))?));
+    }
+    Ok(format!("{errors:?}"))
+}
+
 fn watch_closed(one: &Pod, _: &Pod) -> Result<String> {
     make_closed(one)?;
-    let watch = |path: &Path| -> io::Result<OwnedFd> {
-        let watcher =
-            inotify::init(inotify::CreateFlags::CLOEXEC | inotify::CreateFlags::NONBLOCK)?;
-        inotify::add_watch(&watcher, path, inotify::WatchFlags::CREATE)?;
-        Ok(watcher)
-    };
     let by_descriptor = |root: &Path| {
         let held = open(&root.join("closed"), OFlags::PATH)?;
         watch(format!("/proc/self/fd/{}", held.as_raw_fd()).as_ref())

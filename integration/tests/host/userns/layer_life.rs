@@ -8,7 +8,7 @@ use anyhow::{Context, Result, ensure};
 use cri_shim_integration::doctor::Diagnosis;
 use cri_shim_integration::host::fixtures::{POOL_POLICY, SECRET};
 use cri_shim_integration::host::{BUSYBOX, Node};
-use cri_shim_integration::layer::stub::{LOOKUP, STATFS, Stub};
+use cri_shim_integration::layer::stub::{GETATTR, LOOKUP, STATFS, Stub};
 use cri_shim_integration::spec::{Container, Pod};
 use cri_shim_integration::{tools, wait, workspace};
 use nix::mount::{MsFlags, mount, umount};
@@ -29,12 +29,14 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(it_outlives_the_shim_and_ends_with_its_pod, &all);
     suite.add(its_death_stops_the_container, &all);
     suite.add(a_hung_server_stalls_its_volume_alone, &[V2, CRIO]);
+    suite.add(a_hung_server_gets_no_new_container, &[V2]);
     suite.add(a_stop_that_is_given_up_still_frees_the_pod, &[V2]);
     suite.add(one_that_is_killed_but_cannot_exit_counts_as_dead, &[V2]);
     suite.add(an_idle_one_is_small, &[V2]);
     suite.add(a_cancelled_create_leaves_one_and_it_is_watched, &[V2]);
     suite.add(one_without_a_readable_spec_goes_with_its_containers, &[V2]);
     suite.add(a_new_mount_below_reaches_those_that_follow_mounts, &all);
+    suite.add(so_does_a_mount_within_and_each_loss_is_counted, &[V2]);
     suite.add(a_hundred_start_and_end_and_too_many_are_refused, &[V2]);
     suite.add(
         one_of_the_faulty_release_is_named_and_never_joined,
@@ -122,6 +124,18 @@ fn a_hung_server_stalls_its_volume_alone(node: &mut Node) -> Result<()> {
     // Only now can the layer's last thread die.
     drop(server);
     wait::until("the clean-up", PATIENCE, || none_is_left(node))
+}
+
+fn a_hung_server_gets_no_new_container(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let volume = node.path("volume");
+    let server = Stub::mount(node, &volume, "stub", MsFlags::empty())?;
+    let sandbox = node.shim().run_pod(&isolated_pod())?;
+    server.hold(Some(GETATTR));
+    let refusal = failure(node.shim().create(&sandbox, &app("app", &volume, 0)));
+    assert_mentions(&refusal, &["volume /data", "answer"]);
+    assert_eq!(layers(node)?, []);
+    Ok(())
 }
 
 fn a_stop_that_is_given_up_still_frees_the_pod(node: &mut Node) -> Result<()> {
@@ -261,6 +275,46 @@ fn a_new_mount_below_reaches_those_that_follow_mounts(node: &mut Node) -> Result
         Ok(())
     })?;
     assert_eq!(shim.exec(&restarted, "cat /data/file")?, "new");
+    Ok(())
+}
+
+fn so_does_a_mount_within_and_each_loss_is_counted(node: &mut Node) -> Result<()> {
+    const METRICS: &str = "127.0.0.1:9746";
+    let share = share(node)?;
+    node.set_policy(&format!("metrics_address = '{METRICS}'\n{POOL_POLICY}"))?;
+    let (shim, db) = (node.shim(), share.join("db"));
+    let sandbox = shim.run_pod(&isolated_pod())?;
+    let mut old_layer = None::<PathBuf>;
+    let mut restart = |name, listing| -> Result<String> {
+        wait::until("the old layer's end", PATIENCE, || {
+            ensure!(!old_layer.as_ref().is_some_and(|dir| dir.exists()));
+            Ok(())
+        })?;
+        let app = app(name, &share, 0).mount_option("propagation", 1);
+        let id = shim.launch_in(&sandbox, &app)?;
+        assert_eq!(shim.exec(&id, "ls /data/db")?, listing);
+        old_layer = Some(layers(node)?.remove(0).1);
+        Ok(id)
+    };
+    let id = restart("first", "rows")?;
+    node.enter(|| {
+        Ok(mount(
+            Some("test"),
+            &db,
+            Some("ramfs"),
+            MsFlags::empty(),
+            NONE,
+        )?)
+    })?;
+    shim.await_exit(&id)?;
+    let id = restart("second", "")?;
+    node.enter(|| Ok(umount(&db)?))?;
+    shim.await_exit(&id)?;
+    let id = restart("third", "rows")?;
+    on_node(node, &format!("kill -9 {}", layers(node)?[0].0))?;
+    shim.await_exit(&id)?;
+    let metrics = on_node(node, &format!("wget -qO- http://{METRICS}/metrics"))?;
+    assert_mentions(&metrics, &["cri_shim_layer_losses_total 3\n"]);
     Ok(())
 }
 

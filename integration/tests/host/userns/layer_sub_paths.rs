@@ -25,6 +25,7 @@ pub(super) fn register(suite: &mut Suite) {
     let all = [V1_7.with_wrapper(), V2, CRIO];
     suite.add(containers_and_sub_paths_share_one, &all);
     suite.add(a_sub_path_is_the_file_that_was_bound, &all);
+    suite.add(host_paths_share_one_while_mounts_come_and_go, &[V2]);
     suite.add(a_fresh_fuse_mount_gets_one, &[V2]);
 }
 
@@ -142,6 +143,61 @@ fn a_sub_path_is_the_file_that_was_bound(node: &mut Node) -> Result<()> {
     bind("volume/again/dir")?;
     shim.run(&["stopp", &sandbox.id])?;
     none_is_left(node)
+}
+
+/// Whether a FIFO connects the two, of which each has the directory at its own path.
+fn are_connected(node: &Node, [one, other]: [(&str, &str); 2]) -> Result<()> {
+    let (shim, pipe) = (node.shim(), format!("pipe-{}", other.0));
+    let write = format!(
+        "cd {}; mkfifo {pipe}; exec 3<>{pipe}; echo hello >&3",
+        one.1
+    );
+    let script = format!("{write}; touch {pipe}.full; exec sleep 600");
+    let _writer = shim.spawn(&["exec", one.0, "sh", "-c", &script])?;
+    wait::until("the writer", PATIENCE, || {
+        shim.exec(other.0, &format!("test -e {}/{pipe}.full", other.1))
+    })?;
+    let read = format!(
+        "cd {}; exec 3<>{pipe}; echo nothing >&3; head -n 1 <&3",
+        other.1
+    );
+    assert_eq!(shim.exec(other.0, &read)?, "hello");
+    Ok(())
+}
+
+fn host_paths_share_one_while_mounts_come_and_go(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    let (shim, db, unrelated) = (node.shim(), share.join("db"), share.join("unrelated"));
+    let launch = |sandbox: &Sandbox, name| shim.launch_in(sandbox, &app(name, &db, 0));
+    let pod = || shim.run_pod(&isolated_pod());
+    let (early, late, both) = (pod()?, pod()?, pod()?);
+    let first = launch(&early, "first")?;
+    node.enter(|| {
+        fs::create_dir(&unrelated)?;
+        Ok(mount(
+            Some("test"),
+            &unrelated,
+            Some("ramfs"),
+            MsFlags::empty(),
+            NONE,
+        )?)
+    })?;
+    let second = launch(&early, "second")?;
+    are_connected(node, [(&first, "/data"), (&second, "/data")])?;
+
+    // This pod's layer has to leave the other mount out, and so cannot serve the wider path.
+    let first = launch(&late, "first")?;
+    let refusal = failure(shim.create(&late, &app("wide", &share, 0)));
+    assert_mentions(&refusal, &["holds", "share/db", "mount the wider path"]);
+    let narrow = shim.launch_in(&both, &app("narrow", &db, 0).mount(&share, "/wide"))?;
+    let wide = shim.launch_in(&both, &app("wide", &share, 0))?;
+    are_connected(node, [(&narrow, "/data"), (&wide, "/data/db")])?;
+
+    node.enter(|| Ok(umount(&unrelated)?))?;
+    let second = launch(&late, "second")?;
+    are_connected(node, [(&first, "/data"), (&second, "/data")])?;
+    assert_eq!(layers(node)?.len(), 3);
+    Ok(())
 }
 
 fn a_fresh_fuse_mount_gets_one(node: &mut Node) -> Result<()> {

@@ -9,7 +9,9 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use cri_shim_integration::host::Node;
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, SECRET};
+use cri_shim_integration::layer::stub::Stub;
 use cri_shim_integration::spec::{Container, Pod};
+use cri_shim_integration::tools::shared_volume::file_user;
 use cri_shim_integration::{tools, wait};
 use nix::mount::{MsFlags, mount};
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
@@ -17,7 +19,7 @@ use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use super::volumes::mount_new;
 use super::{AGENTS, id, isolated_pod};
 use crate::insight::report;
-use crate::{CRIO, Suite, V1_7, V2, assert_mentions, failure};
+use crate::{CRIO, Suite, V1_7, V2, assert_mentions, assert_omits, failure};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const NONE: Option<&str> = None;
@@ -27,6 +29,14 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(files_keep_their_owners, &all);
     suite.add(a_user_gains_no_right, &[V2]);
     suite.add(there_is_no_way_out_or_in, &[V2]);
+    suite.add(the_mounts_restrictions_are_kept, &[V2]);
+    suite.add(fsync_and_close_return_the_errors_below, &[V2]);
+    let wrapped = V1_7.with_wrapper();
+    suite.add(
+        syncfs_fails_with_the_wrapper,
+        &[wrapped, wrapped.with_crun(), CRIO.with_wrapper()],
+    );
+    suite.add(syncfs_is_named_as_a_loss_without_it, &[V2]);
     suite.add(locks_reach_the_filesystem_below, &[V2]);
     suite.add(a_long_walk_does_not_fill_it, &[V2]);
 }
@@ -254,6 +264,86 @@ fn there_is_no_way_out_or_in(node: &mut Node) -> Result<()> {
     failure(on_node(node, &format!("rm -rf {}/mount", dir.display())));
     assert_eq!(shim.exec(&id, "cat /data/db/rows")?, "old");
     Ok(())
+}
+
+fn the_mounts_restrictions_are_kept(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    on_node(
+        node,
+        &format!("cp {} share/true", tools::busybox()?.display()),
+    )?;
+    let flags = MsFlags::MS_REMOUNT | MsFlags::MS_RDONLY | MsFlags::MS_NOEXEC;
+    node.enter(|| Ok(mount(NONE, &share, NONE, flags, NONE)?))?;
+    let app = app("app", &share, 0).mount_option("readonly", true);
+    let id = node.shim().launch(&isolated_pod(), &app)?;
+    assert_mentions(
+        &failure(node.shim().exec(&id, "/data/true")),
+        &["Permission denied"],
+    );
+    // The container's own mount is read-only in any case, so this goes to the layer's.
+    for dir in [share, layers(node)?[0].1.join("mount")] {
+        for (script, error) in [("./true", "Permission denied"), ("touch new", "Read-only")] {
+            let script = format!("cd {} && {script}", dir.display());
+            assert_mentions(&failure(on_node(node, &script)), &[error]);
+        }
+    }
+    Ok(())
+}
+
+fn fsync_and_close_return_the_errors_below(node: &mut Node) -> Result<()> {
+    node.set_policy(POOL_POLICY)?;
+    let volume = node.path("volume");
+    let _server = Stub::mount(node, &volume, "stub", MsFlags::empty())?;
+    let (shim, app) = (node.shim(), app("app", &volume, 0));
+    for pod in [Pod::new("plain"), isolated_pod()] {
+        let id = shim.launch(&pod, &app)?;
+        for (script, error) in [
+            ("sync /data/full", "No space left"),
+            (
+                "dd if=/dev/null of=/data/full conv=notrunc",
+                "quota exceeded",
+            ),
+        ] {
+            assert_mentions(&failure(shim.exec(&id, script)), &[error]);
+        }
+    }
+    assert_eq!(layers(node)?.len(), 1);
+    Ok(())
+}
+
+fn syncfs_fails_with_the_wrapper(node: &mut Node) -> Result<()> {
+    const RUNTIME_DEFAULT: u32 = 0;
+    const UNCONFINED: u32 = 1;
+    let share = share(node)?;
+    // busybox's `sync -f` ignores the error.
+    let (program, bin) = (file_user()?, fixtures::volume(node)?);
+    on_node(node, &format!("cp {} {}", program.display(), bin.display()))?;
+    let shim = node.shim();
+    let syncfs = |id: &str| shim.exec(id, "printf 'open read /data\\nsyncfs' | /test/file-user");
+    let launch = |sandbox, app: Container| shim.launch_in(sandbox, &app.mount(&bin, "/test"));
+    let plain = shim.run_pod(&Pod::new("plain"))?;
+    let isolated = shim.run_pod(&isolated_pod())?;
+    assert_eq!(syncfs(&launch(&plain, app("app", &share, 0))?)?, "ok\nok");
+    let reader = app("reader", &share, 0).mount_option("readonly", true);
+    assert_eq!(syncfs(&launch(&isolated, reader)?)?, "ok\nok");
+    for profile in [RUNTIME_DEFAULT, UNCONFINED] {
+        let app = app(&format!("app-{profile}"), &share, 0)
+            .security("seccomp", serde_json::json!({"profile_type": profile}));
+        let id = launch(&isolated, app)?;
+        assert_eq!(syncfs(&id)?, "ok\nENOSYS");
+        // The default profile forbids this, and still has to.
+        let unshared = shim.exec(&id, "unshare --user true");
+        assert_eq!(unshared.is_ok(), profile == UNCONFINED, "{unshared:?}");
+    }
+    assert_omits(&node.shim_log(), "syncfs on");
+    Ok(())
+}
+
+fn syncfs_is_named_as_a_loss_without_it(node: &mut Node) -> Result<()> {
+    let share = share(node)?;
+    node.shim()
+        .launch(&isolated_pod(), &app("app", &share, 0))?;
+    node.await_log("syncfs on /data, which", 1)
 }
 
 fn locks_reach_the_filesystem_below(node: &mut Node) -> Result<()> {
