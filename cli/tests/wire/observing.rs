@@ -160,7 +160,13 @@ async fn every_counter_and_all_that_the_alerts_select_is_there_from_the_start() 
     for (start, _) in alerts.match_indices("cri_shim_") {
         let selector = alerts[start..].split([' ', '[', '}']).next().unwrap();
         let (name, labels) = selector.split_once('{').unwrap_or((selector, ""));
-        assert!(has_series(name, labels), "{selector} is not in {scrape}");
+        // The cluster tier scrapes the chart's controller.
+        let is_controllers =
+            name.starts_with("cri_shim_node") || name.starts_with("cri_shim_rollout");
+        assert!(
+            is_controllers || has_series(name, labels),
+            "{selector} is not in {scrape}"
+        );
     }
 }
 

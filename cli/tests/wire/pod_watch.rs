@@ -205,7 +205,7 @@ async fn a_refused_watch_is_failing_until_one_is_accepted() {
     let (rig, server) = start().await;
     send(&mut first_watch(&server).await, "HTTP/1.1 200 OK\r\n\r\n").await;
     let mut refused = accept(&server, "5").await;
-    let forbidden = "HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n";
+    let forbidden = "HTTP/1.1 403 Forbidden\r\nConnection: close\r\nContent-Length: 0\r\n\r\n";
     send(&mut refused, forbidden).await;
     let mut watch = accept(&server, "5").await;
     let is_failing = async || {

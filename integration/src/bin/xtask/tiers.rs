@@ -134,6 +134,13 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
             args.push(format!("--skip={tests}"));
         }
     }
+    let control_plane = kubernetes::provision_control_plane();
+    if report
+        .require("namespace_labels::", control_plane)
+        .is_none()
+    {
+        args.push("--skip=namespace_labels::".into());
+    }
     let sharing = tools::shared_volume::provision();
     if report.require("shared_volume::", sharing).is_none() {
         args.push("--skip=shared_volume::".into());
