@@ -222,7 +222,7 @@ fn guards_the_marks(cluster: &Cluster) -> Result<()> {
         as_kubelet(label("example.com/own"))?;
     }
 
-    cluster.kubectl(&["taint", "node/node-0", "dedicated=a:PreferNoSchedule"])?;
+    cluster.kubectl(&["taint", "node", "node-0", "dedicated=a:PreferNoSchedule"])?;
     let token = cluster
         .node(0)
         .sh("cat $(dirname /run/pods/*/state/ready)/../account/token")?;
