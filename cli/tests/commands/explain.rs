@@ -45,6 +45,55 @@ fn annotated(annotation: &str) -> String {
 }
 
 #[test]
+fn the_charts_values_stand_for_a_configuration_and_no_policy_is_said_so() {
+    let dir = tempfile::tempdir().unwrap();
+    let file = |name: &str, text: &str| {
+        std::fs::write(dir.path().join(name), text).unwrap();
+        dir.path().join(name).display().to_string()
+    };
+    let pod = "{kind: Pod, metadata: {name: a, namespace: shop}, spec: {containers: [{name: app, securityContext: {runAsUser: 70000}}]}}";
+    let pod = file("pod.yaml", pod);
+    let label = file(
+        "namespace.yaml",
+        "{kind: Namespace, metadata: {name: shop, labels: {cri-shim/userns: audit}}}",
+    );
+    let values = file(
+        "values.yaml",
+        "pools: [{name: big, nodeSelector: {}, config: {userns: {ids_per_pod: 131072}}}]",
+    );
+    let config = file("config.toml", "");
+    for (args, code, words) in [
+        (
+            &["--config", &config][..],
+            0,
+            "there is no isolation policy",
+        ),
+        (&["--values", &values], 0, "covers no namespace here"),
+        (&["--values", &values, "-f", &label], 3, "runAsUser 70000"),
+        (
+            &["--values", &values, "-f", &label, "--pool=big"],
+            0,
+            "Forecast, if made anew: 1 isolated",
+        ),
+        (
+            &["--values", &values, "--pool=small"],
+            1,
+            "no pool \"small\"",
+        ),
+    ] {
+        let mut explain = std::process::Command::new(env!("CARGO_BIN_EXE_cri-shim"));
+        let output = explain
+            .args(["explain", "-f", &pod])
+            .args(args)
+            .output()
+            .unwrap();
+        let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+        assert_eq!(output.status.code(), Some(code), "{text}");
+        assert!(text.contains(words), "{text}");
+    }
+}
+
+#[test]
 fn the_text_shows_the_arithmetic() {
     let lines = ["Pod default/web, container app", "2Gi / 16Gi × 4Gi = 512Mi"];
     explain("", POD, "").assert(0, &lines);

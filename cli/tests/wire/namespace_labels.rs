@@ -5,31 +5,26 @@ use std::sync::{Arc, Mutex};
 
 use cri_shim_agent::sandbox::assigned_range;
 use cri_shim_proto::Message;
-use cri_shim_proto::cri::{ListPodSandboxResponse, PodSandbox, RunPodSandboxRequest};
+use cri_shim_proto::cri::{
+    ListContainersResponse, ListPodSandboxResponse, PodSandbox, RunPodSandboxRequest,
+};
 use serde_json::{Value, json};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::net::{TcpListener, TcpStream};
+use tokio::net::TcpStream;
 use tonic::Code;
 
-use crate::edits::{RUN, containerd, pod};
+use crate::edits::{RUN, pod};
+use crate::pod_watch::with_api_server;
 use crate::rig::{Rig, until};
 
 const CONFIG: &str = "[userns]\nmode = 'audit'\npool = '2000000000:655360'\nnamespace_labels = true\n\
-    exempt_namespaces = ['kube-system']\n[pods]\nkubeconfig = 'DIR/kubeconfig'\nnode_name = 'n1'";
+    exempt_namespaces = ['kube-system']";
 
 /// The labels of every namespace. While they are null, the server fails.
 type Answer = Arc<Mutex<Value>>;
 
 async fn start() -> (Rig, Answer) {
-    let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let rig = containerd(CONFIG).await;
-    let url = format!("http://{}", server.local_addr().unwrap());
-    let kubeconfig = json!({
-        "clusters": [{"name": "c", "cluster": {"server": url}}],
-        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "current-context": "c",
-    });
-    fs::write(rig.path("kubeconfig"), kubeconfig.to_string()).unwrap();
+    let (rig, server) = with_api_server(CONFIG).await;
     let answer = Answer::new(json!({}).into());
     let labels = Arc::clone(&answer);
     tokio::spawn(async move {
@@ -116,10 +111,7 @@ async fn in_an_outage_only_a_pod_that_nothing_is_known_of_must_wait() {
             items: vec![earlier],
         },
     );
-    rig.answer(
-        "ListContainers",
-        &cri_shim_proto::cri::ListContainersResponse::default(),
-    );
+    rig.answer("ListContainers", &ListContainersResponse::default());
     assert!(!is_isolated(&mut rig, &new).await);
     // Without the file, the earlier sandbox may have been isolated by a label.
     fs::write(rig.path("state/namespace-labels.json"), "{").unwrap();

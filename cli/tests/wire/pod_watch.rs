@@ -19,8 +19,16 @@ type Labels = std::collections::BTreeMap<String, String>;
 const MIB: u64 = 1 << 20;
 
 async fn start() -> (Rig, TcpListener) {
+    with_api_server("").await
+}
+
+/// `config` has the sections before `[pods]`. Nothing answers on the listener yet.
+pub(crate) async fn with_api_server(config: &str) -> (Rig, TcpListener) {
     let server = TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let rig = containerd("[pods]\nkubeconfig = 'DIR/kubeconfig'\nnode_name = 'n1'").await;
+    let rig = containerd(&format!(
+        "{config}\n[pods]\nkubeconfig = 'DIR/kubeconfig'\nnode_name = 'n1'"
+    ))
+    .await;
     let url = format!("http://{}", server.local_addr().unwrap());
     let kubeconfig = json!({
         "clusters": [{"name": "c", "cluster": {"server": url}}],

@@ -147,10 +147,14 @@ impl Release {
             let more = read().with_context(|| format!("cannot use {}", file.display()))?;
             merge(&mut values, &more);
         }
+        // The chart gives a key that is null its default too, unless it is one of `config`.
+        let mut whole = parse_yaml(DEFAULTS)?;
+        whole["config"] = json!({});
+        merge(&mut whole, &values);
         Ok(Self {
             name: "cri-shim".into(),
             namespace: "cri-shim".into(),
-            values: Values::deserialize(values).context("these are not the chart's values")?,
+            values: Values::deserialize(whole).context("these are not the chart's values")?,
             values_id: String::new(),
             installed: None,
         })
@@ -292,6 +296,10 @@ mod tests {
     fn only_the_isolation_policy_is_audited_unless_more_is_asked_for() {
         for (yaml, expected) in [
             ("", [Mode::Enforce, Mode::Audit, Mode::Enforce]),
+            (
+                "{mode: null, door: null}",
+                [Mode::Enforce, Mode::Audit, Mode::Enforce],
+            ),
             ("mode: enforce", [Mode::Enforce; 3]),
             ("mode: off", [Mode::Off; 3]),
             ("mode: false", [Mode::Off; 3]),
