@@ -19,6 +19,13 @@ pub(crate) fn manager_selector(release: &str) -> String {
     format!("app.kubernetes.io/name=cri-shim,app.kubernetes.io/instance={release}")
 }
 
+/// After `helm rollback` to chart 0.1.0, the DaemonSet's pods keep none of the marks true.
+pub(crate) fn keeps_marks(pod: &Pod) -> bool {
+    let containers = pod.spec.iter().flat_map(|spec| &spec.containers);
+    let mut args = containers.flat_map(|container| container.args.iter().flatten());
+    args.any(|arg| arg.starts_with("--release="))
+}
+
 /// A DaemonSet's pod names its node in its affinity, also while it cannot be scheduled there.
 pub(crate) fn node_of_manager(pod: &Pod) -> Option<String> {
     let spec = pod.spec.as_ref()?;

@@ -22,6 +22,7 @@ pub use self::kubelet::take_over_if_kubelet;
 pub use self::node::{Node, NodeSetup};
 use self::pods::PodRunner;
 use crate::control_plane::{ControlPlane, Controllers, chart};
+use crate::tools::old_releases::OldRelease;
 use crate::tools::{self, Containerd, kubernetes};
 use crate::{confine, wait, workspace};
 
@@ -52,6 +53,8 @@ pub fn provision() -> Result<()> {
     kubernetes::provision_control_plane()?;
     kubernetes::controllers()?;
     kubernetes::helm()?;
+    OldRelease::Format2.bin_dir()?;
+    OldRelease::Format2.chart()?;
     Containerd::V2.bin_dir()?;
     Containerd::V1_6.bin_dir()?;
     [tools::oci_runtime, tools::crictl, tools::busybox]
@@ -92,6 +95,16 @@ impl Cluster {
             self.nodes.insert(name, node);
         }
         self.create(&json!({"apiVersion": "v1", "kind": "List", "items": objects}))
+    }
+
+    /// Lets the nodes pull the two programs in `dir` under this tag.
+    pub fn add_image(&self, tag: &str, dir: &Path) -> Result<()> {
+        let image = self.scratch.join("images").join(tag);
+        fs::create_dir(&image)?;
+        for name in ["cri-shim", "cri-shim-oci"] {
+            fs::copy(dir.join(name), image.join(name))?;
+        }
+        Ok(())
     }
 
     pub fn node(&self, number: usize) -> &Node {

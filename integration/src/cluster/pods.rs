@@ -211,7 +211,8 @@ impl Kubelets {
                 Some("spec.nodeName") => spec.node_name.as_ref(),
                 Some("metadata.uid") => Some(&uid),
                 Some("metadata.namespace") => Some(&namespace),
-                _ => variable.value.as_ref(),
+                Some(_) => pod.labels().get("controller-revision-hash"),
+                None => variable.value.as_ref(),
             };
             command.env(&variable.name, value.context("it has an unknown variable")?);
         }

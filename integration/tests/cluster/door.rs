@@ -5,11 +5,9 @@ use cri_shim_integration::cluster::{Cluster, NodeSetup};
 use serde_json::{Value, json};
 
 use crate::{
-    RELEASE, VERIFIED, await_mark, enforcing, is_denied, let_kubelets_use_kubectl, mentions,
-    namespace, plain_nodes, pod, soon,
+    NOT_VERIFIED, RELEASE, VERIFIED, await_mark, enforcing, is_denied, let_kubelets_use_kubectl,
+    mentions, namespace, plain_nodes, pod, put, soon,
 };
-
-const NOT_VERIFIED: &str = "not verified to isolate the pods of";
 
 pub(crate) fn is_closed_and_starves_nobody(cluster: &mut Cluster) -> Result<()> {
     let_kubelets_use_kubectl(cluster)?;
@@ -67,17 +65,6 @@ pub(crate) fn is_closed_and_starves_nobody(cluster: &mut Cluster) -> Result<()> 
     )
 }
 
-fn put(cluster: &Cluster, namespace: &str, node: &str) -> Result<String> {
-    let file = cluster.file(pod(namespace, "pinned", &json!({"nodeName": node})))?;
-    cluster.kubectl(&[
-        "create",
-        "--validate=false",
-        "--dry-run=server",
-        "--filename",
-        &file,
-    ])
-}
-
 fn denies_each_way_onto_a_node(cluster: &Cluster) -> Result<()> {
     soon("the door", || {
         is_denied(put(cluster, "shop", "node-4"), NOT_VERIFIED)
@@ -125,6 +112,15 @@ fn denies_each_way_onto_a_node(cluster: &Cluster) -> Result<()> {
         cluster.create(&namespace("typo", Some("enforced"))),
         "must be enforce or audit",
     )?;
+
+    cluster.kubectl(&[
+        "patch",
+        "clusterrole/cri-shim-memory",
+        "--patch={\"rules\":null}",
+    ])?;
+    soon("the list of nodes to be put back", || {
+        put(cluster, "shop", "node-1")
+    })?;
 
     // The chart and the manager must agree on the digest, or the door would judge every node.
     let digest = cluster.get("node/node-0")?["metadata"]["labels"][VERIFIED].take();

@@ -3,6 +3,8 @@
 mod door;
 mod install;
 mod manifests;
+mod old_chart;
+mod outage;
 mod policy;
 mod proof;
 mod releases;
@@ -13,19 +15,22 @@ use std::process::ExitCode;
 use std::thread;
 
 use anyhow::{Result, ensure};
-use cri_shim_integration::cluster::{self, Cluster, NodeSetup, PATIENCE};
+use cri_shim_integration::cluster::{self, Cluster, Node, NodeSetup, PATIENCE};
 use cri_shim_integration::wait;
 use libtest_mimic::{Arguments, Trial};
 use serde_json::{Value, json};
 
 const RELEASE: &str = "cri-shim";
 const VERIFIED: &str = "cri-shim.node-restriction.kubernetes.io/verified";
+const NOT_VERIFIED: &str = "not verified to isolate the pods of";
 const CONFIG: &str = "/etc/cri-shim/config.toml";
 const ROLLOUT: &str = "run cri-shim-rollout.service";
 
 fn main() -> ExitCode {
     cluster::take_over_if_kubelet();
     let trials = vec![
+        trial(outage::costs_no_node_its_marks_but_a_bypass_does),
+        trial(old_chart::can_be_left_and_gone_back_to),
         trial(install::no_node_stops_another_and_new_ones_are_served_at_once),
         trial(upgrade::a_bad_release_stops_at_its_canary_and_a_good_one_goes_in_batches),
         trial(policy::reaches_every_node_without_a_restart_and_stays),
@@ -75,6 +80,29 @@ fn pod(namespace: &str, name: &str, more: &Value) -> Value {
         spec[key] = value.clone();
     }
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": namespace}, "spec": spec})
+}
+
+/// Asks whether a pod may name this node.
+fn put(cluster: &Cluster, namespace: &str, node: &str) -> Result<String> {
+    let file = cluster.file(pod(namespace, "pinned", &json!({"nodeName": node})))?;
+    cluster.kubectl(&[
+        "create",
+        "--validate=false",
+        "--dry-run=server",
+        "--filename",
+        &file,
+    ])
+}
+
+/// A node with the policy refuses this pod before it needs an image or a network.
+fn run_with_host_pid(node: &Node, namespace: &str, name: &str) -> Result<String> {
+    let pod = json!({
+        "metadata": {"name": name, "namespace": namespace, "uid": name},
+        "linux": {"security_context": {"namespace_options": {"pid": 2}}},
+    });
+    node.sh(&format!(
+        "echo '{pod}' >/tmp/pod.json; crictl --timeout=60s runp /tmp/pod.json"
+    ))
 }
 
 fn mentions(text: impl ToString, words: &str) -> Result<()> {

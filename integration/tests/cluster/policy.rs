@@ -7,12 +7,12 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::thread;
 
 use anyhow::{Result, ensure};
-use cri_shim_integration::cluster::{Cluster, Node, NodeSetup, entry_of};
+use cri_shim_integration::cluster::{Cluster, NodeSetup, entry_of};
 use serde_json::json;
 
 use crate::{
     CONFIG, RELEASE, ROLLOUT, VERIFIED, await_mark, enforcing, is_denied, mentions, namespace,
-    require_quiet, soon,
+    require_quiet, run_with_host_pid, soon,
 };
 
 const LABELS: &str = "/var/lib/cri-shim/namespace-labels.json";
@@ -123,24 +123,7 @@ pub(crate) fn reaches_every_node_without_a_restart_and_stays(cluster: &mut Clust
         restarts() == at_first,
         "a change of policy has restarted something"
     );
-    require_quiet(cluster)?;
-
-    // A node is verified only while its kubelet calls through the shim.
-    node.sh("systemctl stop kubelet.service")?;
-    await_mark(cluster, 0, VERIFIED, false)?;
-    node.sh("systemctl start kubelet.service")?;
-    await_mark(cluster, 0, VERIFIED, true)
-}
-
-/// A node with the policy refuses this pod before it needs an image or a network.
-fn run_with_host_pid(node: &Node, namespace: &str, name: &str) -> Result<String> {
-    let pod = json!({
-        "metadata": {"name": name, "namespace": namespace, "uid": name},
-        "linux": {"security_context": {"namespace_options": {"pid": 2}}},
-    });
-    node.sh(&format!(
-        "echo '{pod}' >/tmp/pod.json; crictl --timeout=60s runp /tmp/pod.json"
-    ))
+    require_quiet(cluster)
 }
 
 /// An HTTP proxy that leads only to the API server. Returns its count of tunnels.

@@ -139,6 +139,11 @@ pub(crate) fn names_each_pod_that_is_not_isolated(cluster: &mut Cluster) -> Resu
         "silent",
         "astray",
     ])?;
+    ensure!(
+        cluster.cri_shim(&["cluster", "status"])?.0 == 3,
+        "a label has no effect"
+    );
+    cluster.kubectl(&["label", "namespace", "kube-system", "cri-shim/userns-"])?;
     let (code, text) = cluster.cri_shim(&["cluster", "status"])?;
     ensure!(code == 0, "{text}");
     mentions(text, "1 isolated, 0 host root")

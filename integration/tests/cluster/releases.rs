@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use cri_shim_integration::cluster::{Cluster, NodeSetup, entry_of};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::{CONFIG, RELEASE, ROLLOUT, VERIFIED, await_mark, enforcing, mentions, namespace, pod};
 
@@ -35,6 +35,7 @@ pub(crate) fn share_a_cluster_and_leave_it_clean(cluster: &mut Cluster) -> Resul
     )?;
     ensure!(entry_of(&status, 3)["release"] == RELEASE && entry_of(&status, 4)["release"] == OTHER);
     mentions(cluster.node(3).read(CONFIG), "tenant-*")?;
+    await_mark(cluster, 4, "PreferNoSchedule", true)?;
     // Neither release's door shuts the other's nodes to a labelled namespace.
     cluster.create(&namespace("shop", Some("enforce")))?;
     for node in ["node-0", "node-4"] {
@@ -90,7 +91,18 @@ pub(crate) fn share_a_cluster_and_leave_it_clean(cluster: &mut Cluster) -> Resul
     }
     cluster.helm(&["uninstall", RELEASE])?;
     let ours = format!("{KINDS} --all-namespaces --selector=app.kubernetes.io/name=cri-shim");
-    cluster.wait_for(&ours, |objects| objects["items"] == json!([]))?;
+    // A node that has missed the removal still needs the right to read namespaces.
+    let is_that_right = |object: &Value| {
+        object["metadata"]["name"]
+            .as_str()
+            .is_some_and(|name| name.ends_with("-labels"))
+    };
+    let left = cluster.wait_for(&ours, |left| {
+        left["items"]
+            .as_array()
+            .is_some_and(|left| left.iter().all(is_that_right))
+    })?;
+    mentions(left, "cri-shim-labels")?;
     let (code, text) = cluster.cri_shim(&["cluster", "status"])?;
     ensure!(code == 1, "{text}");
     mentions(text, "no release of the chart")

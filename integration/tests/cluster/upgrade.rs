@@ -1,7 +1,7 @@
 //! Upgrades, good and bad, on a fleet with a dead node.
 
 use anyhow::{Result, ensure};
-use cri_shim_integration::cluster::{BAD_IMAGE, Cluster, GOOD_IMAGES, entry_of};
+use cri_shim_integration::cluster::{BAD_IMAGE, Cluster, GOOD_IMAGES, entry_of, node_name};
 use serde_json::{Value, json};
 
 use crate::{
@@ -51,7 +51,7 @@ pub(crate) fn a_bad_release_stops_at_its_canary_and_a_good_one_goes_in_batches(
         (1..6).all(|number| entry_of(&status, number)["verified"] == true),
         "{status:#}"
     );
-    // A new controller comes to the same conclusion, and the nodes that wait do not poll.
+    // A new controller comes to the same conclusion.
     cluster.kubectl(&[
         "rollout",
         "restart",
@@ -59,7 +59,13 @@ pub(crate) fn a_bad_release_stops_at_its_canary_and_a_good_one_goes_in_batches(
         RELEASE,
         "deployment/cri-shim-controller",
     ])?;
-    require_quiet(cluster)?;
+    cluster.kubectl(&[
+        "rollout",
+        "status",
+        "--namespace",
+        RELEASE,
+        "deployment/cri-shim-controller",
+    ])?;
     ensure!(
         rollouts(cluster).iter().sum::<usize>() == 7,
         "{:?}",
@@ -70,18 +76,36 @@ pub(crate) fn a_bad_release_stops_at_its_canary_and_a_good_one_goes_in_batches(
     let mut audit = values(BAD_IMAGE);
     audit["mode"] = "audit".into();
     cluster.release(RELEASE, &audit)?;
-    for number in (1..6).filter(|&number| number != canary) {
+    for number in 1..6 {
         cluster
             .node(number)
             .await_text(CONFIG, "mode = \"audit\"")?;
     }
     cluster.await_states(&states)?;
+    ensure!(
+        rollouts(cluster).iter().sum::<usize>() == 7,
+        "the bad release has run again"
+    );
+
+    // The halt outlasts the canary's Node, which the release may have broken. Nobody polls meanwhile.
+    let name = node_name(canary);
+    let mut replacement = cluster.get(&format!("node/{name}"))?;
+    let labels = json!({"kubernetes.io/os": "linux"});
+    replacement["metadata"] = json!({"name": name, "labels": labels});
+    cluster.kubectl(&["delete", "node", &name])?;
+    require_quiet(cluster)?;
+    ensure!(
+        rollouts(cluster).iter().sum::<usize>() == 7,
+        "the next node has got the bad release"
+    );
+    await_metric("cri_shim_rollout_halted 1")?;
+    cluster.create(&replacement)?;
 
     cluster.release(RELEASE, &values("missing"))?;
     let status = cluster.await_states(&[
         "down", "lagging", "lagging", "lagging", "lagging", "lagging",
     ])?;
-    ensure!(entry_of(&status, 1)["verified"] == true);
+    ensure!(entry_of(&status, canary % 5 + 1)["verified"] == true);
     await_metric("cri_shim_nodes{state=\"lagging\"} 5")?;
 
     cluster.release(RELEASE, &values(next))?;

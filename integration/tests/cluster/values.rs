@@ -44,6 +44,11 @@ pub(crate) fn are_checked_by_helm() -> Result<()> {
             "config: {userns: {auto_namespaces: [\"a') || true\"]}}",
             "/config/userns/auto_namespaces",
         ),
+        ("config: {cpu: {reserved: '0,3-1'}}", "the range 3-1"),
+        (
+            "{apiAccess: false, config: {userns: {namespace_labels: true}}}",
+            "needs apiAccess",
+        ),
         ("rollout: {batch: 0}", "/rollout/batch"),
     ] {
         is_denied(

@@ -13,20 +13,22 @@ use std::process::ExitCode;
 
 use anyhow::{Context, Result, ensure};
 use cri_shim_agent::userns::labels::{Coverage, LABEL, Labelled};
+use http::StatusCode;
 use k8s_openapi::api::admissionregistration::v1::ValidatingAdmissionPolicyBinding;
 use k8s_openapi::api::core::v1::{ConfigMap, Namespace, Node, Pod};
 use k8s_openapi::api::rbac::v1::ClusterRoleBinding;
+use kube::api::ListParams;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use kube::{Api, Client, Config, ResourceExt};
 
-use self::nodes::{Overview, ReleaseOverview};
+use self::nodes::{Door, Overview, ReleaseOverview};
 use self::pages::Pages;
 use self::pods::Examiner;
 use self::printer::Printer;
 use super::output::Output;
 use crate::fleet::marks::MarkedNode;
 use crate::fleet::values::Release;
-use crate::fleet::{manager_selector, node_of_manager};
+use crate::fleet::{keeps_marks, manager_selector, node_of_manager};
 use crate::install::live::block_on;
 
 /// The exit code when the cluster has answered, and something in it needs attention.
@@ -46,7 +48,7 @@ pub enum Args {
   cri-shim cluster status
   cri-shim cluster status --context prod -o json | jq .summary
 Exit codes: 0 every node is as wanted, and every covered pod that runs is isolated; 3 a node or a pod
-is listed; 1 the cluster cannot be asked, or has no release of the chart.")]
+is listed, the door is missing, or an enforcing label has no effect; 1 the cluster cannot be asked, or has no release of the chart.")]
     Status(StatusArgs),
 }
 
@@ -81,7 +83,7 @@ async fn status(args: &StatusArgs) -> Result<bool> {
     let labelled = labelled(&client).await?;
     let mut overview = Overview::default();
     for release in &releases {
-        let door = has_door(&client, release).await?;
+        let door = door_of(&client, release).await?;
         overview
             .releases
             .push(ReleaseOverview::new(release, door, &labelled)?);
@@ -173,21 +175,37 @@ async fn managed(client: &Client, release: &Release) -> Result<HashSet<String>> 
         &manager_selector(&release.name),
     );
     while let Some(page) = pages.next::<Pod>().await? {
-        nodes.extend(page.iter().filter_map(node_of_manager));
+        nodes.extend(
+            page.iter()
+                .filter(|pod| keeps_marks(pod))
+                .filter_map(node_of_manager),
+        );
     }
     Ok(nodes)
 }
 
-async fn has_door(client: &Client, release: &Release) -> Result<bool> {
-    let bindings = Api::<ValidatingAdmissionPolicyBinding>::all(client.clone());
-    for name in DOOR {
-        // A cluster before 1.30 does not know the kind, which is "not found" too.
-        match bindings.get(&format!("{}-{name}", release.name)).await {
-            Err(kube::Error::Api(status)) if status.code == http::StatusCode::NOT_FOUND => {
-                return Ok(false);
-            }
-            found => drop(found.context("cannot read the door's admission policies")?),
-        }
+async fn door_of(client: &Client, release: &Release) -> Result<Door> {
+    if !release.values.door.enabled || release.values.uninstall.enabled {
+        return Ok(Door::Disabled);
     }
-    Ok(release.values.door.enabled && !release.values.uninstall.enabled)
+    let api = Api::<ValidatingAdmissionPolicyBinding>::all(client.clone());
+    let bindings = match api
+        .list(&ListParams::default().labels(&manager_selector(&release.name)))
+        .await
+    {
+        Err(kube::Error::Api(status)) if status.code == StatusCode::NOT_FOUND => {
+            return Ok(Door::Unsupported);
+        }
+        bindings => bindings.context("cannot read the door's admission policies")?,
+    };
+    let exists = |name: &&str| {
+        bindings
+            .iter()
+            .any(|binding| binding.name_any() == format!("{}-{name}", release.name))
+    };
+    Ok(if DOOR.iter().all(exists) {
+        Door::Closed
+    } else {
+        Door::Missing
+    })
 }

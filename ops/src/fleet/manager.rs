@@ -6,6 +6,7 @@
 
 mod cluster;
 mod fitness;
+mod health;
 mod host;
 mod keys;
 mod node;
@@ -105,6 +106,9 @@ fn manage(args: &RunArgs) -> Result<ExitCode> {
 
 /// It succeeds while the node needs nothing of this release.
 fn step(host: &Host, cluster: &mut Cluster, node: &mut ManagedNode) -> Result<String> {
+    if cluster.take_failure() {
+        node.monitor.api_server_has_failed();
+    }
     let (release, marked) = cluster.state()?;
     match host.enter(|| node.examine(&release, &marked))? {
         Step::Foreign(Some(owner)) => Ok(format!(
@@ -112,6 +116,7 @@ fn step(host: &Host, cluster: &mut Cluster, node: &mut ManagedNode) -> Result<St
              release in takeOverFrom"
         )),
         Step::Foreign(None) => Ok("the shim is not on this node".into()),
+        Step::MissesRemoval => anyhow::bail!("the removal waits until the node is Ready"),
         Step::Removed => {
             cluster.mark(&Marks::none())?;
             cluster.lift_start_up_taints()?;

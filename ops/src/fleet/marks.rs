@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 
 use anyhow::Result;
+use cri_shim_agent::userns::namespaces::matches_any;
 use cri_shim_daemon::config::IsolationPolicy;
 use k8s_openapi::api::core::v1::{Node, Taint};
 use k8s_openapi::jiff::Timestamp;
@@ -30,8 +31,9 @@ const REPORT: &str = "cri-shim/report";
 pub(super) const TURN: &str = "cri-shim/turn";
 /// It is both a label and a taint, of the nodes that the door is closed to.
 pub(super) const CLOSED: &str = "cri-shim/closed";
-/// The revision of every removal.
+/// These stand for a revision, and need no canary.
 pub(super) const REMOVAL: &str = "removal";
+pub(super) const REPAIR: &str = "repair";
 /// Cluster Autoscaler knows a start-up taint only by the second one's domain.
 const START_UP_TAINTS: [&str; 2] = [
     "cri-shim/not-ready",
@@ -105,14 +107,15 @@ pub(super) struct Turn {
     pub(super) revision: String,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub(super) enum TurnKind {
     /// It is the first node, and was verified before. So a failure is the release's fault.
     Canary,
     /// It is the first node, and nothing shows that it is sound.
     Trial,
     Batch,
-    /// The node is younger than the release, and waits for no other.
+    /// The node has just joined, and waits for no other.
     New,
 }
 
@@ -147,11 +150,12 @@ impl Enforced {
         })
     }
 
-    /// It compares the patterns as they are written.
+    /// Whether each of the other's patterns, read as a name, matches one of these.
     pub(super) fn has_patterns_of(&self, other: &Self) -> bool {
-        let is_within = |some: &[String], all: &[String]| some.iter().all(|one| all.contains(one));
-        other.patterns.is_empty()
-            || is_within(&other.patterns, &self.patterns) && is_within(&self.exempt, &other.exempt)
+        other
+            .patterns
+            .iter()
+            .all(|pattern| matches_any(&self.patterns, pattern))
     }
 
     fn digest(&self) -> String {
@@ -266,7 +270,13 @@ impl MarkedNode {
                 (READS_LABELS, reads_labels.map(|_| "true".into())),
             ]);
         }
-        if marks.owner.is_none() {
+        // The next repair must wait for a turn of its own.
+        let is_repairing = marks
+            .report
+            .as_ref()
+            .is_some_and(|report| report.revision == REPAIR);
+        let is_repaired = !is_repairing && self.turn().is_some_and(|turn| turn.revision == REPAIR);
+        if marks.owner.is_none() || is_repaired {
             annotations.push((TURN, None));
         }
         let has_all = |has: &BTreeMap<String, String>, wanted: &[(&str, Option<String>)]| {

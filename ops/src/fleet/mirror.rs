@@ -10,19 +10,22 @@ use kube::runtime::watcher::{self, Event, watcher};
 use kube::{Api, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
 
-/// It never ends. After a failure, which it logs, it waits longer and longer.
-pub(super) fn watch<K>(api: Api<K>, selection: watcher::Config) -> BoxStream<'static, Event<K>>
+/// It never ends. A failure is logged and yields `None`, and the watch then waits longer and longer.
+pub(super) fn watch<K>(
+    api: Api<K>,
+    selection: watcher::Config,
+) -> BoxStream<'static, Option<Event<K>>>
 where
     K: Resource<DynamicType = ()> + Clone + Debug + DeserializeOwned + Send + 'static,
 {
-    let logged = |event: watcher::Result<Event<K>>| async {
+    let logged = |event: watcher::Result<Event<K>>| {
         event
             .inspect_err(|error| println!("cannot watch {}: {error}", K::plural(&())))
             .ok()
     };
     watcher(api, selection)
         .default_backoff()
-        .filter_map(logged)
+        .map(logged)
         .boxed()
 }
 

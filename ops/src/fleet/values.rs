@@ -92,6 +92,8 @@ pub(crate) struct Rollout {
     batch: IntOrString,
     pub(crate) canary_seconds: u64,
     pub(crate) timeout_seconds: u64,
+    /// The nodes whose failure is their own, and not the release's.
+    pub(crate) faulty_nodes: Vec<String>,
 }
 
 #[derive(Clone, Deserialize)]
@@ -174,18 +176,16 @@ impl Release {
         if let Some(pool) = pool {
             merge(&mut keys, &pool.config);
         }
-        let mut mode = pool
-            .and_then(|pool| pool.mode.clone())
-            .unwrap_or(values.mode.clone());
-        spell_off(&mut mode);
+        let own_mode = pool.and_then(|pool| pool.mode.as_ref());
+        let mode = own_mode.unwrap_or(&values.mode).clone();
         // Only the isolation policy is audited, so that pull errors lose their secrets from the first day.
-        if mode == "off" {
-            keys["mode"] = mode.clone();
-        }
         set_default(&mut keys, "mode", "enforce".into())?;
         set_default(&mut keys, "userns", json!({}))?;
         let userns = &mut keys["userns"];
-        set_default(userns, "mode", mode)?;
+        set_default(userns, "mode", mode.clone())?;
+        if own_mode.is_some() {
+            userns["mode"] = mode.clone();
+        }
         set_default(userns, "exempt_namespaces", json!([]))?;
         if let Some(exempt) = userns["exempt_namespaces"].as_array_mut()
             && !exempt.contains(&json!(self.namespace))
@@ -204,14 +204,21 @@ impl Release {
         if values.metrics.enabled || values.metrics.pod_monitor {
             keys["metrics_address"] = format!("0.0.0.0:{}", values.metrics.port).into();
         }
-        keys.get_mut("mode").map(spell_off);
-        for section in keys
-            .as_object_mut()
+        // It is the emergency switch, so no other key overrides it.
+        let is_all_off = is_off(&values.mode) || is_off(&mode);
+        let spell_off = |section: &mut Value| {
+            if let Some(mode) = section
+                .get_mut("mode")
+                .filter(|mode| is_all_off || is_off(mode))
+            {
+                *mode = "off".into();
+            }
+        };
+        spell_off(&mut keys);
+        keys.as_object_mut()
             .into_iter()
             .flat_map(|keys| keys.values_mut())
-        {
-            section.get_mut("mode").map(spell_off);
-        }
+            .for_each(spell_off);
         let mut keys = toml::Table::deserialize(keys)?;
         // A key that is taken out of the values is meant to go.
         config::state_every_policy_key(&mut keys)?;
@@ -266,10 +273,8 @@ fn set_default(section: &mut Value, key: &str, default: Value) -> Result<()> {
 }
 
 /// Helm reads a bare `off` as false.
-fn spell_off(mode: &mut Value) {
-    if *mode == false {
-        *mode = "off".into();
-    }
+fn is_off(mode: &Value) -> bool {
+    mode == "off" || *mode == false
 }
 
 /// It stops short of the highest id, which the kernel does not map.
@@ -303,6 +308,10 @@ mod tests {
             ("mode: enforce", [Mode::Enforce; 3]),
             ("mode: off", [Mode::Off; 3]),
             ("mode: false", [Mode::Off; 3]),
+            (
+                "{mode: off, config: {userns: {mode: enforce}, swap: {mode: audit}}}",
+                [Mode::Off; 3],
+            ),
             ("config: {mode: audit}", [Mode::Audit; 3]),
             (
                 "config: {swap: {mode: false}}",

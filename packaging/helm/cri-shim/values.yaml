@@ -50,12 +50,14 @@ rollout:
   batch: 10%
   # A node that takes longer is reported, and holds up no other.
   timeoutSeconds: 600
+  # Nodes whose failure as the canary is their own fault, and so stops no rollout.
+  faultyNodes: []
 
 # The releases whose nodes this one may take.
 takeOverFrom: []
 
 uninstall:
-  # Takes the shim off this release's nodes. `helm uninstall` alone leaves everything running.
+  # Takes the shim off this release's nodes. `helm uninstall` alone leaves it, and the chart's pods.
   enabled: false
   # Even where pods would then restart as host root or without their devices.
   force: false

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use anyhow::Result;
-use cri_shim_agent::userns::labels::Labelled;
+use cri_shim_agent::userns::labels::{Coverage, Labelled};
 use cri_shim_daemon::config::IsolationPolicy;
 use serde::Serialize;
 
@@ -27,10 +27,19 @@ pub(super) struct ReleaseOverview {
     namespace: String,
     image: String,
     policy: String,
-    /// Whether admission keeps covered pods off the nodes that are not verified.
-    door_is_closed: bool,
-    /// The labelled namespaces that it does not cover, since they are exempt or it reads no labels.
+    door: Door,
+    /// The namespaces with an enforcing label that it does not cover, since they are exempt or it reads no labels.
     ignored_labels: Vec<String>,
+}
+
+/// Whether admission keeps covered pods off the nodes that are not verified.
+#[derive(Clone, Copy, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Door {
+    Closed,
+    Disabled,
+    Unsupported,
+    Missing,
 }
 
 #[derive(Serialize)]
@@ -52,29 +61,33 @@ struct Kind {
 }
 
 impl ReleaseOverview {
-    pub(super) fn new(
-        release: &Release,
-        door_is_closed: bool,
-        labelled: &Labelled,
-    ) -> Result<Self> {
+    pub(super) fn new(release: &Release, door: Door, labelled: &Labelled) -> Result<Self> {
         let config = release.config(None)?;
         let policy = config.policy();
+        let enforcing = labelled
+            .iter()
+            .filter(|(_, label)| **label == Coverage::Enforce);
         let is_ignored = |name: &&String| !policy.reads_labels() || policy.userns.exempts(name);
         Ok(Self {
             name: release.name.clone(),
             namespace: release.namespace.clone(),
             image: release.values.image_reference.clone(),
             policy: IsolationPolicy::of(&config).to_string(),
-            door_is_closed,
-            ignored_labels: labelled.keys().filter(is_ignored).cloned().collect(),
+            door,
+            ignored_labels: enforcing
+                .map(|(name, _)| name)
+                .filter(is_ignored)
+                .cloned()
+                .collect(),
         })
     }
 
     fn describe(&self) -> String {
-        let door = if self.door_is_closed {
-            "closed"
-        } else {
-            "open, so a covered pod can be put on any node"
+        let door = match self.door {
+            Door::Closed => "closed",
+            Door::Disabled => "open, so a covered pod can be put on any node",
+            Door::Unsupported => "open, since it takes Kubernetes 1.30",
+            Door::Missing => "open, since its admission policies are missing; run `helm upgrade`",
         };
         let mut text = format!(
             "Release {}/{}\n  image   {}\n  policy  {}\n  door    {door}\n",
@@ -131,7 +144,11 @@ impl Overview {
     }
 
     pub(super) fn has_findings(&self) -> bool {
-        self.nodes.iter().any(|node| !node.kind.state.is_settled())
+        let is_amiss = |release: &ReleaseOverview| {
+            release.door == Door::Missing || !release.ignored_labels.is_empty()
+        };
+        self.releases.iter().any(is_amiss)
+            || self.nodes.iter().any(|node| !node.kind.state.is_settled())
     }
 
     pub(super) fn describe(&self) -> String {

@@ -134,7 +134,7 @@ pub(super) fn api_server(node: &Node) -> Result<Findings> {
     if let Some(LabelWatch::Failing(reason)) = daemon.label_watch {
         findings.fail(
             format!("namespaces' labels cannot be read, so new pods are refused: {reason}"),
-            "let that kubeconfig get, list and watch namespaces, or set [userns] namespace_labels = false",
+            "let that kubeconfig get, list and watch namespaces, or set [userns] namespace_labels = false; if the Helm chart is gone, run `cri-shim uninstall`",
         );
     } else if daemon.pod_watch_is_failing {
         findings.warn(

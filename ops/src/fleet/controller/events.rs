@@ -97,8 +97,8 @@ fn news_of_halt(names: &[&str], nodes: &[Sighting<'_>]) -> News {
     News {
         reason: "RolloutHalted",
         message: format!(
-            "the rollout has stopped at {subject}. Correct the values, or cordon a node that is \
-             itself at fault. {why}"
+            "the rollout has stopped at {subject}. Correct the values, or name a node that is \
+             itself at fault in rollout.faultyNodes. {why}"
         ),
         subject,
     }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::fleet::marks::{REMOVAL, State, Turn, TurnKind};
+use serde::{Deserialize, Serialize};
+
+use crate::fleet::marks::{REMOVAL, REPAIR, State, Turn, TurnKind};
 use crate::fleet::values::Rollout;
 
 /// A manager takes its turn within a second. One that does not is gone, although its Node may
@@ -24,9 +26,19 @@ pub(super) struct Candidate<'a> {
     pub(super) is_up: bool,
     pub(super) is_cordoned: bool,
     pub(super) is_verified: bool,
-    /// It has no shim, and is younger than the release.
+    /// The operator says that its failure is its own.
+    pub(super) is_faulty: bool,
+    /// It has just joined, and so has no workload yet.
     pub(super) is_new: bool,
     pub(super) unchanged_for: Duration,
+}
+
+/// A first node that its turn has harmed.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(super) struct Casualty {
+    pub(super) node: String,
+    revision: String,
+    turn: TurnKind,
 }
 
 pub(super) struct Limits {
@@ -42,6 +54,8 @@ pub(super) struct Decision<'a> {
     pub(super) grants: Vec<(&'a str, Turn)>,
     /// For each revision that has stopped, the nodes that have stopped it.
     pub(super) halts: Vec<Vec<&'a str>>,
+    /// They are to be handed to the next decision.
+    pub(super) casualties: Vec<Casualty>,
 }
 
 /// What has become of a turn.
@@ -61,6 +75,42 @@ impl Limits {
             batch: rollout.batch_of(nodes),
             watching: Duration::from_secs(rollout.canary_seconds),
             work: Duration::from_secs(rollout.timeout_seconds),
+        }
+    }
+}
+
+impl Casualty {
+    /// It stands in for a node that has since been deleted or replaced.
+    fn as_candidate(&self, is_faulty: bool) -> Candidate<'_> {
+        Candidate {
+            name: &self.node,
+            state: State::Failed,
+            revision: &self.revision,
+            turn: Some(self.turn),
+            is_current: false,
+            is_up: false,
+            is_cordoned: false,
+            is_verified: false,
+            is_faulty,
+            is_new: false,
+            unchanged_for: Duration::ZERO,
+        }
+    }
+}
+
+/// Adds the casualties that are gone, as long as some node has their revision.
+pub(super) fn recall<'a>(
+    nodes: &mut Vec<Candidate<'a>>,
+    casualties: &'a [Casualty],
+    faulty: &[String],
+) {
+    for casualty in casualties {
+        let mut peers = nodes
+            .iter()
+            .filter(|node| node.revision == casualty.revision);
+        let is_in_use = peers.clone().next().is_some();
+        if is_in_use && !peers.any(|node| node.name == casualty.node && node.turn.is_some()) {
+            nodes.push(casualty.as_candidate(faulty.contains(&casualty.node)));
         }
     }
 }
@@ -113,15 +163,24 @@ pub(super) fn decide<'a>(nodes: &[Candidate<'a>], limits: &Limits) -> Decision<'
         let (new, old): (Vec<&Candidate<'a>>, Vec<_>) = waiting.partition(|node| node.is_new);
         new.into_iter().for_each(|node| grant(node, TurnKind::New));
 
-        let is_proven = revision == REMOVAL
+        let is_proven = [REMOVAL, REPAIR].contains(&revision)
             || nodes.iter().any(|node| {
                 node.turn == Some(TurnKind::Batch)
                     || node.progress(limits) == Some(Progress::Passed)
             });
-        let blamed = blamed(&nodes, is_proven, limits);
-        if !blamed.is_empty() {
+        let harmed = harmed(&nodes, is_proven, limits);
+        for node in harmed.iter().filter(|_| !is_proven) {
+            decision.casualties.extend(node.turn.map(|turn| Casualty {
+                node: node.name.into(),
+                revision: revision.into(),
+                turn,
+            }));
+        }
+        if show_a_bad_release(&harmed, is_proven, limits) {
             if nodes.iter().any(|node| node.is_current) {
-                decision.halts.push(blamed);
+                decision
+                    .halts
+                    .push(harmed.iter().map(|node| node.name).collect());
             }
         } else if is_proven {
             for node in old.into_iter().take(room) {
@@ -131,7 +190,7 @@ pub(super) fn decide<'a>(nodes: &[Candidate<'a>], limits: &Limits) -> Decision<'
         } else if !nodes.iter().any(|node| is_under_way(node))
             && let Some(node) = old
                 .iter()
-                .min_by_key(|node| (node.is_cordoned, !node.is_verified))
+                .min_by_key(|node| (node.is_faulty, node.is_cordoned, !node.is_verified))
         {
             grant(
                 node,
@@ -146,33 +205,31 @@ pub(super) fn decide<'a>(nodes: &[Candidate<'a>], limits: &Limits) -> Decision<'
     decision
 }
 
-/// The nodes that show this revision to be bad, if any do. Cordoning a node lays the blame on it.
-fn blamed<'a>(nodes: &[&Candidate<'a>], is_proven: bool, limits: &Limits) -> Vec<&'a str> {
-    let is_harmed = |node: &&&Candidate<'a>| match node.progress(limits) {
+fn harmed<'a, 'b>(
+    nodes: &[&'b Candidate<'a>],
+    is_proven: bool,
+    limits: &Limits,
+) -> Vec<&'b Candidate<'a>> {
+    let is_harmed = |node: &&Candidate<'a>| match node.progress(limits) {
+        _ if node.is_faulty => false,
         Some(Progress::Lost) => true,
         // Among the batches, a node that has been rolled back stops nobody.
         Some(Progress::Failed) => !is_proven,
         _ => false,
     };
-    let harmed = Vec::from_iter(
-        nodes
-            .iter()
-            .filter(is_harmed)
-            .filter(|node| !node.is_cordoned),
-    );
-    let is_bad = if is_proven {
-        harmed.len() >= limits.batch.max(MOST_TRIALS)
-    } else {
-        harmed.len() >= MOST_TRIALS
-            || harmed
-                .iter()
-                .any(|node| node.turn == Some(TurnKind::Canary))
-    };
+    let mut harmed = Vec::from_iter(nodes.iter().copied().filter(is_harmed));
+    harmed.sort_by_key(|node| node.name);
     harmed
-        .iter()
-        .filter(|_| is_bad)
-        .map(|node| node.name)
-        .collect()
+}
+
+fn show_a_bad_release(harmed: &[&Candidate<'_>], is_proven: bool, limits: &Limits) -> bool {
+    if is_proven {
+        return harmed.len() >= limits.batch.max(MOST_TRIALS);
+    }
+    harmed.len() >= MOST_TRIALS
+        || harmed
+            .iter()
+            .any(|node| node.turn == Some(TurnKind::Canary))
 }
 
 #[cfg(test)]
@@ -196,6 +253,7 @@ mod tests {
             is_up: true,
             is_cordoned: false,
             is_verified,
+            is_faulty: false,
             is_new: false,
             unchanged_for: Duration::ZERO,
         };
@@ -231,7 +289,7 @@ mod tests {
     }
 
     #[test]
-    fn a_harmed_canary_stops_its_revision_until_it_is_cordoned() {
+    fn a_harmed_canary_stops_its_revision_until_it_is_called_faulty() {
         for (state, is_up, seconds) in [
             (State::Failed, true, 0),
             (State::Unfit, true, 0),
@@ -246,8 +304,29 @@ mod tests {
             assert_eq!(decide(&nodes, &LIMITS).halts, [["a"]], "{state:?}");
             assert_eq!(grants(&nodes), []);
             nodes[0].is_cordoned = true;
+            assert_eq!(grants(&nodes), []);
+            nodes[0].is_faulty = true;
             assert_eq!(grants(&nodes), [("b", Canary)]);
         }
+    }
+
+    #[test]
+    fn a_halt_outlasts_its_canarys_node_and_not_its_revision() {
+        let mut nodes = waiting(true);
+        had(&mut nodes[0], Canary, State::Failed, 0);
+        let casualties = decide(&nodes, &LIMITS).casualties;
+        let recalled = |mut nodes, faulty: &[String]| {
+            recall(&mut nodes, &casualties, faulty);
+            let decision = decide(&nodes, &LIMITS);
+            (decision.grants.len(), decision.casualties == casualties)
+        };
+        assert_eq!(recalled(nodes.clone(), &[]), (0, true));
+        assert_eq!(recalled(nodes[1..].to_vec(), &[]), (0, true));
+        assert_eq!(recalled(waiting(true), &[]), (0, true));
+        assert_eq!(recalled(nodes[1..].to_vec(), &["a".into()]), (1, false));
+        let mut corrected = waiting(true);
+        corrected.iter_mut().for_each(|node| node.revision = "s");
+        assert_eq!(recalled(corrected, &[]), (1, false));
     }
 
     #[test]

@@ -23,7 +23,8 @@ pub(super) struct Cluster {
     /// It turns only within this type's methods.
     executor: Runtime,
     api: Api<Node>,
-    changes: BoxStream<'static, Change>,
+    changes: BoxStream<'static, Option<Change>>,
+    has_failed: bool,
     release: Mirror<Result<Release>>,
     node: Mirror<MarkedNode>,
 }
@@ -41,13 +42,14 @@ impl Cluster {
         let values = mirror::watch(Api::namespaced(client, namespace), mirror::named(release));
         let nodes = mirror::watch(api.clone(), mirror::named(node));
         let changes = stream::select(
-            values.map(|event| Change::Release(event.into())),
-            nodes.map(|event| Change::Node(event.into())),
+            values.map(|event| Some(Change::Release(event?.into()))),
+            nodes.map(|event| Some(Change::Node(event?.into()))),
         );
         Ok(Self {
             executor,
             api,
             changes: changes.boxed(),
+            has_failed: false,
             release: Mirror::default(),
             node: Mirror::default(),
         })
@@ -59,11 +61,17 @@ impl Cluster {
             .block_on(async { timeout(limit, self.changes.next()).await })
         {
             match change {
-                Change::Release(event) => self.release.take(*event, |map| Release::of(&map)),
-                Change::Node(event) => self.node.take(*event, MarkedNode::from),
+                Some(Change::Release(event)) => self.release.take(*event, |map| Release::of(&map)),
+                Some(Change::Node(event)) => self.node.take(*event, MarkedNode::from),
+                None => self.has_failed = true,
             }
             limit = GATHERING;
         }
+    }
+
+    /// Returns whether the API server has failed since the last time.
+    pub(super) fn take_failure(&mut self) -> bool {
+        std::mem::take(&mut self.has_failed)
     }
 
     /// They outlast an outage of the API server.
@@ -98,6 +106,7 @@ impl Cluster {
         let patched = self
             .executor
             .block_on(async { timeout(TIMEOUT, patching).await });
+        self.has_failed |= patched.is_err();
         let node = patched.context("the API server does not answer")??;
         self.node.items.insert(node.name.clone(), node);
         Ok(())

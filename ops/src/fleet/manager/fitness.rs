@@ -80,12 +80,15 @@ pub(super) fn ask_daemon() -> Result<DaemonState> {
     live::ask_daemon(&Endpoint::at(DEFAULT_SOCKET))
 }
 
-/// This is quick enough to be asked every few seconds.
-pub(super) fn require_service(daemon: &DaemonState) -> Result<()> {
+pub(super) fn require_kubelet(daemon: &DaemonState) -> Result<()> {
     ensure!(
         daemon.kubelet_connections > 0,
         "no kubelet is connected to the shim; see the kubelet's journal"
     );
+    Ok(())
+}
+
+pub(super) fn require_labels(daemon: &DaemonState) -> Result<()> {
     match &daemon.label_watch {
         None | Some(LabelWatch::Watching) => Ok(()),
         Some(LabelWatch::Starting) => bail!("the shim has not read namespaces' labels yet"),

@@ -1,29 +1,23 @@
 //! Finds what this node needs, and what can be said of it. All of it runs in the node's root directory.
 
 use std::process::Command;
-use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow};
-use cri_shim_daemon::config::{self, DEFAULT_FILE, IsolationPolicy};
+use cri_shim_daemon::config::{self, IsolationPolicy};
 use cri_shim_oci::state_file;
 
+use super::health::{Health, Monitor};
 use super::programs::{self, Programs};
 use super::reload::{self, Reloader};
 use super::rollout::{self, Applied, Order, Outcome, UNIT};
-use super::{COMMAND, fitness, keys, owner};
+use super::{COMMAND, keys, owner};
 use crate::fleet::digest;
-use crate::fleet::marks::{Enforced, MarkedNode, REMOVAL, Report, State, Vouching};
+use crate::fleet::marks::{MarkedNode, REMOVAL, REPAIR, Report, State, Vouching};
 use crate::fleet::values::Release;
 use crate::install::kinds::{self, Found};
 use crate::install::tree::Tree;
 use crate::install::{SERVICE_UNIT, live, unit};
 
-/// A node stays verified through a restart of the shim or the kubelet, and while the shim's watch
-/// waits out its longest pause after an outage.
-const GRACE: Duration = Duration::from_secs(45);
-/// `doctor` runs again after this long, if it has passed and if it has failed.
-const EXAMINE_FIT: Duration = Duration::from_secs(600);
-const EXAMINE_UNFIT: Duration = Duration::from_secs(20);
 const LONGEST_REASON: usize = 1000;
 
 pub(super) struct ManagedNode {
@@ -33,15 +27,15 @@ pub(super) struct ManagedNode {
     reloader: Reloader,
     may_be_at_work: bool,
     is_supported: bool,
-    /// When `doctor` is due again, and what it has found wrong.
-    examined: Option<(Instant, Option<String>)>,
-    last_served: Instant,
+    pub(super) monitor: Monitor,
 }
 
 pub(super) enum Step {
     /// It is not this release's, and may be another's.
     Foreign(Option<String>),
     Removed,
+    /// It is to be removed, and is not Ready. The controller takes the marks off such a node.
+    MissesRemoval,
     Report(Box<Finding>),
 }
 
@@ -54,14 +48,6 @@ pub(super) struct Finding {
     pub(super) has_policy: bool,
     /// It is to be started once the node is marked.
     pub(super) order: Option<Order>,
-}
-
-/// How the shim on the node fares.
-#[derive(Default)]
-struct Health {
-    /// It is there while the kubelet calls through the shim.
-    policy: Option<IsolationPolicy>,
-    fault: Option<String>,
 }
 
 impl Finding {
@@ -82,8 +68,7 @@ impl ManagedNode {
             reloader: Reloader::default(),
             may_be_at_work: true,
             is_supported: false,
-            examined: None,
-            last_served: Instant::now(),
+            monitor: Monitor::new(),
         }
     }
 
@@ -115,6 +100,9 @@ impl ManagedNode {
         }
         if values.uninstall.enabled && !self.may_be_at_work && !rollout::is_installed() {
             return Ok(Step::Removed);
+        }
+        if values.uninstall.enabled && !node.is_up {
+            return Ok(Step::MissesRemoval);
         }
         if let Some(reason) = self.obstacle()? {
             finding.say(State::Unsupported, reason);
@@ -189,7 +177,9 @@ impl ManagedNode {
                 reloaded = self.reloader.adopt(wanted, applied);
             }
             let changed = reload::put_in_force(&applied.config);
-            self.examined.take_if(|_| !matches!(changed, Ok(false)));
+            if !matches!(changed, Ok(false)) {
+                self.monitor.forget_diagnosis();
+            }
             reloaded = reloaded.and(changed.map(drop));
         }
         let text = keys::text(&wanted?);
@@ -208,11 +198,21 @@ impl ManagedNode {
                 applied.with_wrapper != Some(with_wrapper)
                     || restart_keys(&applied.config) != restart_keys(&text)
             });
-        let attempt = format!("{} {revision} {}", self.pod_uid, digest::of(&text));
-        let outcome = Outcome::read(&attempt)?;
+        // A change of policy does not run a failed release again, unless the policy was at fault.
+        let doubtful = reloaded
+            .is_err()
+            .then(|| digest::of(&text))
+            .unwrap_or_default();
+        let order = Order {
+            attempt: format!("{} {revision} {doubtful}", self.pod_uid),
+            config: Some(text),
+            with_wrapper,
+            force: false,
+            must_stay_fit: node.enforced().is_some(),
+        };
+        let outcome = Outcome::of(&order)?;
         // Each pod tries once to repair a node that has lost the shim's edits.
-        let needs_repair =
-            health.fault.is_some() && outcome.is_none() && finding.vouching.is_some();
+        let needs_repair = health.may_be_repaired && outcome.is_none();
         match (outcome.and_then(|outcome| outcome.error), health.fault) {
             (Some(error), _) if is_outdated => {
                 finding.say(
@@ -220,15 +220,10 @@ impl ManagedNode {
                     format!("{error}\nDelete its pod to try again."),
                 );
             }
-            _ if is_outdated || needs_repair => {
-                let order = Order {
-                    attempt,
-                    config: Some(text),
-                    with_wrapper,
-                    force: false,
-                    must_stay_fit: node.enforced().is_some(),
-                };
-                // Such a node has no workload that a bad release could harm.
+            // A node with that taint has no workload that a bad release could harm.
+            _ if is_outdated => take_turn(node, node.has_start_up_taint(), order, finding),
+            _ if needs_repair => {
+                finding.report.revision = REPAIR.into();
                 take_turn(node, node.has_start_up_taint(), order, finding);
             }
             (_, Some(fault)) => finding.say(State::Unfit, fault),
@@ -252,17 +247,16 @@ impl ManagedNode {
         finding.report.revision = REMOVAL.into();
         self.health(finding);
         let force = release.values.uninstall.force;
-        let attempt = format!("{} {REMOVAL} {force}", self.pod_uid);
-        if let Some(error) = Outcome::read(&attempt)?.and_then(|outcome| outcome.error) {
-            return Err(anyhow!("{error}\nDelete its pod to try again."));
-        }
         let order = Order {
-            attempt,
+            attempt: format!("{} {REMOVAL} {force}", self.pod_uid),
             config: None,
             with_wrapper: false,
             force,
             must_stay_fit: false,
         };
+        if let Some(error) = Outcome::of(&order)?.and_then(|outcome| outcome.error) {
+            return Err(anyhow!("{error}\nDelete its pod to try again."));
+        }
         take_turn(node, false, order, finding);
         if finding.order.is_some() {
             finding.vouching = Some(Vouching::default());
@@ -272,58 +266,14 @@ impl ManagedNode {
 
     /// Also writes what it finds into `finding`.
     fn health(&mut self, finding: &mut Finding) -> Health {
-        finding.vouching = Some(Vouching::default());
-        if !rollout::is_installed() {
-            return Health::default();
-        }
-        let report = &mut finding.report;
-        report.has_shim = true;
-        let config = config::ConfigFile::default().load();
-        report.serves_metrics = config.is_ok_and(|config| config.metrics_address.is_some());
-        let served = fitness::ask_daemon().and_then(|daemon| {
-            report.version = Some(daemon.version.clone());
-            report.policy = Some(daemon.isolation_policy.to_string());
-            fitness::require_service(&daemon).map(|()| daemon.isolation_policy)
-        });
-        let policy = match served {
-            Ok(policy) => policy,
-            Err(error) => {
-                self.examined = None;
-                finding
-                    .vouching
-                    .take_if(|_| self.last_served.elapsed() < GRACE);
-                return Health {
-                    policy: None,
-                    fault: Some(format!("{error:#}")),
-                };
-            }
-        };
-        self.last_served = Instant::now();
-        let fault = self.doctors_finding();
-        if fault.is_none() {
-            finding.vouching = Some(Vouching {
-                mode: Some(policy.mode.clone()),
-                enforced: Enforced::of(&policy),
-            });
-        }
-        Health {
-            policy: Some(policy),
-            fault,
-        }
-    }
-
-    fn doctors_finding(&mut self) -> Option<String> {
-        self.examined.take_if(|(due, _)| *due < Instant::now());
-        let examine = || match fitness::examine(DEFAULT_FILE.as_ref()) {
-            Ok(()) => (Instant::now() + EXAMINE_FIT, None),
-            Err(error) => (Instant::now() + EXAMINE_UNFIT, Some(format!("{error:#}"))),
-        };
-        self.examined.get_or_insert_with(examine).1.clone()
+        let health = self.monitor.check(&mut finding.report);
+        finding.vouching.clone_from(&health.vouching);
+        health
     }
 
     /// A failure to start the work is that order's outcome.
     pub(super) fn start(&mut self, order: &Order) -> Result<()> {
-        self.examined = None;
+        self.monitor.forget_diagnosis();
         self.may_be_at_work = true;
         let dir = rollout::path("next");
         let mut start = || {

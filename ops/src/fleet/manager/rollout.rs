@@ -23,12 +23,13 @@ use crate::install::{SERVICE_UNIT, live};
 pub(super) const HOME: &str = "/opt/cri-shim";
 pub(super) const UNIT: &str = "cri-shim-rollout.service";
 const ON_PATH: &str = "/usr/local/bin/cri-shim";
+const HEADER_OF_CHART_0_1: &str = "# Written from the Helm chart's values. The next rollout";
 const SERVICE_LIMIT: Duration = Duration::from_secs(30);
 
 /// What the chart's values ask of a node. The programs lie beside it.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Order {
-    /// It names the pod and the values. A failed order is tried again only with others.
+    /// It names the pod and the revision. A failed order is tried again only with others.
     pub(super) attempt: String,
     /// It is TOML, and `None` asks for an uninstall.
     pub(super) config: Option<String>,
@@ -51,6 +52,9 @@ pub(super) struct Applied {
 pub(super) struct Outcome {
     pub(super) attempt: String,
     pub(super) error: Option<String>,
+    /// The configuration that the node has rejected before anything was changed, if that is the error.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rejected: Option<String>,
 }
 
 impl StateFile for Order {
@@ -82,14 +86,15 @@ impl Applied {
         if !is_installed() {
             return Ok(None);
         }
-        let of_file = || {
-            let config = fs::read_to_string(DEFAULT_FILE).ok();
-            Some(Self {
-                config: config.filter(|text| config::parse(text).is_ok())?,
-                with_wrapper: None,
-            })
-        };
-        Ok(state_file::read(&path("applied.json"))?.or_else(of_file))
+        let file = fs::read_to_string(DEFAULT_FILE).unwrap_or_default();
+        // After `helm rollback`, the record describes programs that are gone.
+        let is_old_charts = file.starts_with(HEADER_OF_CHART_0_1);
+        let record = state_file::read(&path("applied.json"))?.filter(|_| !is_old_charts);
+        let is_usable = !file.is_empty() && config::parse(&file).is_ok();
+        Ok(record.or(is_usable.then_some(Self {
+            config: file,
+            with_wrapper: None,
+        })))
     }
 
     pub(super) fn write(&self) -> Result<()> {
@@ -98,20 +103,27 @@ impl Applied {
 }
 
 impl Outcome {
-    /// Returns `None` unless this attempt is the last that has ended.
-    pub(super) fn read(attempt: &str) -> Result<Option<Self>> {
+    /// Returns `None` unless the last order that has ended stands for this one.
+    pub(super) fn of(order: &Order) -> Result<Option<Self>> {
         let last: Option<Self> = state_file::read(&path("outcome.json"))?;
-        Ok(last.filter(|last| last.attempt == attempt))
+        let is_corrected = |last: &Self| last.rejected.is_some() && last.rejected != order.config;
+        Ok(last.filter(|last| last.attempt == order.attempt && !is_corrected(last)))
     }
 
     pub(super) fn write(order: &Order, error: Option<&anyhow::Error>) -> Result<()> {
+        let is_rejected = error.is_some_and(anyhow::Error::is::<Rejected>);
         let outcome = Self {
             attempt: order.attempt.clone(),
             error: error.map(|error| format!("{error:#}")),
+            rejected: order.config.clone().filter(|_| is_rejected),
         };
         Ok(state_file::write(&path("outcome.json"), &outcome)?)
     }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("the node cannot take these values")]
+struct Rejected;
 
 pub(super) fn carry_out(dir: &Path) -> Result<()> {
     let order: Order = state_file::read(&dir.join("order.json"))?.context("there is no order")?;
@@ -139,7 +151,8 @@ fn install(dir: &Path, order: &Order, config: &str) -> Result<()> {
     fs::write(&new_config, config)?;
     run(Command::new(dir.join(PROGRAMS[0]))
         .args(["config", "check", "--config"])
-        .arg(new_config))?;
+        .arg(new_config))
+    .context(Rejected)?;
 
     // A copy that is there already is of a rollout that was cut short, and is the last that worked.
     let previous = path("previous");
@@ -218,7 +231,8 @@ fn activate(order: &Order) -> Result<()> {
     // `install` has waited for the kubelet. Until the labels can be read, new pods are refused.
     let state = live::wait_at_most(SERVICE_LIMIT, "the shim", || {
         let state = fitness::ask_daemon()?;
-        fitness::require_service(&state).map(|()| state)
+        fitness::require_kubelet(&state)?;
+        fitness::require_labels(&state).map(|()| state)
     })?;
     ensure!(
         state.config_error.is_none(),

@@ -8,20 +8,22 @@ app.kubernetes.io/name: cri-shim-controller
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
-{{/*
-It takes the chart's context and what follows the release's name.
-
-The shim stays on the nodes after `helm uninstall` alone. So does all that keeps the door closed,
-the nodes' marks true and new nodes served. Helm would keep such an object after an upgrade too, so
-each is always rendered, and is made to match nothing where it is switched off.
-*/}}
+{{/* It takes the chart's context and what follows the release's name. */}}
 {{- define "cri-shim.metadata" -}}
 {{- $ := first . -}}
 name: {{ printf "%s%s" $.Release.Name (last .) | quote }}
 labels:
   {{- include "cri-shim.selector" $ | nindent 2 }}
   app.kubernetes.io/managed-by: {{ $.Release.Service }}
-{{- if not (include "cri-shim.values" $ | fromJson).uninstall.enabled }}
+{{- end }}
+
+{{/*
+The shim stays on the nodes after `helm uninstall` alone. So does all that keeps their marks true and
+new nodes served. The door does not, or `helm rollback` to a chart without it would leave it shut for good.
+*/}}
+{{- define "cri-shim.keptMetadata" -}}
+{{ include "cri-shim.metadata" . }}
+{{- if not (include "cri-shim.values" (first .) | fromJson).uninstall.enabled }}
 annotations:
   helm.sh/resource-policy: keep
 {{- end }}
@@ -50,7 +52,8 @@ null, and `--reuse-values` leaves out the keys that an earlier chart did not hav
   "rollout" (dict
     "canarySeconds" (dig "rollout" "canarySeconds" 30 $all)
     "batch" (dig "rollout" "batch" "10%" $all)
-    "timeoutSeconds" (dig "rollout" "timeoutSeconds" 600 $all))
+    "timeoutSeconds" (dig "rollout" "timeoutSeconds" 600 $all)
+    "faultyNodes" (dig "rollout" "faultyNodes" list $all))
   "takeOverFrom" (.Values.takeOverFrom | default list)
   "uninstall" (dict
     "enabled" (dig "uninstall" "enabled" false $all)
@@ -69,6 +72,16 @@ null, and `--reuse-values` leaves out the keys that an earlier chart did not hav
 {{- $common := $values.config.userns | default dict }}
 {{- range prepend $values.pools (dict "config" dict) }}
 {{- $userns := mergeOverwrite (deepCopy $common) ((.config | default dict).userns | default dict) }}
+{{- if and $userns.namespace_labels (not $values.apiAccess) (not (or ($values.config.pods | default dict).kubeconfig ((.config | default dict).pods | default dict).kubeconfig)) }}
+{{- fail "config.userns.namespace_labels needs apiAccess, or config.pods.kubeconfig" }}
+{{- end }}
+{{- range $config := list $values.config (.config | default dict) }}
+{{- range regexFindAll "[0-9]+-[0-9]+" (($config.cpu | default dict).reserved | default "") -1 }}
+{{- if gt (splitList "-" . | first | atoi) (splitList "-" . | last | atoi) }}
+{{- fail (printf "config.cpu.reserved has the range %s; write the lower CPU first" .) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if contains ":" ($userns.pool | default "") }}
 {{- $first := splitList ":" $userns.pool | first | atoi }}
 {{- $count := splitList ":" $userns.pool | last | atoi }}

@@ -18,7 +18,7 @@
 {{- $readsLabels := dig "namespace_labels" $values.apiAccess $userns }}
 {{- $digest := printf "%s;%s;%t" (join "," $enforced) (join "," $exempt) $readsLabels | sha256sum | trunc 16 }}
 {{- toJson (dict
-  "isOn" (and (ne $mode "off") (not $values.uninstall.enabled))
+  "isOn" (and (ne $mode "off") (ne $values.mode "off") (not $values.uninstall.enabled))
   "patterns" $patterns
   "enforced" $enforced
   "exempt" $exempt
@@ -76,12 +76,12 @@ requirements. No expression runs for a namespace that is exempt by its name, so 
 namespaceSelector: {{ dict "matchExpressions" $all | toJson }}
 {{- end }}
 
-{{/* A binding that denies, for the policy of the same name. */}}
+{{/* A binding that denies, for the kept policy of the same name. */}}
 {{- define "cri-shim.binding" -}}
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicyBinding
 metadata:
-  {{- include "cri-shim.metadata" . | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" . | nindent 2 }}
 spec:
   policyName: {{ printf "%s%s" (first .).Release.Name (last .) | quote }}
   validationActions: [Deny]

@@ -2,7 +2,7 @@
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "cri-shim.metadata" (list . "") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "") | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
 data:
   values.json: {{ include "cri-shim.values" . | quote }}

@@ -5,7 +5,7 @@
 apiVersion: apps/v1
 kind: Deployment
 metadata:
-  {{- include "cri-shim.metadata" (list . "-controller") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "-controller") | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
   replicas: 1

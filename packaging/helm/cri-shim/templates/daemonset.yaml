@@ -2,7 +2,7 @@
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
-  {{- include "cri-shim.metadata" (list . "") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "") | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
   selector:
@@ -76,7 +76,7 @@ spec:
 apiVersion: v1
 kind: ResourceQuota
 metadata:
-  {{- include "cri-shim.metadata" (list . "") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "") | nindent 2 }}
   namespace: {{ .Release.Namespace | quote }}
 spec:
   hard: {pods: 1M}

@@ -107,7 +107,7 @@ spec:
   matchResources:
     {{ $namespaces }}
   paramRef:
-    name: {{ printf "%s-known-nodes" $.Release.Name | quote }}
+    name: {{ printf "%s-memory" $.Release.Name | quote }}
     parameterNotFoundAction: Allow
 {{- end }}
 {{- end }}

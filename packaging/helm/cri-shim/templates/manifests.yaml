@@ -144,7 +144,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  {{- include "cri-shim.metadata" (list . "-label") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "-label") | nindent 2 }}
 spec:
   matchConstraints:
     objectSelector:

@@ -8,7 +8,7 @@
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  {{- include "cri-shim.metadata" (list . "") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "") | nindent 2 }}
 spec:
   matchConstraints:
     resourceRules:
@@ -51,7 +51,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  {{- include "cri-shim.metadata" (list . "-kubelets") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "-kubelets") | nindent 2 }}
 spec:
   matchConstraints:
     resourceRules:
@@ -74,7 +74,7 @@ spec:
 apiVersion: admissionregistration.k8s.io/v1
 kind: ValidatingAdmissionPolicy
 metadata:
-  {{- include "cri-shim.metadata" (list . "-condition") | nindent 2 }}
+  {{- include "cri-shim.keptMetadata" (list . "-condition") | nindent 2 }}
 spec:
   matchConstraints:
     resourceRules:

@@ -65,6 +65,7 @@ fn without_secrets(error: &(dyn Error + 'static)) -> Option<String> {
         });
     }
     match error.downcast_ref()? {
+        kube::Error::Api(status) => Some(format!("it answers {}: {}", status.code, status.message)),
         kube::Error::ProxyProtocolUnsupported { .. }
         | kube::Error::ProxyProtocolDisabled { .. } => {
             Some("the proxy is not an HTTP or HTTPS one".into())
