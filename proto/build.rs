@@ -12,7 +12,7 @@ use protox::prost_reflect::{DescriptorPool, FieldDescriptor, Kind};
 const IN_CRICTL_FILES: &str = "PodSandboxConfig PodSandboxMetadata LinuxPodSandboxConfig \
     LinuxSandboxSecurityContext NamespaceOption UserNamespace IDMapping Int64Value ContainerConfig \
     ContainerMetadata Mount ImageSpec Device CDIDevice Capability LinuxContainerConfig \
-    LinuxContainerResources LinuxContainerSecurityContext";
+    LinuxContainerResources LinuxContainerSecurityContext SecurityProfile";
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=cri.proto");

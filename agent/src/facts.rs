@@ -27,6 +27,7 @@ pub enum Question {
     Files(Vec<PathBuf>),
     DevicesBelow(Vec<PathBuf>),
     HasFuse,
+    HasCgroupV2,
     EarlierMounts { sandbox_id: String },
     EarlierRange { pod: String },
     OciRuntimeMaps { binary: PathBuf },
@@ -62,6 +63,7 @@ pub struct Facts {
     /// The devices in a directory and below it, relative to it. `None` if it is no directory.
     pub devices_below: HashMap<PathBuf, Option<Vec<PathBuf>>>,
     pub has_fuse: Option<bool>,
+    pub has_cgroup_v2: Option<bool>,
     /// The host paths that the sandbox's earlier containers had, as the kubelet sent them.
     pub earlier_mounts: Option<Vec<PathBuf>>,
     /// The range that the pod has from an earlier sandbox, if any.
@@ -136,6 +138,10 @@ impl Facts {
 
     pub(crate) fn has_fuse(&self) -> Decided<bool> {
         answer(self.has_fuse.as_ref(), || Question::HasFuse).copied()
+    }
+
+    pub(crate) fn has_cgroup_v2(&self) -> Decided<bool> {
+        answer(self.has_cgroup_v2.as_ref(), || Question::HasCgroupV2).copied()
     }
 
     pub(crate) fn earlier_mounts(&self, sandbox_id: &str) -> Decided<&Vec<PathBuf>> {

@@ -7,6 +7,7 @@ mod adjustments;
 mod devices;
 mod host_mounts;
 mod limits;
+mod privileged;
 mod user_namespace;
 
 use std::fmt;
@@ -16,6 +17,7 @@ use serde::{Deserialize, Serialize};
 pub use self::adjustments::{Adjustments, TUN, Tun};
 pub use self::devices::{Devices, MountMapping};
 pub use self::host_mounts::HostMounts;
+pub use self::privileged::{CGROUP_MOUNT, FUSE, Privileged};
 pub use self::user_namespace::{MappedMount, UserNamespace};
 use crate::cpu::{CpuRole, Cpus};
 use crate::swap::Swap;
@@ -98,6 +100,10 @@ impl Plan {
     /// Whether the container is the same with and without it.
     pub fn only_verifies(&self) -> bool {
         !self.parts().any(Part::is_edit)
+    }
+
+    pub fn privileged(&self) -> Option<&Privileged> {
+        self.user_namespace.as_ref()?.privileged.as_ref()
     }
 
     pub fn cpu_role(&self) -> Option<CpuRole> {

@@ -84,14 +84,13 @@ impl Policy {
         if self.userns.exempts(namespace) {
             return None;
         }
-        let by_pattern = matches_any(&self.userns.auto_namespaces, namespace).then_some(by_mode);
+        let by_pattern = self.userns.names(namespace).then_some(by_mode);
         by_pattern.max(self.labelled.get(namespace).copied())
     }
 
     /// Whether a label that is not known yet could make the policy for this namespace stricter.
     pub fn depends_on_label_of(&self, namespace: &str) -> bool {
-        let is_enforced_by_pattern =
-            self.enforces(Feature::Userns) && matches_any(&self.userns.auto_namespaces, namespace);
+        let is_enforced_by_pattern = self.enforces(Feature::Userns) && self.userns.names(namespace);
         self.reads_labels() && !self.userns.exempts(namespace) && !is_enforced_by_pattern
     }
 
@@ -165,7 +164,13 @@ pub struct Userns {
     pub exempt_namespaces: Vec<String>,
     pub namespace_labels: bool,
     pub host_paths: HostPaths,
+    /// Their containers may be privileged in the pod. The policy covers them too.
+    pub privileged_namespaces: Vec<String>,
+    pub privileged_ids_per_pod: u32,
 }
+
+/// It reaches the subordinate ids of rootless tools and of Docker's `dockremap`.
+const PRIVILEGED_IDS_PER_POD: u32 = 4 * IDS_PER_POD;
 
 impl Default for Userns {
     fn default() -> Self {
@@ -177,6 +182,8 @@ impl Default for Userns {
             exempt_namespaces: Vec::new(),
             namespace_labels: false,
             host_paths: HostPaths::default(),
+            privileged_namespaces: Vec::new(),
+            privileged_ids_per_pod: PRIVILEGED_IDS_PER_POD,
         }
     }
 }
@@ -193,15 +200,58 @@ impl Userns {
         matches_any(&self.exempt_namespaces, namespace)
     }
 
+    /// Whether a pattern covers a Kubernetes namespace that is not exempt.
+    fn names(&self, namespace: &str) -> bool {
+        matches_any(&self.auto_namespaces, namespace) || self.allows_privileged(namespace)
+    }
+
+    /// Only the patterns grant this, and never a label or an annotation.
+    pub fn allows_privileged(&self, namespace: &str) -> bool {
+        matches_any(&self.privileged_namespaces, namespace) && !self.exempts(namespace)
+    }
+
+    pub fn has_patterns(&self) -> bool {
+        !self.auto_namespaces.is_empty() || !self.privileged_namespaces.is_empty()
+    }
+
     pub fn may_cover_any(&self) -> bool {
-        self.namespace_labels || !self.auto_namespaces.is_empty()
+        self.namespace_labels || self.has_patterns()
+    }
+
+    /// The size of a new range in this Kubernetes namespace.
+    pub fn ids_for(&self, namespace: &str) -> u32 {
+        if self.allows_privileged(namespace) {
+            self.most_ids_per_pod()
+        } else {
+            self.ids_per_pod
+        }
+    }
+
+    pub fn most_ids_per_pod(&self) -> u32 {
+        if self.privileged_namespaces.is_empty() {
+            self.ids_per_pod
+        } else {
+            self.ids_per_pod.max(self.privileged_ids_per_pod)
+        }
+    }
+
+    /// How many ids a pool needs so that it has room for so many pods, whatever their namespaces.
+    pub fn ids_for_pods(&self, pods: u32) -> u64 {
+        let largest = u64::from(self.most_ids_per_pod());
+        // Ranges of two sizes can leave a gap beside each pod that is just too small for the next.
+        let gap = if largest == u64::from(self.ids_per_pod) {
+            0
+        } else {
+            largest.saturating_sub(IDS_PER_POD.into())
+        };
+        u64::from(pods).saturating_mul(largest + gap)
     }
 
     pub fn is_set(&self) -> bool {
         self.pool.is_some() || self.may_cover_any()
     }
 
-    /// How many pods the pool has room for.
+    /// How many pods of the usual size the pool has room for.
     pub fn capacity(&self) -> Option<u32> {
         Some(self.pool?.capacity(self.ids_per_pod))
     }

@@ -48,6 +48,7 @@ pub(crate) struct Node {
     findings: BTreeMap<PathBuf, Finding>,
     devices: BTreeMap<PathBuf, FileStatus>,
     pub(crate) lacks_fuse: bool,
+    pub(crate) has_cgroup_v1: bool,
     pub(crate) has_old_runc: bool,
     pub(crate) earlier_mounts: Vec<PathBuf>,
     pub(crate) earlier_range: Option<IdRange>,
@@ -370,6 +371,7 @@ impl Node {
                 }
             }
             Question::HasFuse => facts.has_fuse = Some(!self.lacks_fuse),
+            Question::HasCgroupV2 => facts.has_cgroup_v2 = Some(!self.has_cgroup_v1),
             Question::EarlierMounts { .. } => {
                 facts.earlier_mounts = Some(self.earlier_mounts.clone());
             }

@@ -16,6 +16,7 @@ pub mod labels;
 pub mod layers;
 pub mod mesh;
 pub mod namespaces;
+pub mod privileged;
 pub(crate) mod sandbox;
 pub mod start_failure;
 pub mod sysctls;

@@ -4,6 +4,7 @@
 //! because its readers turn `max` and errors into 0.
 
 use std::cell::LazyCell;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -158,8 +159,21 @@ fn locate(root: &Path, cgroups_path: &str) -> io::Result<Vec<PathBuf>> {
         .ok_or_else(|| io::Error::other(format!("cannot locate cgroup {cgroups_path:?}")))?;
     let cgroup = root.join(&relative);
     let is_scope = relative.to_str().is_some_and(is_scope_unit);
-    let child = Some(cgroup.join("container")).filter(|child| is_scope && child.exists());
+    let is_cruns = |child: &PathBuf| is_scope && child.exists() && !is_delegated(&cgroup, root);
+    let child = Some(cgroup.join("container")).filter(is_cruns);
     Ok(child.into_iter().chain([cgroup]).collect())
+}
+
+/// Whether a cgroup belongs to its container, which then names the children and sets their limits.
+fn is_delegated(cgroup: &Path, root: &Path) -> bool {
+    let owner = |dir: &Path| dir.metadata().map(|dir| dir.uid()).ok();
+    owner(cgroup) != owner(root)
+}
+
+/// The cgroup v1 freezer's directory for the container with this OCI `cgroupsPath`.
+pub(crate) fn v1_freezer(cgroups_path: &str) -> Option<PathBuf> {
+    let relative = relative_path(cgroups_path).filter(|path| path.file_name().is_some())?;
+    Some(Path::new(V1_USUAL_PARENT).join("freezer").join(relative)).filter(|dir| dir.exists())
 }
 
 /// An OCI `cgroupsPath` is absolute, or systemd's `slice:prefix:name`.

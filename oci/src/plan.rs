@@ -5,6 +5,7 @@ mod cpus;
 mod devices;
 mod file;
 mod part;
+pub(crate) mod privileged;
 mod runtime_files;
 mod seccomp;
 mod swap;

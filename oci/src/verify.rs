@@ -12,7 +12,7 @@ use cri_shim_agent::plan::Plan;
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::process::{MountTable, Process};
+pub(crate) use self::process::{MountTable, Process, own_capabilities};
 use crate::cgroups::FileError;
 use crate::plan::applied;
 use crate::{Cgroups, RuntimeId};

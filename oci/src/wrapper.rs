@@ -7,6 +7,7 @@ mod command_line;
 mod device_mounts;
 mod device_nodes;
 mod image_copy;
+mod privileged;
 mod read_only;
 mod settings;
 mod steps;
@@ -52,6 +53,8 @@ enum Error {
     DeviceNodes(io::Error),
     #[error("cannot lock the container's read-only mounts: {0}")]
     ReadOnly(io::Error),
+    #[error("container {container} cannot be privileged in its pod: {cause}")]
+    Privileged { container: String, cause: io::Error },
     #[error("cannot restore the setuid programs and file capabilities of the image: {0}")]
     ImageCopy(io::Error),
     #[error("container {container} did not get what was planned: {}", faults.join("; "))]
@@ -88,8 +91,8 @@ pub fn main() -> ExitCode {
     let mut args = std::env::args_os();
     let called_as = args.next().unwrap_or_default();
     let args: Vec<OsString> = args.collect();
-    if args == [read_only::HOLD_NAMESPACES] {
-        let Err(error) = read_only::hold_namespaces() else {
+    if let Some(outcome) = run_as_helper(&args) {
+        let Err(error) = outcome else {
             return ExitCode::SUCCESS;
         };
         report(&error.to_string(), None);
@@ -99,6 +102,18 @@ pub fn main() -> ExitCode {
     let Err(error) = hand_over(&called_as, &args, &line);
     report(&format!("cri-shim: {error}"), line.log.as_deref());
     ExitCode::FAILURE
+}
+
+/// The wrapper starts itself again for work that changes a process for good. `None` if it has not.
+fn run_as_helper(args: &[OsString]) -> Option<io::Result<()>> {
+    match args {
+        [role] if role == read_only::HOLD_NAMESPACES => Some(read_only::hold_namespaces()),
+        [role, cgroup] if role == privileged::PROBE_DEVICES => {
+            Some(privileged::probe_devices(cgroup.as_ref()))
+        }
+        [role] if role == privileged::MOUNT_BINFMT => Some(privileged::mount_binfmt()),
+        _ => None,
+    }
 }
 
 fn hand_over(

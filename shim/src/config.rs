@@ -22,7 +22,7 @@ use serde::Deserialize;
 pub use self::endpoint::Endpoint;
 pub(crate) use self::file::Loaded;
 pub use self::file::{ConfigFile, parse};
-pub use self::lapse::state_every_policy_key;
+pub use self::lapse::{omit_unused_recent_keys, state_every_policy_key};
 pub use self::last_good::NOT_ENFORCED_MARK;
 pub use self::live::{LiveConfig, RESTART_KEYS};
 pub use self::sockets::SocketFlags;

@@ -45,6 +45,15 @@ impl Machine {
         }
     }
 
+    /// `swap_control` comes first, since `explain` sets it for the node that it imagines.
+    pub fn has_cgroup_v2(&self) -> bool {
+        match self.swap_control {
+            SwapControl::V1 => false,
+            SwapControl::V2 => true,
+            SwapControl::Absent => matches!(self.cgroups, Cgroups::V2 { .. }),
+        }
+    }
+
     /// Read each time, so that `swapon` and `swapoff` count without a restart.
     pub fn capacity(&self) -> Result<Capacity, CallError> {
         let kernel = nix::sys::sysinfo::sysinfo().map_err(|error| {

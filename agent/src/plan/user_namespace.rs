@@ -5,7 +5,7 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Adjustments, HostMounts, Part};
+use super::{Adjustments, HostMounts, Part, Privileged};
 use crate::text::joined;
 use crate::userns::IdMapping;
 
@@ -28,6 +28,8 @@ pub struct UserNamespace {
     /// The runtime would shift the owners of the image's volumes twice, so the wrapper steps in.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub unmaps_image_volumes: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub privileged: Option<Privileged>,
     #[serde(flatten)]
     pub adjustments: Adjustments,
     #[serde(flatten)]
@@ -60,6 +62,7 @@ impl UserNamespace {
             || !self.real_paths.is_empty()
             || !self.adjustments.image_volumes.is_empty()
             || self.adjustments.tun.is_some()
+            || self.privileged.is_some()
     }
 }
 
@@ -68,6 +71,9 @@ impl fmt::Display for UserNamespace {
         let chooser = if self.assigned { "shim" } else { "kubelet" };
         let ids = joined(&self.mapping.uids, ", ");
         write!(f, "host ids {ids} (from the {chooser})")?;
+        if let Some(privileged) = &self.privileged {
+            write!(f, ", {privileged}")?;
+        }
         if !self.unmapped.is_empty() {
             write!(f, ", unmapped {}", joined(&self.unmapped, ", "))?;
         }
@@ -111,6 +117,7 @@ impl Part for UserNamespace {
     fn needs_wrapper(&self) -> bool {
         self.mounts_by_wrapper
             || self.unmaps_image_volumes
+            || self.privileged.is_some()
             || self.adjustments.needs_wrapper()
             || self.host_mounts.needs_wrapper()
     }

@@ -7,7 +7,6 @@ use super::high_ids::{Allocator, IdCheck};
 use super::namespaces::Reason;
 use crate::Refusal;
 use crate::pod::Pod;
-use crate::runtime::OciRuntime;
 
 /// What a runtime and a pod's handler can do.
 #[derive(Clone, Copy)]
@@ -22,8 +21,6 @@ pub(super) struct Abilities<'a> {
     locks_read_only: bool,
     /// The handler's name, unless it is runc, crun or NVIDIA's.
     unknown_handler: Option<&'a str>,
-    /// Under runc, that is: a privileged container's root cannot open the node's devices.
-    binds_device_nodes: bool,
 }
 
 /// What a pod or a container asks for.
@@ -52,7 +49,6 @@ impl<'a> Abilities<'a> {
             host_network: pod.policy.allows_host_network || runs_in_nodes_network,
             locks_read_only: pod.has_wrapper,
             unknown_handler: (!pod.is_verifiable()).then_some(&pod.sandbox.handler),
-            binds_device_nodes: pod.oci_runtime() == Some(OciRuntime::Runc),
         }
     }
 
@@ -91,20 +87,8 @@ impl<'a> Abilities<'a> {
     pub(super) fn admit_container(self, container: &Security<'_>) -> Result<(), Refusal> {
         let conflict = (container.bidirectional_mount)
             .map(|path| format!("its mount {path} is bidirectional"))
-            .or_else(|| self.shared_namespace(container))
-            .or_else(|| container.is_privileged.then(|| "it is privileged".into()));
+            .or_else(|| self.shared_namespace(container));
         refuse(conflict, "run it in a pod that is not isolated").map_err(Refusal::or_exempt_it)
-    }
-
-    /// For any container under the policy. Some OCI runtimes make device nodes that are its own.
-    pub(super) fn admit_to_devices(self, container: &Security<'_>) -> Result<(), Refusal> {
-        if container.is_privileged && !self.binds_device_nodes {
-            return Err(Refusal::failed_precondition(
-                "it is privileged, and so could write to the node's disks",
-            )
-            .way_out(format!("change that, or {}", Reason::Policy.way_out())));
-        }
-        Ok(())
     }
 
     /// For any container under the policy. It need have no read-only volume itself, since it could
@@ -183,6 +167,14 @@ impl<'a> Security<'a> {
         self.shared.contains(&"network")
     }
 
+    /// The runtime would give it the node's devices and cgroups, in a user namespace too.
+    pub(super) fn refuse_privileged(&self) -> Result<(), Refusal> {
+        let conflict = self.is_privileged.then(|| "it is privileged".into());
+        let way_out = "enforce the policy for its namespace under [userns] privileged_namespaces, \
+                       which makes it privileged in its pod only";
+        refuse(conflict, way_out).map_err(Refusal::or_exempt_it)
+    }
+
     fn can_mount(&self) -> bool {
         let has = |list: &[String], name: &str| {
             (list.iter()).any(|listed| listed.to_uppercase().trim_start_matches("CAP_") == name)
@@ -228,7 +220,6 @@ mod tests {
         host_network: true,
         locks_read_only: false,
         unknown_handler: None,
-        binds_device_nodes: true,
     };
 
     #[test]
@@ -265,13 +256,7 @@ mod tests {
         CURRENT
             .admit_pod(&privileged, false, Reason::Policy)
             .unwrap();
-        CURRENT.admit_container(&privileged).unwrap_err();
-        CURRENT.admit_to_devices(&privileged).unwrap();
-        let crun = Abilities {
-            binds_device_nodes: false,
-            ..CURRENT
-        };
-        crun.admit_to_devices(&privileged).unwrap_err();
+        privileged.refuse_privileged().unwrap_err();
     }
 
     #[test]

@@ -4,7 +4,7 @@ use cri_shim_proto::cri::{ContainerConfig, Mount};
 
 use super::admission::{Abilities, Security};
 use super::volumes::Volumes;
-use super::{IdMapping, adjustments, image_volumes};
+use super::{IdMapping, adjustments, image_volumes, privileged};
 use crate::Refusal;
 use crate::decide::{ContainerDecision, Warning};
 use crate::facts::{Decided, Facts};
@@ -38,10 +38,36 @@ pub(crate) fn decide(
         }
         return Ok(());
     };
+    if !privileged::is_granted(pod, container) {
+        let plan = plan_ordinary(pod, container, facts, mapping, chosen_by, decision)?;
+        decision.plan.user_namespace = Some(plan);
+        return Ok(());
+    }
+    let ordinary = privileged::as_ordinary(container);
+    Abilities::of(pod).admit_container(&Security::of_container(&ordinary))?;
+    privileged::admit(pod, &ordinary, facts)?;
+    let mut plan = plan_ordinary(pod, &ordinary, facts, mapping, chosen_by, decision)?;
+    privileged::grant(pod, container, facts, &mut plan)?;
+    decision.plan.user_namespace = Some(plan);
+    Ok(())
+}
+
+/// It adds the container's FUSE volumes and warnings to `decision`.
+fn plan_ordinary(
+    pod: &Pod,
+    container: &ContainerConfig,
+    facts: &Facts,
+    mapping: IdMapping,
+    chosen_by: ChosenBy,
+    decision: &mut ContainerDecision,
+) -> Decided<UserNamespace> {
     let abilities = Abilities::of(pod);
     let security = Security::of_container(container);
     if chosen_by == ChosenBy::Shim {
         abilities.admit_container(&security)?;
+    }
+    if chosen_by == ChosenBy::Shim || pod.is_under_policy() {
+        security.refuse_privileged()?;
     }
     abilities.require_user_namespaces()?;
     security.check_ids(&mapping, pod.allocator())?;
@@ -54,7 +80,6 @@ pub(crate) fn decide(
         ..UserNamespace::default()
     };
     if pod.is_under_policy() {
-        abilities.admit_to_devices(&security)?;
         abilities.admit_to_mounting(&security)?;
     }
     volumes.route(&mut plan)?;
@@ -74,8 +99,7 @@ pub(crate) fn decide(
     }
     let warning = image_volumes::decide(pod, container, facts, &mut plan)?;
     decision.warnings.extend(warning);
-    decision.plan.user_namespace = Some(plan);
-    Ok(())
+    Ok(plan)
 }
 
 /// A container follows its sandbox, whatever the mode, the policy or the state is by now. `None`

@@ -11,7 +11,11 @@ use crate::text::{excerpt, joined};
 #[derive(Clone, Copy)]
 pub enum Allocator {
     Kubelet,
-    Shim { pool: Option<IdRange> },
+    /// `key` is the one that sets the size in the pod's namespace.
+    Shim {
+        pool: Option<IdRange>,
+        key: &'static str,
+    },
 }
 
 /// A file's owner and mode, as they are on disk.
@@ -147,18 +151,18 @@ impl Allocator {
         let Some(count) = count else {
             return "since no value of ids_per_pod reaches that id".into();
         };
-        let Self::Shim { pool } = self else {
+        let Self::Shim { pool, key } = self else {
             return format!(
                 "or set the kubelet's userNamespaces.idsPerPod = {count} and re-create the pod"
             );
         };
         match pool.map_or(0, |pool| pool.capacity(count)) {
             0 => format!(
-                "or set [userns] ids_per_pod = {count}, enlarge the pool to that many ids for each \
+                "or set [userns] {key} = {count}, enlarge the pool to that many ids for each \
                  pod, and re-create the pod"
             ),
             pods => format!(
-                "or set [userns] ids_per_pod = {count} and re-create the pod (the pool has room \
+                "or set [userns] {key} = {count} and re-create the pod (the pool has room \
                  for {pods} of that size)"
             ),
         }
@@ -209,7 +213,13 @@ mod tests {
     fn check(needs: impl FnOnce(&mut IdCheck<'_>)) -> Result<Vec<String>, String> {
         let pool: IdRange = "1048576:1048576".parse().unwrap();
         let mapping = IdRange::new(1_048_576, 65_536).unwrap().mapping();
-        let mut check = IdCheck::new(&mapping, Allocator::Shim { pool: Some(pool) });
+        let mut check = IdCheck::new(
+            &mapping,
+            Allocator::Shim {
+                pool: Some(pool),
+                key: "ids_per_pod",
+            },
+        );
         needs(&mut check);
         check.finish().map_err(|refusal| refusal.to_string())
     }

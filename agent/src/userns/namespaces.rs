@@ -44,6 +44,15 @@ pub fn matches_any(globs: &[String], namespace: &str) -> bool {
         .any(|glob| WildMatch::new(glob).matches(namespace))
 }
 
+/// Whether one of `globs` matches every namespace that `glob` does. It may miss such a one.
+pub fn is_within(glob: &str, globs: &[String]) -> bool {
+    // Only a `*` can match so long a text, and only a wildcard can match a `?`.
+    matches_any(
+        globs,
+        &glob.replace('*', &"*".repeat(LONGEST_NAMESPACE + 1)),
+    )
+}
+
 /// Fails on a glob that no namespace can match.
 pub fn check_glob(glob: &str) -> Result<(), String> {
     if can_match(glob) {

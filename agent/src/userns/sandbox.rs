@@ -31,13 +31,25 @@ impl Policy {
 
 impl Userns {
     /// It stands for a range that is not assigned. From the inside they are all alike.
-    fn any_range(&self) -> IdRange {
+    fn any_range(&self, namespace: &str) -> IdRange {
         let first = self
             .pool
             .map_or(IDS_PER_POD, |pool| pool.mapping().uids[0].host);
         let fallback =
             || IdRange::new(IDS_PER_POD.into(), IDS_PER_POD.into()).expect("it is a range");
-        IdRange::new(first.into(), self.ids_per_pod.into()).unwrap_or_else(|_| fallback())
+        IdRange::new(first.into(), self.ids_for(namespace).into()).unwrap_or_else(|_| fallback())
+    }
+
+    fn allocator(&self, namespace: &str) -> Allocator {
+        let key = if self.allows_privileged(namespace) {
+            "privileged_ids_per_pod"
+        } else {
+            "ids_per_pod"
+        };
+        Allocator::Shim {
+            pool: self.pool,
+            key,
+        }
     }
 }
 
@@ -77,16 +89,14 @@ impl Pod {
             && matches!(reason, Ok(Some(_)));
         would_get_one.then(|| {
             let mut pod = self.clone();
-            pod.sandbox.range = Some(self.policy.userns.any_range());
+            pod.sandbox.range = Some(self.policy.userns.any_range(self.config.namespace()));
             pod
         })
     }
 
     pub fn allocator(&self) -> Allocator {
         match self.sandbox.range {
-            Some(_) => Allocator::Shim {
-                pool: self.policy.userns.pool,
-            },
+            Some(_) => self.policy.userns.allocator(self.config.namespace()),
             None => Allocator::Kubelet,
         }
     }
@@ -118,21 +128,29 @@ pub(crate) fn decide(pod: &Pod, facts: &Facts) -> Decided<SandboxDecision> {
         };
         if pod.is_under_policy() {
             check_domain_name(pod)?;
+            decision.drops_privileged = pod.config.is_privileged();
             decision.ping_group_range = ping_group_range(pod, &kubelets);
         }
         return Ok(decision);
     }
 
     let pool = userns.pool.ok_or_else(no_pool)?;
+    let namespace = pod.config.namespace();
     // A pod keeps its size when `ids_per_pod` changes.
     let earlier = facts.earlier_range(&pod.key())?;
-    let mapping = earlier.unwrap_or_else(|| userns.any_range()).mapping();
-    security.check_ids(&mapping, Allocator::Shim { pool: Some(pool) })?;
+    let mapping = earlier
+        .unwrap_or_else(|| userns.any_range(namespace))
+        .mapping();
+    security.check_ids(&mapping, userns.allocator(namespace))?;
     check_domain_name(pod)?;
     Ok(SandboxDecision {
-        host_ids: Some(HostIdsRequest::of_pool(pod.key(), pool, userns.ids_per_pod)),
+        host_ids: Some(HostIdsRequest::of_pool(
+            pod.key(),
+            pool,
+            userns.ids_for(namespace),
+        )),
         // One privileged container, such as that of `kubectl debug`, makes the kubelet ask for
-        // this. That container is refused, and the pod's others must still run.
+        // this. The runtime never sees such a container, and the pod's others must still run.
         drops_privileged: pod.config.is_privileged(),
         ping_group_range: ping_group_range(pod, &mapping),
     })
@@ -245,9 +263,10 @@ mod tests {
 
     #[test]
     fn a_privileged_sandbox_runs_without_its_privilege() {
-        let mut case = Case::isolated();
-        case.sandbox_context().privileged = true;
-        assert!(case.decide_sandbox().unwrap().drops_privileged);
+        for mut case in [Case::isolated(), Case::isolated().with_kubelets_ids()] {
+            case.sandbox_context().privileged = true;
+            assert!(case.decide_sandbox().unwrap().drops_privileged);
+        }
     }
 
     #[test]

@@ -151,7 +151,6 @@ async fn the_policy_in_force_is_shown() {
     for text in [rig.log(), rig.status("text").await] {
         assert!(text.contains("audit, for a-*, b except a-ops"), "{text}");
     }
-    let sample =
-        r#"isolation_policy{mode="audit",auto_namespaces="a-*,b",exempt_namespaces="a-ops"} 1"#;
+    let sample = r#"isolation_policy{mode="audit",auto_namespaces="a-*,b",exempt_namespaces="a-ops",privileged_namespaces=""} 1"#;
     assert!(get(&rig, "/metrics").await.contains(sample));
 }

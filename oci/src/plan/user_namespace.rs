@@ -11,8 +11,8 @@ use cri_shim_agent::userns::{IdMapping, IdSpan, host_id};
 use nix::sys::stat::{SFlag, fstat};
 use serde_json::{Value, json};
 
-use super::{Applied, Target, adjustments};
-use crate::json::{Malformed, array_at};
+use super::{Applied, Target, adjustments, privileged};
+use crate::json::{Malformed, array_at, object_at};
 use crate::verify::{Cgroup, Process};
 use crate::{Report, RuntimeId};
 
@@ -48,10 +48,24 @@ impl Applied for UserNamespace {
         if self.is_repaired() {
             super::runtime_files::hand_over(config, self);
         }
+        if let Some(planned) = &self.privileged {
+            privileged::edit_config(planned, config)?;
+        }
         adjustments::edit_config(&self.adjustments, config)
     }
 
+    fn edit_update(&self, resources: &mut Value) -> Result<(), Malformed> {
+        // crun would replace the rules with the runtime's own copy, which lacks the wrapper's.
+        if self.privileged.is_some() {
+            object_at(resources, &[])?.remove("devices");
+        }
+        Ok(())
+    }
+
     fn edit_process(&self, process: &mut Value) -> Result<(), Malformed> {
+        if self.privileged.is_some() {
+            privileged::edit_process(process, &[])?;
+        }
         adjustments::edit_process(&self.adjustments, process, &[])
     }
 

@@ -43,7 +43,7 @@ impl Process {
     }
 
     /// The text is lossy, because the name of a process or a cgroup need not be UTF-8.
-    fn read(&self, name: &str) -> io::Result<String> {
+    pub(crate) fn read(&self, name: &str) -> io::Result<String> {
         Ok(String::from_utf8_lossy(&self.read_bytes(name)?).into_owned())
     }
 
@@ -106,13 +106,39 @@ impl Process {
         }
     }
 
+    /// `kind` is a name in `/proc/PID/ns`.
+    pub(crate) fn namespace(&self, kind: &str) -> io::Result<OwnedFd> {
+        self.open_entry(&format!("ns/{kind}"), OFlag::O_RDONLY)
+    }
+
     pub(crate) fn mount_namespace(&self) -> io::Result<OwnedFd> {
-        self.open_entry("ns/mnt", OFlag::O_RDONLY)
+        self.namespace("mnt")
+    }
+
+    /// The capabilities that it may ever have, one bit for each.
+    pub(crate) fn bounding_capabilities(&self) -> io::Result<u64> {
+        capabilities(&self.read("status")?, "CapBnd")
+    }
+
+    /// Whether it has a seccomp filter beyond those that it has inherited from the runtime.
+    pub(crate) fn has_own_seccomp_filter(&self) -> io::Result<bool> {
+        // A kernel without seccomp has no such line.
+        let filters = |status: String| status_line(&status, "Seccomp_filters").ok();
+        Ok(filters(self.read("status")?) != filters(fs::read_to_string("/proc/self/status")?))
     }
 
     pub(crate) fn mounts(&self) -> io::Result<MountTable> {
         self.read_bytes("mountinfo").map(MountTable)
     }
+}
+
+/// The effective capabilities of this process, one bit for each.
+pub(crate) fn own_capabilities() -> io::Result<u64> {
+    capabilities(&fs::read_to_string("/proc/self/status")?, "CapEff")
+}
+
+fn capabilities(status: &str, line: &str) -> io::Result<u64> {
+    u64::from_str_radix(&status_line(status, line)?, 16).map_err(io::Error::other)
 }
 
 fn affinity(status: &str) -> io::Result<CpuSet> {
@@ -135,8 +161,17 @@ impl MountTable {
         fs::read("/proc/self/mountinfo").map(Self)
     }
 
+    #[cfg(test)]
+    pub(crate) fn of_text(text: &str) -> Self {
+        Self(text.into())
+    }
+
+    pub(crate) fn lines(&self) -> impl Iterator<Item = Line<'_>> {
+        mountinfo::lines(&self.0)
+    }
+
     /// The line of the mount that holds `file`.
-    fn line_of(&self, file: &File) -> io::Result<Line<'_>> {
+    pub(crate) fn line_of(&self, file: &File) -> io::Result<Line<'_>> {
         let info = fs::read_to_string(format!("/proc/self/fdinfo/{}", file.as_raw_fd()))?;
         let id = mountinfo::mount_id(&info);
         let line = mountinfo::lines(&self.0).find(|line| Some(line.id) == id);

@@ -42,6 +42,8 @@ pub(super) enum Verb {
     /// `run` and `restore` start user code with no pause in which to verify.
     Run,
     Restore,
+    Kill,
+    Delete,
 }
 
 impl CommandLine {
@@ -69,8 +71,16 @@ impl CommandLine {
             b"exec" => Some(Verb::Exec),
             b"run" => Some(Verb::Run),
             b"restore" => Some(Verb::Restore),
+            b"kill" => Some(Verb::Kill),
+            b"delete" => Some(Verb::Delete),
             _ => return line,
         };
+        // The signal follows the id, and no flag of this verb takes a value.
+        if line.verb == Some(Verb::Kill) {
+            let id = rest.find(|arg| flag(arg).is_none());
+            line.id = id.and_then(|id| id.to_str()?.parse().ok());
+            return line;
+        }
         // The daemons put the id last, so flags that we don't know cannot hide it.
         line.id = rest.next_back().and_then(|id| id.to_str()?.parse().ok());
         while let Some(arg) = rest.next() {
@@ -146,13 +156,25 @@ mod tests {
     }
 
     #[test]
+    fn a_signal_is_not_taken_for_the_id() {
+        for line in [
+            "kill c1",
+            "kill c1 9",
+            "--root /r kill --all c1 KILL",
+            "delete --force c1",
+        ] {
+            assert_eq!(parse(line).id, "c1".parse().ok(), "{line}");
+        }
+    }
+
+    #[test]
     fn other_lines_have_no_verb() {
         for line in [
             "--version",
             "features",
             "--root",
             "--root create",
-            "kill create 9",
+            "state create",
             "",
         ] {
             assert_eq!(parse(line).verb, None, "{line}");

@@ -128,7 +128,7 @@ fn attach_in_this_thread(
 }
 
 /// Its files have `label`, without which SELinux would let no container open them.
-fn new_tmpfs(label: Option<&str>) -> io::Result<OwnedFd> {
+pub(super) fn new_tmpfs(label: Option<&str>) -> io::Result<OwnedFd> {
     let tmpfs = fsopen("tmpfs", FsOpenFlags::FSOPEN_CLOEXEC)?;
     fsconfig_set_string(&tmpfs, "source", "cri-shim")?;
     fsconfig_set_string(&tmpfs, "size", "64k")?;

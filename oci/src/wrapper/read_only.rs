@@ -228,7 +228,7 @@ pub(super) fn verify(planned: &UserNamespace, process: &Process) -> io::Result<(
 }
 
 /// The namespaces that `work` enters must not be those of the OCI runtime that follows.
-fn in_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
+pub(super) fn in_own_thread<T: Send>(work: impl FnOnce() -> io::Result<T> + Send) -> io::Result<T> {
     std::thread::scope(|scope| scope.spawn(work).join())
         .unwrap_or_else(|panic| std::panic::resume_unwind(panic))
 }
@@ -253,7 +253,7 @@ fn change(point: &Path, flags: MsFlags) -> nix::Result<()> {
     mount(none, point, none, flags, none)
 }
 
-fn about(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
+pub(super) fn about(path: &Path) -> impl FnOnce(io::Error) -> io::Error {
     move |error| io::Error::new(error.kind(), format!("{}: {error}", path.display()))
 }
 

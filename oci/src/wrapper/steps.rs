@@ -12,7 +12,7 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::command_line::{CommandLine, Verb};
-use super::{Error, device_mounts, device_nodes, image_copy, read_only};
+use super::{Error, device_mounts, device_nodes, image_copy, privileged, read_only};
 use crate::json::Malformed;
 use crate::plan::{Target, applied, is_in_config};
 use crate::verify::Process;
@@ -46,6 +46,7 @@ impl Steps<'_> {
             Verb::Start => self.start()?,
             Verb::Run | Verb::Restore => self.restore()?,
             Verb::Exec => self.exec()?,
+            Verb::Kill | Verb::Delete => self.thaw(),
             Verb::Update => return self.update(),
         }
         Ok(None)
@@ -87,6 +88,18 @@ impl Steps<'_> {
     fn own_copy(&self) -> Option<PathBuf> {
         let dir = self.line.root.as_ref()?.join(self.id.as_str());
         Some(dir.join("cri-shim-plan.json"))
+    }
+
+    /// Names the note of a freezer cgroup that the container manages. It lies beside the copy of
+    /// the plan, so that a stop depends on none of the shim's state.
+    fn freezer_note(&self) -> Option<PathBuf> {
+        Some(self.own_copy()?.with_file_name("cri-shim-freezer"))
+    }
+
+    fn thaw(&self) {
+        if let Some(note) = self.freezer_note() {
+            privileged::thaw(&note);
+        }
     }
 
     fn create(&self) -> Result<(), Error> {
@@ -172,7 +185,15 @@ impl Steps<'_> {
             };
             let _ = state_file::write(&path, &lasting);
         }
+        let not_privileged = |cause| Error::Privileged {
+            container: plan.container.clone(),
+            cause,
+        };
         let Some(mut receipt) = self.run_dir.receipt(self.id)? else {
+            if plan.privileged().is_some() {
+                let cause = "the record of its creation is gone; create it again";
+                return Err(not_privileged(io::Error::other(cause)));
+            }
             // Created before the wrapper was installed; the shim checks it just after the start.
             return Ok(());
         };
@@ -203,6 +224,17 @@ impl Steps<'_> {
                 device_nodes::attach(&receipt.device_nodes, label, &process, &planned.mapping)
             });
             attached.map_err(Error::DeviceNodes)?;
+        }
+        if let Some(planned) = &plan.user_namespace
+            && let Some(granted) = &planned.privileged
+        {
+            let process = Process::open(container.pid.unwrap_or_default(), self.id.as_str());
+            process
+                .and_then(|process| privileged::finish(planned, granted, &process, self.id))
+                .map_err(not_privileged)?;
+            if let Some(path) = self.freezer_note() {
+                privileged::note_freezer(&path, &receipt.cgroups_path).map_err(not_privileged)?;
+            }
         }
         let cgroups = Cgroups::detect();
         let report = Report::read(&plan, &container, &cgroups);

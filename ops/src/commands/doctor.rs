@@ -6,6 +6,7 @@ mod layers;
 mod machine;
 mod mesh;
 mod node;
+mod privileged;
 mod runtime;
 #[cfg(test)]
 mod tests;
@@ -112,7 +113,7 @@ impl Findings {
 
 type Examine = fn(&Node) -> anyhow::Result<Findings>;
 
-const CHECKS: [(&str, Examine); 17] = [
+const CHECKS: [(&str, Examine); 18] = [
     ("config", node::config),
     ("runtime", runtime::answers),
     ("shim", endpoints::shim_answers),
@@ -126,6 +127,7 @@ const CHECKS: [(&str, Examine); 17] = [
     ("cpus", machine::cpus),
     ("cdi", runtime::cdi),
     ("id_pools", machine::id_pools),
+    ("privileged", privileged::needs),
     ("mesh", mesh::plugins),
     ("api_server", node::api_server),
     ("isolation", runtime::isolation),

@@ -217,7 +217,7 @@ impl Args {
 /// Without it, "0 refused" would pass for good news.
 fn note_on_coverage(policy: &Policy) -> Option<String> {
     let is_on = policy.mode_of(Feature::Userns) != Mode::Off;
-    if is_on && !(policy.userns.auto_namespaces.is_empty() && policy.labelled.is_empty()) {
+    if is_on && (policy.userns.has_patterns() || !policy.labelled.is_empty()) {
         return None;
     }
     Some(if policy.reads_labels() {

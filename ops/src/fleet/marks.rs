@@ -140,7 +140,7 @@ impl Enforced {
     pub(crate) fn of(policy: &IsolationPolicy) -> Option<Self> {
         let patterns = match policy.mode.as_str() {
             "off" => return None,
-            "enforce" => policy.auto_namespaces.clone(),
+            "enforce" => policy.patterns(),
             _ => Vec::new(),
         };
         Some(Self {

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow};
-use cri_shim_agent::userns::id_range::IDS_PER_POD;
+use cri_shim_agent::policy::Userns;
 use cri_shim_daemon::config::{self, Config};
 use k8s_openapi::api::core::v1::ConfigMap;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
@@ -193,8 +193,7 @@ impl Release {
             exempt.push(json!(self.namespace));
         }
         if userns.get("pool").is_some_and(|pool| pool == AUTO) {
-            let ids_per_pod = userns.get("ids_per_pod").and_then(Value::as_u64);
-            userns["pool"] = auto_pool(max_pods, ids_per_pod.unwrap_or(IDS_PER_POD.into())).into();
+            userns["pool"] = auto_pool(max_pods, &sizes(userns)).into();
         }
         if values.api_access {
             set_default(userns, "namespace_labels", true.into())?;
@@ -277,10 +276,25 @@ fn is_off(mode: &Value) -> bool {
     mode == "off" || *mode == false
 }
 
+/// The keys of the section that decide the sizes of ranges. The whole is checked later.
+fn sizes(section: &Value) -> Userns {
+    let usual = Userns::default();
+    let count = |key: &str| u32::deserialize(&section[key]).ok();
+    Userns {
+        ids_per_pod: count("ids_per_pod").unwrap_or(usual.ids_per_pod),
+        privileged_ids_per_pod: count("privileged_ids_per_pod")
+            .unwrap_or(usual.privileged_ids_per_pod),
+        privileged_namespaces: Vec::deserialize(&section["privileged_namespaces"])
+            .unwrap_or_default(),
+        ..usual
+    }
+}
+
 /// It stops short of the highest id, which the kernel does not map.
-fn auto_pool(max_pods: u32, ids_per_pod: u64) -> String {
-    let room = (u64::from(u32::MAX) - FIRST_ID) / ids_per_pod.max(1);
-    format!("{FIRST_ID}:{}", room.min(max_pods.into()) * ids_per_pod)
+fn auto_pool(max_pods: u32, sizes: &Userns) -> String {
+    let ids_per_pod = u64::from(sizes.ids_per_pod.max(1));
+    let most = (u64::from(u32::MAX) - FIRST_ID) / ids_per_pod * ids_per_pod;
+    format!("{FIRST_ID}:{}", most.min(sizes.ids_for_pods(max_pods)))
 }
 
 #[cfg(test)]
@@ -348,7 +362,11 @@ pools:
     fn the_default_pool_has_a_range_for_each_pod_as_far_as_ids_go() {
         let keys = release("").keys(None, 737).unwrap();
         assert_eq!(keys["userns"]["pool"].as_str(), Some("1048576:48300032"));
-        assert_eq!(auto_pool(110, 1 << 30), "1048576:3221225472");
+        let huge = sizes(&json!({"ids_per_pod": 1 << 30}));
+        assert_eq!(auto_pool(110, &huge), "1048576:3221225472");
+        let listing = release("config: {userns: {privileged_namespaces: [ci]}}");
+        let keys = listing.keys(None, 110).unwrap();
+        assert_eq!(keys["userns"]["pool"].as_str(), Some("1048576:50462720"));
     }
 
     /// The keys of the packaged file, commented out or not, as `section.key`.

@@ -151,6 +151,7 @@ impl Reapply<'_> {
 fn names_a_policy(line: &str) -> bool {
     let line = line.split('#').next().unwrap_or_default();
     let line = line.replace(' ', "");
-    line.contains("auto_namespaces") && !line.ends_with("=[]")
+    (line.contains("auto_namespaces") || line.contains("privileged_namespaces"))
+        && !line.ends_with("=[]")
         || line.contains("namespace_labels") && !line.ends_with("=false")
 }

@@ -20,6 +20,8 @@ config:
     pool: auto
     auto_namespaces: []
     exempt_namespaces: [kube-system]
+    # Their pods are isolated too, and their privileged containers are privileged in the pod only.
+    privileged_namespaces: []
 
 # Another mode or config for some nodes. The first pool that selects a node counts.
 pools: []

@@ -12,6 +12,9 @@ use super::{Config, Cpu, PACKAGED, Swap, SwapBehavior};
 /// The sections that can hold a policy.
 const SECTIONS: [&str; 4] = ["userns", "swap", "cpu", "pulls"];
 
+/// The keys of `[userns]` for which a shim of an earlier release would reject the whole file.
+const RECENT_KEYS: [&str; 2] = ["privileged_namespaces", "privileged_ids_per_pod"];
+
 /// What one section does to pods beyond the defaults. Its `mode` is the one that applies.
 #[derive(PartialEq)]
 enum Policy {
@@ -131,6 +134,21 @@ pub fn state_every_policy_key(file: &mut Table) -> Result<()> {
     Ok(())
 }
 
+/// Takes each recent key that has its default out of `file`, unless one of `in_force` has that key.
+/// Such a file suits a shim of an earlier release, and ends what a current one has in force.
+pub fn omit_unused_recent_keys(file: &mut Table, in_force: &[&Table]) -> Result<()> {
+    let defaults = defaults(file, "userns")?;
+    let is_in_force = |key| (in_force.iter()).any(|file| keys(file, "userns").contains_key(key));
+    if let Some(Value::Table(userns)) = file.get_mut("userns") {
+        for key in RECENT_KEYS {
+            if userns.get(key) == defaults.get(key) && !is_in_force(key) {
+                userns.remove(key);
+            }
+        }
+    }
+    Ok(())
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -141,7 +159,8 @@ mod tests {
         let mut file: toml_edit::DocumentMut = PACKAGED.parse().unwrap();
         let edits: toml_edit::DocumentMut = "
             userns = {pool = '1048576:7208960', ids_per_pod = 131072, auto_namespaces = ['a-*'], \
-                exempt_namespaces = ['a-ops'], host_paths = [], mode = 'enforce'}
+                exempt_namespaces = ['a-ops'], host_paths = [], mode = 'enforce', \
+                privileged_namespaces = ['ci'], privileged_ids_per_pod = 524288}
             swap = {behavior = 'NoSwap', override_agent = true, mode = 'off'}
             cpu = {policy = 'static', reserved = '0', full_pcpus_only = true, mode = 'enforce'}
             pulls = {mode = 'enforce'}"
@@ -193,6 +212,26 @@ mod tests {
         assert_eq!(
             lapsed_keys(&format!("{policy}mode = 'audit'"), policy).unwrap(),
             ["`mode = \"enforce\"` under [userns]"]
+        );
+    }
+
+    #[test]
+    fn a_recent_key_is_written_only_where_it_is_set_or_in_force() {
+        let written = |text: &str, in_force: &str| {
+            let mut file = text.parse().unwrap();
+            state_every_policy_key(&mut file).unwrap();
+            omit_unused_recent_keys(&mut file, &[&in_force.parse().unwrap()]).unwrap();
+            file.to_string()
+        };
+        let listing = "[userns]\nprivileged_namespaces = ['ci']";
+        for text in ["", "[userns]\nprivileged_namespaces = []"] {
+            assert!(!written(text, "").contains("privileged"));
+        }
+        assert!(written(listing, "").contains("privileged_namespaces = [\"ci\"]"));
+        assert_eq!(lapsed_keys(listing, "").unwrap().len(), 1);
+        assert_eq!(
+            lapsed_keys(listing, &written("", listing)).unwrap(),
+            [""; 0]
         );
     }
 

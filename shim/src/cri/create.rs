@@ -77,6 +77,7 @@ impl CreateContainer {
                 None => Vec::new(),
             };
             reservation.confirm().await;
+            report_privilege(&pod, &plan);
             report_losses(&pod, &plan, &lost_of_image);
             ImageCheck::audit(&self.lookup.runtime, &pod, &container, &id).await;
         } else if pod.runtime.family == Family::CriO
@@ -118,6 +119,18 @@ fn report(plan: &Plan) {
         info!(pod, container, plan = plan.to_string(), left, "planned");
     } else if left.is_some() {
         info!(pod, container, left, "unchanged");
+    }
+}
+
+/// Tells the pod's owner that `privileged` does not mean the node.
+fn report_privilege(pod: &Pod, plan: &Plan) {
+    if let Some(privileged) = plan.privileged() {
+        let container = &plan.container;
+        let message = format!(
+            "container {container} is {privileged}; it has none of the node's devices, and what \
+             it runs counts against its limits"
+        );
+        events::report_on(pod, container, Reason::PrivilegedInPod, &message);
     }
 }
 

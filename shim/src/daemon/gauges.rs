@@ -92,6 +92,7 @@ pub(super) fn render(state: &DaemonState, started: Instant) -> Result<String, st
         mode,
         ("auto_namespaces", list(&policy.auto_namespaces)),
         ("exempt_namespaces", list(&policy.exempt_namespaces)),
+        ("privileged_namespaces", list(&policy.privileged_namespaces)),
     ];
     in_force.get_or_create(&labels).set(1);
     registry.register(

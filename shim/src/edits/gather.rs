@@ -151,6 +151,7 @@ async fn answer(node: &dyn Node, question: Question, facts: &mut Facts) -> Resul
             }
         }
         Question::HasFuse => facts.has_fuse = Some(node.has_fuse()),
+        Question::HasCgroupV2 => facts.has_cgroup_v2 = Some(machine.has_cgroup_v2()),
         Question::EarlierMounts { sandbox_id } => {
             facts.earlier_mounts = Some(node.earlier_mounts(&sandbox_id).await?);
         }

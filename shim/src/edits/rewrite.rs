@@ -2,6 +2,7 @@
 
 pub mod devices;
 mod limits;
+mod privileged;
 mod user_namespace;
 
 use cri_shim_agent::decide::{OWN_KEYS, SandboxDecision};
@@ -41,7 +42,10 @@ pub fn sandbox(
         })?;
     }
     if let Some(range) = range {
-        user_namespace::sandbox(config, &range.mapping(), decision.drops_privileged)?;
+        user_namespace::sandbox(config, &range.mapping())?;
+    }
+    if decision.drops_privileged {
+        privileged::sandbox(config)?;
     }
     Ok(())
 }
@@ -77,9 +81,7 @@ pub(crate) fn create(
     request.nested(CreateContainerRequest::SANDBOX_CONFIG, |config| {
         sandbox_labels(config, pod.sandbox.range)?;
         match &plan.user_namespace {
-            Some(planned) if planned.assigned => {
-                user_namespace::sandbox(config, &planned.mapping, false)
-            }
+            Some(planned) if planned.assigned => user_namespace::sandbox(config, &planned.mapping),
             _ => Ok(()),
         }
     })
@@ -92,6 +94,9 @@ fn container(config: &mut Editor<ContainerConfig>, sent: &ContainerConfig, plan:
     // This comes first, while the request's mounts have the positions that they were sent in.
     if let Some(planned) = &plan.user_namespace {
         user_namespace::container(config, sent, planned)?;
+    }
+    if plan.privileged().is_some() {
+        privileged::container(config)?;
     }
     if let Some(planned) = &plan.devices {
         devices::container(config, planned, plan.user_namespace.as_ref())?;

@@ -32,6 +32,7 @@ static EVENTS: OnceLock<Events> = OnceLock::new();
 #[derive(Clone, Copy, Debug, Hash)]
 pub(crate) enum Reason {
     LostToIsolation,
+    PrivilegedInPod,
     PullProgress,
     PullStalled,
     Refused,
@@ -55,7 +56,7 @@ struct Events {
 impl Reason {
     fn event_type(self) -> &'static str {
         match self {
-            Self::PullProgress => "Normal",
+            Self::PrivilegedInPod | Self::PullProgress => "Normal",
             _ => "Warning",
         }
     }
@@ -66,7 +67,7 @@ impl Reason {
             Self::PullProgress | Self::PullStalled => 20,
             Self::Refused | Self::WouldBeRefused => 300,
             // The API server keeps an Event this long by default.
-            Self::LostToIsolation => 3600,
+            Self::LostToIsolation | Self::PrivilegedInPod => 3600,
         })
     }
 }

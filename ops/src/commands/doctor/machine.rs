@@ -39,7 +39,7 @@ fn maps_tmpfs() -> bool {
     found.is_ok_and(|found| found.iter().all(|found| found.verdict == Verdict::Mappable))
 }
 
-fn kernel_version() -> String {
+pub(super) fn kernel_version() -> String {
     let names = nix::sys::utsname::uname();
     names.map_or(String::new(), |n| n.release().to_string_lossy().into())
 }
@@ -137,18 +137,22 @@ pub(super) fn id_pools(node: &Node) -> Result<Findings> {
         );
         return Ok(findings);
     };
-    let ids_per_pod = node.config.userns.ids_per_pod;
-    let room = pool.capacity(ids_per_pod);
-    findings.summary = format!("{pool}, with room for {room} pods");
+    let userns = &node.config.userns;
+    let room = pool.capacity(userns.most_ids_per_pod());
+    let size = if userns.most_ids_per_pod() == userns.ids_per_pod {
+        ""
+    } else {
+        " of privileged_namespaces"
+    };
+    findings.summary = format!("{pool}, with room for {room} pods{size}");
     if let Some(kubelet) = node.kubelet()? {
         let most = kubelet.max_pods(&node.tree)?;
         if room < most {
             findings.warn(
-                format!("the pool has room for {room} pods, and the kubelet runs up to {most}"),
                 format!(
-                    "enlarge [userns] pool to {} ids",
-                    u64::from(most) * u64::from(ids_per_pod)
+                    "the pool has room for {room} pods{size}, and the kubelet runs up to {most}"
                 ),
+                format!("enlarge [userns] pool to {} ids", userns.ids_for_pods(most)),
             );
         }
     }

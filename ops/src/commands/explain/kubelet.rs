@@ -252,6 +252,7 @@ fn container_config(
                 add_capabilities: capabilities.add,
                 drop_capabilities: capabilities.drop,
             }),
+        ..Default::default()
     };
     let device = |device: &VolumeDevice| cri::Device {
         container_path: device.device_path.clone(),

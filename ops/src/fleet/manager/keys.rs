@@ -1,7 +1,9 @@
 //! The configuration file of this very node.
 
+use std::fs;
+
 use anyhow::{Context, Result};
-use cri_shim_daemon::config::{Config, RESTART_KEYS};
+use cri_shim_daemon::config::{self, Config, DEFAULT_FILE, RESTART_KEYS};
 use toml::{Table, Value};
 
 use crate::fleet::values::{Pool, Release};
@@ -20,6 +22,9 @@ pub(super) fn for_this_node(
     let kubelet = Kubelet::on_disk(&tree)?;
     let max_pods = kubelet.as_ref().map(|kubelet| kubelet.max_pods(&tree));
     let mut keys = release.keys(pool, max_pods.unwrap_or(Ok(USUAL_MAX_PODS))?)?;
+    // A key that was added to the file by hand may be in force too.
+    let file = fs::read_to_string(DEFAULT_FILE).unwrap_or_default();
+    config::omit_unused_recent_keys(&mut keys, &[earlier, &file.parse().unwrap_or_default()])?;
     if !keys.contains_key("runtime_endpoint") {
         // Once the kubelet names the shim, nothing else says where the runtime is.
         let endpoint = match earlier.get("runtime_endpoint") {
@@ -87,7 +92,7 @@ fn copy(path: &[&str], from: &Table, to: &mut Table) {
 
 #[cfg(test)]
 mod tests {
-    use cri_shim_daemon::config::{self, LiveConfig};
+    use cri_shim_daemon::config::LiveConfig;
 
     use super::*;
 

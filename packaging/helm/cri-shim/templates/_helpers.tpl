@@ -82,10 +82,20 @@ null, and `--reuse-values` leaves out the keys that an earlier chart did not hav
 {{- end }}
 {{- end }}
 {{- end }}
+{{- range $listed := $userns.privileged_namespaces }}
+{{- range append ($userns.exempt_namespaces | default list) $.Release.Namespace }}
+{{- if regexMatch (printf "^%s$" (replace "*" ".*" . | replace "?" ".")) (replace "*" (repeat 64 "*") $listed) }}
+{{- fail (printf "config.userns.privileged_namespaces has %s, which is exempt, so its privileged pods would be root on the node" $listed) }}
+{{- end }}
+{{- end }}
+{{- end }}
 {{- if contains ":" ($userns.pool | default "") }}
 {{- $first := splitList ":" $userns.pool | first | atoi }}
 {{- $count := splitList ":" $userns.pool | last | atoi }}
 {{- $ids := $userns.ids_per_pod | default 65536 | int }}
+{{- if $userns.privileged_namespaces }}
+{{- $ids = max $ids ($userns.privileged_ids_per_pod | default 262144) }}
+{{- end }}
 {{- if or (lt $first 65536) (lt $count $ids) (gt (add $first $count) 4294967295) }}
 {{- fail (printf "config.userns.pool is %s; it must begin at 65536 or later, hold at least %d ids and end below 4294967295, or be auto" $userns.pool $ids) }}
 {{- end }}

@@ -9,7 +9,7 @@
 {{- $values := include "cri-shim.values" . | fromJson }}
 {{- $userns := $values.config.userns | default dict }}
 {{- $mode := dig "mode" $values.mode $userns | default "off" }}
-{{- $patterns := $userns.auto_namespaces | default list }}
+{{- $patterns := concat ($userns.auto_namespaces | default list) ($userns.privileged_namespaces | default list) | default list }}
 {{- $exempt := $userns.exempt_namespaces | default list }}
 {{- if not (has .Release.Namespace $exempt) }}
 {{- $exempt = append $exempt .Release.Namespace }}

@@ -10,11 +10,15 @@
 {{- $globs = dig "host_paths" $globs $common }}
 {{- $ids := $common.ids_per_pod | default 65536 | int }}
 {{- $hostNetwork := ($values.config.runtime | default dict).user_namespaces_host_network }}
+{{- $listed := $common.privileged_namespaces | default list }}
+{{- $listedIds := $common.privileged_ids_per_pod | default 262144 | int }}
 {{- range $values.pools }}
 {{- $config := .config | default dict }}
 {{- $userns := $config.userns | default dict }}
 {{- $globs = concat $globs ($userns.host_paths | default list) }}
 {{- $ids = max $ids ($userns.ids_per_pod | default 0) }}
+{{- $listed = concat $listed ($userns.privileged_namespaces | default list) }}
+{{- $listedIds = max $listedIds ($userns.privileged_ids_per_pod | default 0) }}
 {{- $hostNetwork = or $hostNetwork ($config.runtime | default dict).user_namespaces_host_network }}
 {{- end }}
 {{- $paths := list }}
@@ -63,7 +67,11 @@ spec:
         variables.isNew ? variables.pod.spec.?initContainers.orValue([]) + variables.pod.spec.containers :
         variables.pod.spec.?ephemeralContainers.orValue([]).filter(c,
         !dyn(oldObject).spec.?ephemeralContainers.orValue([]).exists(old, old.name == c.name))
-    # With hostUsers: false, the kubelet sizes the range and the OCI runtime decides on privileged.
+    - name: mayBePrivileged
+      expression: {{ include "cri-shim.matches" $listed | quote }}
+    - name: ids
+      expression: "variables.mayBePrivileged ? {{ max $ids $listedIds }} : {{ $ids }}"
+    # With hostUsers: false, the kubelet sizes the range.
     - name: hasShimsRange
       expression: variables.pod.spec.?hostUsers.orValue(true) == true
     - name: sharesWithNode
@@ -75,6 +83,18 @@ spec:
         {{- end }}
     - name: privileged
       expression: variables.containers.filter(c, c.?securityContext.?privileged.orValue(false) == true)
+    - name: nodesCgroups
+      expression: >-
+        variables.pod.spec.?volumes.orValue([]).filter(v, has(v.hostPath) && v.hostPath.path.matches('^/sys(/fs(/cgroup(/.*)?)?)?/?$'))
+    # What a container cannot have together with privileged. For /sys/fs/cgroup in its usual place, it gets its own.
+    - name: beyondThePod
+      expression: >-
+        (variables.pod.spec.?hostNetwork.orValue(false) == true ? ['hostNetwork'] : []) +
+        (variables.privileged.exists(c, c.?volumeMounts.orValue([]).exists(m,
+        m.?mountPropagation.orValue('None') == 'Bidirectional' && !m.mountPath.matches('^/sys/fs/cgroup/?$'))) ? ['a Bidirectional mount'] : []) +
+        (variables.nodesCgroups.exists(v, variables.privileged.exists(c, c.?volumeMounts.orValue([]).exists(m,
+        m.name == v.name && !has(m.subPath) && !has(m.subPathExpr) &&
+        !(v.hostPath.path.matches('^/sys/fs/cgroup/?$') && m.mountPath.matches('^/sys/fs/cgroup/?$'))))) ? ['the cgroups of the node'] : [])
     - name: contexts
       expression: >-
         (variables.containers + [variables.pod.spec]).filter(c, has(c.securityContext)).map(c, c.securityContext)
@@ -82,7 +102,7 @@ spec:
       expression: >-
         (variables.contexts.map(c, c.?runAsUser.orValue(0)) + variables.contexts.map(c, c.?runAsGroup.orValue(0)) +
         variables.contexts.map(c, c.?fsGroup.orValue(0)) +
-        variables.pod.spec.?securityContext.?supplementalGroups.orValue([])).filter(id, id >= {{ $ids }})
+        variables.pod.spec.?securityContext.?supplementalGroups.orValue([])).filter(id, id >= variables.ids)
     - name: allowedPaths
       expression: >-
         {{ printf "^(%s)" (join "|" $paths | default "none") | toJson }}.replace('\\{namespace\\}', request.namespace)
@@ -95,6 +115,8 @@ spec:
       expression: >-
         variables.hostPaths.filter(v, variables.containers.exists(c, c.?volumeMounts.orValue([]).exists(m,
         m.name == v.name && !has(m.subPathExpr) &&
+        !(variables.mayBePrivileged && c.?securityContext.?privileged.orValue(false) == true && !has(m.subPath) &&
+        v.hostPath.path.matches('^/sys/fs/cgroup/?$') && m.mountPath.matches('^/sys/fs/cgroup/?$')) &&
         !(has(m.subPath) && (v.hostPath.path + '/' + m.subPath).replace('//', '/').matches(variables.allowedPaths + '(/.*)?$')) &&
         (m.?readOnly.orValue(false) == false || m.?mountPropagation.orValue('None') != 'None'))))
     - name: ofOthers
@@ -110,14 +132,23 @@ spec:
   validations:
     - expression: variables.isSpared || !variables.isNew || size(variables.sharesWithNode) == 0
       messageExpression: variables.why + 'this one cannot have ' + variables.sharesWithNode[0] + '; remove that field'
-    - expression: variables.isSpared || !variables.hasShimsRange || size(variables.privileged) == 0
+    - expression: variables.isSpared || variables.mayBePrivileged || size(variables.privileged) == 0
       messageExpression: >-
         variables.why + 'the container ' + string(variables.privileged[0].name) +
-        ' cannot be privileged; add only the capabilities that it needs'
+        ' cannot be privileged; add only the capabilities that it needs, or ask an operator to add the namespace to privileged_namespaces'
+    - expression: variables.isSpared || !variables.mayBePrivileged || size(variables.privileged) == 0 || size(variables.beyondThePod) == 0
+      messageExpression: >-
+        variables.why + 'a container is privileged in the pod only, and cannot have ' + variables.beyondThePod[0] + '; remove that'
+    {{- if not $denies }}
+    - expression: "!variables.isCovered || !variables.mayBePrivileged || size(variables.privileged) == 0"
+      messageExpression: >-
+        variables.why + 'the container ' + string(variables.privileged[0].name) + ' is privileged in the pod only'
+    {{- end }}
     - expression: variables.isSpared || !variables.hasShimsRange || size(variables.highIds) == 0
       messageExpression: >-
         variables.why + 'this one cannot use the user or group ' + string(variables.highIds[0]) +
-        '; choose one below {{ $ids }}, or ask an operator to raise ids_per_pod'
+        '; choose one below ' + string(variables.ids) + ', or ask an operator to raise ' +
+        (variables.mayBePrivileged ? 'privileged_ids_per_pod' : 'ids_per_pod')
     - expression: variables.isSpared || size(variables.writable) == 0
       messageExpression: >-
         variables.why + 'this one cannot write to the hostPath ' + string(variables.writable[0].hostPath.path) +

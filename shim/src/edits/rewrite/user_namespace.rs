@@ -14,13 +14,9 @@ use super::{Edited, bind_mount};
 pub(super) fn sandbox(
     config: &mut Editor<PodSandboxConfig>,
     mapping: &userns::IdMapping,
-    drops_privileged: bool,
 ) -> Edited {
     config.nested(PodSandboxConfig::LINUX, |linux| {
         linux.nested(LinuxPodSandboxConfig::SECURITY_CONTEXT, |context| {
-            if drops_privileged {
-                context.clear(LinuxSandboxSecurityContext::PRIVILEGED);
-            }
             context.nested(LinuxSandboxSecurityContext::NAMESPACE_OPTIONS, |options| {
                 set_user_namespace(options, mapping)
             })
