@@ -78,6 +78,12 @@ impl Layer {
         Ok(self)
     }
 
+    pub fn link(mut self, path: &str, target: &str) -> Result<Self> {
+        let mut header = header(EntryType::Symlink, 0o777, 0);
+        self.0.append_link(&mut header, path, target)?;
+        Ok(self)
+    }
+
     /// A program that gains the capability of this number, as after `setcap NAME=ep`.
     pub fn capable_file(mut self, path: &str, capability: u8, bytes: &[u8]) -> Result<Self> {
         let words: [u32; 5] = [0x0200_0001, 1 << capability, 0, 0, 0];

@@ -9,6 +9,7 @@ pub mod guest;
 pub mod host;
 pub mod image;
 pub mod layer;
+pub mod nested;
 pub mod package;
 pub mod process;
 pub mod registry;

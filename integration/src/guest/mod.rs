@@ -20,11 +20,14 @@ pub use container::{Handler, Limits, Qos, Workload};
 pub use debian::Kernel;
 pub use node::{Guest, SHIM_SOCKET, Via, tired_of_waiting};
 
-use crate::tools::kubernetes;
 use crate::tools::old_releases::OldRelease;
+use crate::tools::{engines, kubernetes};
 
 /// The limit of every wait. An emulated guest on a busy machine is slow, and speed is not tested.
 pub const PATIENCE: Duration = Duration::from_secs(300);
+
+/// Where the guest has [`engines::usr`].
+pub const ENGINES: &str = "/usr/local/engines";
 
 /// Fetches all that a [`Guest`] needs and that takes no root. The first boot adds the root image
 /// and QEMU.
@@ -39,6 +42,7 @@ pub fn provision_cluster() -> Result<()> {
     provision()?;
     kubernetes::kubelet()?;
     kubernetes::helm()?;
+    engines::buildkit()?;
     OldRelease::Format2.bin_dir()?;
     OldRelease::Format2.chart()?;
     kubernetes::provision_control_plane()

@@ -43,6 +43,7 @@ pub(super) fn programs() -> Result<Vec<(PathBuf, String)>> {
     }
     // For the container images, and for `ip` outside the guest.
     tools::busybox()?;
+    tools::engines::usr()?;
     Ok(files)
 }
 
@@ -79,6 +80,10 @@ pub(super) fn build(extra: &[PathBuf], scratch: &Path) -> Result<PathBuf> {
     for link in ["etc/cri-shim/runc", "etc/cri-shim/crun"] {
         symlink("/usr/bin/cri-shim-oci", overlay.join(link))?;
     }
+    let mut copy = Command::new("cp");
+    copy.arg("-R")
+        .args([tools::engines::usr()?, tree.join("engines")])
+        .read()?;
     // Whatever the umask of the checkout and of this process.
     let mut chmod = Command::new("chmod");
     chmod.args(["-R", "u=rwX,go=rX"]).arg(&tree).read()?;

@@ -6,6 +6,7 @@ mod containerd;
 mod crictl;
 mod crio;
 mod daemon;
+pub mod docker;
 mod enclosure;
 pub mod fixtures;
 mod inspect;

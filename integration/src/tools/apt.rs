@@ -55,6 +55,28 @@ fn choose_mirror(targets: &str) -> Option<&str> {
 
 /// Unpacks exactly `packages`, without their dependencies, as if `into` were the root directory.
 pub fn unpack(suite: &str, packages: &[&str], into: &Path) -> Result<()> {
+    fetch_and_unpack(suite, into, |apt, _| {
+        apt.arg("download").args(packages);
+    })
+}
+
+/// The same with all that they depend on.
+pub fn unpack_with_dependencies(suite: &str, packages: &[&str], into: &Path) -> Result<()> {
+    fetch_and_unpack(suite, into, |apt, downloads| {
+        apt.args([
+            "install",
+            "--download-only",
+            "--no-install-recommends",
+            "--yes",
+        ]);
+        apt.args(["-o", "Debug::NoLocking=true", "-o"]);
+        apt.arg(format!("Dir::Cache::Archives={}", downloads.display()));
+        apt.args(packages);
+    })
+}
+
+/// `ask` completes a command that leaves packages in the directory that it is given.
+fn fetch_and_unpack(suite: &str, into: &Path, ask: impl FnOnce(&mut Command, &Path)) -> Result<()> {
     let tools = workspace::target_dir().join("tools");
     let name = format!("apt-{suite}");
     let _lock = lock(&tools, &name)?;
@@ -62,16 +84,17 @@ pub fn unpack(suite: &str, packages: &[&str], into: &Path) -> Result<()> {
     update(suite, &state)?;
 
     let downloads = tempfile::tempdir_in(&state)?;
-    apt_get(&state)
-        .arg("download")
-        .args(packages)
-        .current_dir(&downloads)
-        .read()?;
-    for package in fs::read_dir(&downloads)? {
-        Command::new("dpkg-deb")
-            .arg("--extract")
-            .args([&package?.path(), into])
-            .read()?;
+    let mut apt = apt_get(&state);
+    ask(&mut apt, downloads.path());
+    apt.current_dir(&downloads).read()?;
+    for entry in fs::read_dir(&downloads)? {
+        let package = entry?.path();
+        if package.extension().is_some_and(|kind| kind == "deb") {
+            Command::new("dpkg-deb")
+                .arg("--extract")
+                .args([&package, into])
+                .read()?;
+        }
     }
     Ok(())
 }

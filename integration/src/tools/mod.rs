@@ -9,6 +9,7 @@ mod cache;
 mod conda;
 pub mod critest;
 mod emulator;
+pub mod engines;
 pub mod filesystem_suites;
 pub mod go;
 pub mod kubernetes;

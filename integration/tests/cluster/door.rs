@@ -27,6 +27,8 @@ pub(crate) fn is_closed_and_starves_nobody(cluster: &mut Cluster) -> Result<()> 
     }
     let mut values = enforcing(&["tenant-*"]);
     values["config"]["userns"]["exempt_namespaces"] = json!(["kube-system", "*-free"]);
+    // The door opens only if the chart and the managers put these into the same digest.
+    values["config"]["userns"]["privileged_namespaces"] = json!(["ci-*"]);
     values["pools"] =
         json!([{"name": "audited", "nodeSelector": {"pool": "audited"}, "mode": "audit"}]);
     values["rollout"] = json!({"batch": "100%"});

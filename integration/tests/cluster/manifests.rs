@@ -46,6 +46,10 @@ fn cases() -> Vec<(Value, Option<&'static str>)> {
         ),
         (privileged(), Some("the container app cannot be privileged")),
         (
+            asking_the_kubelet(privileged()),
+            Some("privileged_namespaces"),
+        ),
+        (
             json!({"initContainers": [{"name": "setup", "image": "app", "securityContext": {"privileged": true}}]}),
             Some("the container setup cannot be privileged"),
         ),
@@ -111,14 +115,55 @@ fn cases() -> Vec<(Value, Option<&'static str>)> {
     ]
 }
 
+/// The same for a namespace of `privileged_namespaces`.
+fn cases_where_privileged() -> Vec<(Value, Option<&'static str>)> {
+    let privileged = |mut spec: Value| {
+        spec["containers"][0]["securityContext"] = json!({"privileged": true});
+        spec
+    };
+    let cgroups = || {
+        let mut spec = with_host_path("/sys/fs/cgroup", json!({}));
+        spec["containers"][0]["volumeMounts"][0]["mountPath"] = "/sys/fs/cgroup".into();
+        spec
+    };
+    let shared = json!({"mountPropagation": "Bidirectional"});
+    let write = Some("cannot write to the hostPath");
+    vec![
+        (privileged(with_context(json!({}))), None),
+        (
+            asking_the_kubelet(privileged(with_context(json!({})))),
+            None,
+        ),
+        (privileged(cgroups()), None),
+        (cgroups(), write),
+        (privileged(with_host_path("/etc", json!({}))), write),
+        (
+            privileged(with_host_path("/sys", json!({"readOnly": true}))),
+            Some("the cgroups of the node"),
+        ),
+        (
+            privileged(with_host_path("/cache/a", shared)),
+            Some("a Bidirectional mount"),
+        ),
+        (json!({"hostPID": true}), Some("cannot have hostPID")),
+        (with_context(json!({"runAsUser": 262_143})), None),
+        (
+            with_context(json!({"runAsUser": 262_144})),
+            Some("raise privileged_ids_per_pod"),
+        ),
+    ]
+}
+
 pub(crate) fn get_the_same_answers_from_admission_as_from_the_node(
     cluster: &mut Cluster,
 ) -> Result<()> {
     let host_paths = ["/srv/{namespace}/*", "/cache/**", "/disk[0-9].d"];
-    let values = json!({"config": {"userns": {"ids_per_pod": 131_072, "host_paths": host_paths}}});
+    let userns = json!({"mode": "enforce", "ids_per_pod": 131_072, "host_paths": host_paths, "privileged_namespaces": ["ci-*"]});
+    let values = json!({"config": {"userns": userns}});
     cluster.release(RELEASE, &values)?;
     let shop = namespace("shop", Some("enforce"));
     cluster.create(&shop)?;
+    cluster.create(&namespace("ci-a", None))?;
     cluster.create(&namespace("trial", Some("audit")))?;
     let apply = |object: &Value| {
         let mut create = cluster.kubectl_command();
@@ -147,6 +192,8 @@ pub(crate) fn get_the_same_answers_from_admission_as_from_the_node(
     let pods = cases()
         .into_iter()
         .map(|(spec, words)| (pod("shop", "a", &spec), words));
+    let listed = cases_where_privileged().into_iter();
+    let pods = pods.chain(listed.map(|(spec, words)| (pod("ci-a", "a", &spec), words)));
     let values = cluster.file(values)?;
     let shop = cluster.file(shop)?;
     for (pod, words) in pods.chain([(opting_out, Some("cannot take this one out"))]) {
@@ -159,8 +206,13 @@ pub(crate) fn get_the_same_answers_from_admission_as_from_the_node(
             "-f",
             &cluster.file(&pod)?,
         ])?;
+        let in_pod = "privileged in the pod only";
         let checked = match words {
             Some(words) => is_denied(apply(&pod), words),
+            None if pod["spec"]["containers"][0]["securityContext"]["privileged"] == true => {
+                ensure!(forecast.contains(in_pod), "{forecast}");
+                apply(&pod).and_then(|said| mentions(said, in_pod))
+            }
             None => apply(&pod).and_then(|said| (said.is_empty().then_some(())).context(said)),
         };
         checked.with_context(|| pod.to_string())?;

@@ -49,6 +49,14 @@ pub(crate) fn are_checked_by_helm() -> Result<()> {
             "{apiAccess: false, config: {userns: {namespace_labels: true}}}",
             "needs apiAccess",
         ),
+        (
+            "config: {userns: {privileged_namespaces: [ci-a], exempt_namespaces: ['ci-*']}}",
+            "has ci-a, which is exempt",
+        ),
+        (
+            "config: {userns: {privileged_namespaces: [ci], pool: '65536:65536'}}",
+            "at least 262144",
+        ),
         ("rollout: {batch: 0}", "/rollout/batch"),
     ] {
         is_denied(

@@ -14,6 +14,7 @@ mod layer_syncfs;
 mod limits;
 mod nfs;
 mod plugins;
+mod privileged;
 mod settings;
 mod shared_volume;
 mod suite;
@@ -99,6 +100,13 @@ fn register(suite: &mut Suite) {
     suite.add_in_cluster_for(V2, Plain, kubelet::registry_unavailable);
     suite.add_in_cluster(V2, kubelet::a_stalled_pull_gives_events);
     suite.add_in_cluster_for(V2, Plain, kubelet::user_namespace);
+    for handler in [Wrapped, WrappedCrun] {
+        suite.add_in_cluster_for(V2, handler, privileged::keeps_its_limits);
+        suite.add_in_cluster_for(V2, handler, privileged::a_runner_uses_docker);
+        suite.add_in_cluster_for(V2, handler, privileged::buildkit_builds);
+        suite.add_in_cluster_for(V2, handler, privileged::systemd_boots);
+    }
+    suite.add_in_cluster(V2, privileged::keeps_the_nodes_binfmt_handlers);
     suite.add_in_cluster_for(V1_7, Wrapped, kubelet::user_namespace);
     suite.add_in_cluster(V1_7, swap::matches_the_kubelets_and_follows_a_resize);
     for handler in [Wrapped, WrappedCrun] {

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use cri_shim_integration::guest::{Cluster, Guest, Handler, Kernel};
-use cri_shim_integration::tools::{Containerd, kubernetes};
+use cri_shim_integration::tools::{Containerd, engines, kubernetes};
 use libtest_mimic::Trial;
 
 #[derive(Default)]
@@ -103,7 +103,8 @@ pub(crate) struct Node {
 impl Node {
     pub(crate) fn guest(&self) -> Result<&Guest> {
         once(&self.guest, || {
-            Guest::boot_on(self.kernel, &[kubernetes::kubelet()?])
+            let [buildkitd, buildctl] = engines::buildkit()?;
+            Guest::boot_on(self.kernel, &[kubernetes::kubelet()?, buildkitd, buildctl])
         })
     }
 

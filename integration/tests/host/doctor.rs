@@ -17,6 +17,7 @@ pub(crate) fn register(suite: &mut Suite) {
     let wrapped = V1_7.with_wrapper();
     suite.add(names_who_provides_what, &[V1_6, V1_7, wrapped, V2]);
     suite.add(finds_a_broken_wrapper, &[wrapped]);
+    suite.add(checks_what_privileged_containers_need, &[V2, wrapped]);
     suite.add(finds_a_broken_node, &[V2]);
     suite.add(warns_of_a_meshs_cni_plugin, &[V1_7, V2]);
 }
@@ -86,6 +87,22 @@ fn finds_a_broken_wrapper(node: &mut Node) -> Result<()> {
     }
     fs::remove_file(node.wrapper_link())?;
     diagnose(node, "")?.expect("oci_runtime", "fail", "No such file")
+}
+
+fn checks_what_privileged_containers_need(node: &mut Node) -> Result<()> {
+    diagnose(node, POOL)?.expect("privileged", "ok", "no namespace")?;
+    let policy = format!("{POOL}\nprivileged_namespaces = ['ci']");
+    let found = diagnose(node, &policy)?;
+    found.expect("id_pools", "ok", "room for 4 pods of privileged_namespaces")?;
+    let lacks_wrapper = found.expect("privileged", "fail", "lacks the wrapper");
+    assert_eq!(lacks_wrapper.is_ok(), !node.setup().wrapper);
+    let has_v1 = !fs::exists("/sys/fs/cgroup/cgroup.controllers")?;
+    assert_eq!(
+        found.expect("privileged", "warn", "cgroup v1").is_ok(),
+        has_v1
+    );
+    let old_kernel = diagnose_under(node, &["setarch", "--uname-2.6"], &policy)?;
+    old_kernel.expect("privileged", "fail", "cannot mount its layers")
 }
 
 fn finds_a_broken_node(node: &mut Node) -> Result<()> {

@@ -77,6 +77,14 @@ impl Suite {
     where
         F: Fn(&mut Node) -> Result<()> + Copy + Send + 'static,
     {
+        self.add_if(true, test, setups);
+    }
+
+    /// The same for a test that is reported as ignored on a machine that `can_run` rules out.
+    fn add_if<F>(&mut self, can_run: bool, test: F, setups: &[Setup])
+    where
+        F: Fn(&mut Node) -> Result<()> + Copy + Send + 'static,
+    {
         let name = std::any::type_name::<F>().trim_start_matches("host::");
         for &setup in setups {
             let trial = Trial::test(format!("{name} [{setup}]"), move || {
@@ -85,7 +93,8 @@ impl Suite {
             });
             let no_crio = setup.runtime == Runtime::Crio && tools::crio().is_none();
             let no_crun = setup.crun && !host::crun_can_run();
-            self.0.push(trial.with_ignored_flag(no_crio || no_crun));
+            self.0
+                .push(trial.with_ignored_flag(!can_run || no_crio || no_crun));
         }
     }
 }

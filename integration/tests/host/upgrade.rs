@@ -3,6 +3,7 @@
 mod layer;
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -22,7 +23,28 @@ pub(crate) fn register(suite: &mut Suite) {
     suite.add(pods_of_8f02676_keep_what_they_have, &setups);
     suite.add(pods_of_a92e97a_keep_what_they_have, &setups);
     suite.add(layer::one_of_a92e97a_serves_on_and_is_named, &setups);
+    suite.add(
+        an_old_wrapper_starts_no_privileged_container,
+        &[V2.with_wrapper()],
+    );
     suite.add(the_old_installs_are_undone, &[V2]);
+}
+
+fn an_old_wrapper_starts_no_privileged_container(node: &mut Node) -> Result<()> {
+    node.set_policy(&format!(
+        "{POOL_POLICY}\nprivileged_namespaces = ['default']"
+    ))?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&Pod::new("job"))?;
+    let app = |name| Container::new(name).security("privileged", true);
+    shim.launch_in(&sandbox, &app("current"))?;
+    for release in OldRelease::ALL {
+        fs::remove_file(node.wrapper_link())?;
+        symlink(release.bin_dir()?.join("cri-shim-oci"), node.wrapper_link())?;
+        let refusal = failure(shim.launch_in(&sandbox, &app(release.commit())));
+        assert_mentions(&refusal, &["cri-shim: ", "plans/"]);
+    }
+    Ok(())
 }
 
 fn pods_of_8f02676_keep_what_they_have(node: &mut Node) -> Result<()> {

@@ -15,6 +15,7 @@ pub(crate) mod layers;
 mod lost_namespace;
 mod neighbours;
 mod parity;
+mod privileged;
 mod ranges;
 mod read_only;
 mod refusals;
@@ -65,6 +66,7 @@ pub(crate) fn register(suite: &mut Suite) {
     lost_namespace::register(suite);
     neighbours::register(suite);
     parity::register(suite);
+    privileged::register(suite);
     ranges::register(suite);
     read_only::register(suite);
     refusals::register(suite);

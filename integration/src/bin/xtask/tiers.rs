@@ -145,6 +145,12 @@ fn host_tier(report: &mut Report, test_args: &[String]) {
     if report.require("shared_volume::", sharing).is_none() {
         args.push("--skip=shared_volume::".into());
     }
+    if report
+        .require("privileged::docker", tools::engines::usr())
+        .is_none()
+    {
+        args.push("--skip=privileged::docker".into());
+    }
     let old_releases = tools::old_releases::provision();
     if report.require("upgrade::", old_releases).is_none() {
         args.push("--skip=upgrade::".into());
