@@ -7,10 +7,10 @@ use std::path::Path;
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 use cri_shim_integration::host::fixtures::{self, DEVICE, POOL_POLICY};
-use cri_shim_integration::host::{self, CLOSED_REGISTRY, Crictl, Node, Runtime, Setup};
+use cri_shim_integration::host::{self, CLOSED_REGISTRY, Crictl, Node, Runtime, Setup, docker};
 use cri_shim_integration::spec::{Container, Pod};
-use cri_shim_integration::tools::Containerd;
-use cri_shim_integration::{guest, workspace};
+use cri_shim_integration::tools::{Containerd, engines};
+use cri_shim_integration::{guest, nested, workspace};
 use serde_json::Value;
 
 use crate::root;
@@ -35,6 +35,7 @@ fn prepare(options: &Options) -> Result<()> {
     host::provision()?;
     Containerd::V1_7.bin_dir()?;
     Containerd::V2.bin_dir()?;
+    engines::usr()?;
     if options.guest {
         guest::provision()?;
     }
@@ -67,6 +68,7 @@ fn show(options: &Options) -> Result<()> {
         compare(node, &title, swap_and_cpus)?;
         compare(node, "Pull from a registry that is down", pull)?;
     }
+    privileged()?;
     if options.guest {
         let (without, with) = guest::demo::swap_and_cpus()?;
         print_row(
@@ -143,6 +145,37 @@ fn user_namespace(crictl: &Crictl, volume: &Path) -> Result<String> {
     let (root, _) = crictl.uid_range(&id)?;
     let text = crictl.exec(&id, "cat /data/secret")?;
     Ok(format!("root is host uid {root}, reads {text:?}"))
+}
+
+/// Docker runs only behind the shim, since it would otherwise be root on this machine.
+fn privileged() -> Result<()> {
+    let mut node = Node::start(Setup::CONTAINERD_2.with_wrapper())?;
+    let store = node.path(docker::STORE);
+    node.set_policy(&format!(
+        "{POOL_POLICY}\nprivileged_namespaces = ['ci']\nhost_paths = [{store:?}]"
+    ))?;
+    let pod = Pod::new("job").namespace("ci").security("privileged", true);
+    compare(
+        &node,
+        "privileged: true, in privileged_namespaces",
+        |crictl| {
+            let id = crictl.launch(&pod, &Container::new("app").security("privileged", true))?;
+            let (root, _) = crictl.uid_range(&id)?;
+            let disks = crictl.exec(&id, "find /dev -type b | wc -l")?;
+            Ok(format!(
+                "root is host uid {root}, has {disks} of the node's block devices"
+            ))
+        },
+    )?;
+    let shim = node.shim();
+    let id = docker::start(&node, &shim.run_pod(&pod)?)?;
+    shim.exec(&id, nested::BUILD)?;
+    let said = shim.exec(
+        &id,
+        "docker run --rm --privileged built cat /www/index.html",
+    )?;
+    println!("           and there `docker build` and `docker run --privileged` print {said:?}");
+    Ok(())
 }
 
 fn swap_and_cpus(crictl: &Crictl) -> Result<String> {

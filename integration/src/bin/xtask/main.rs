@@ -7,6 +7,7 @@ mod emulate;
 mod fleet;
 mod fuzz;
 mod lint;
+mod nested;
 mod package;
 mod report;
 mod root;
@@ -24,7 +25,7 @@ use clap::Parser;
 enum Task {
     /// Run the lints and tests
     Test(tiers::Options),
-    /// Show the four edits on real runtimes, without and with the shim
+    /// Show the edits on real runtimes, without and with the shim
     Demo(demo::Options),
     /// Compare critest's verdicts on each runtime, without and with the shim
     Conformance(conformance::Options),
@@ -38,6 +39,8 @@ enum Task {
     Fleet(fleet::Options),
     /// Compare the FUSE layer with the NFS mount below it, in the guest: POSIX suites, and speed
     Volumes(volumes::Options),
+    /// Time `docker build` in the guest, privileged in the pod and privileged on the node
+    Nested(nested::Options),
     /// Build a .deb, an rpm, a tarball and an image of static binaries into target/packages
     Package(package::Options),
     /// Run the other architecture's programs from target/packages under QEMU
@@ -56,6 +59,7 @@ fn main() -> Result<()> {
         Task::Bench(options) => bench::run(&options),
         Task::Fleet(options) => fleet::run(&options),
         Task::Volumes(options) => volumes::run(&options),
+        Task::Nested(options) => nested::run(&options),
         Task::Package(options) => package::run(&options),
         Task::Emulate(options) => emulate::run(&options),
     }
