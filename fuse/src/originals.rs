@@ -82,6 +82,16 @@ impl Originals {
         }
     }
 
+    /// The file below has a new hole, and the kernel is about to zero that part of its pages.
+    pub(crate) fn record_hole(&mut self, hole: Range<u64>) {
+        for (&block, original) in &mut self.by_offset {
+            let [start, end] = [hole.start, hole.end].map(|position| {
+                usize::try_from(position.saturating_sub(block)).map_or(BLOCK, |at| at.min(BLOCK))
+            });
+            original.bytes[start..end].fill(0);
+        }
+    }
+
     /// The parts of `data` that have to be written. However many they are, the bytes between them
     /// are left out, since another client may write there at any moment.
     pub(crate) fn changes(&self, offset: u64, data: &[u8]) -> Vec<Range<usize>> {
@@ -113,7 +123,7 @@ impl Originals {
         self.by_offset.shrink_to_fit();
     }
 
-    /// This is called when the kernel changes pages by itself.
+    /// This is called when no mapping can change the pages any more.
     pub(crate) fn clear(&mut self) {
         self.by_offset = HashMap::new();
     }

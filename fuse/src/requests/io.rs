@@ -98,7 +98,7 @@ impl Volume {
         if bypasses_cache {
             self.kernel.drop_pages(&file.node, offset, reach);
         } else {
-            self.record_write(&file.node, offset, data);
+            self.record_write(&file.node, offset, &data[..written.unwrap_or(0)]);
         }
         let end = offset + written? as u64;
         file.node.told_size.fetch_max(end, Ordering::SeqCst);
@@ -109,9 +109,7 @@ impl Volume {
     pub(crate) fn write_pages(&self, (handle, offset): Position, data: &[u8]) -> Result<()> {
         let file = self.in_use(handle)?;
         let description = file.for_io(None, Span::at(offset, data.len()), Kind::Write);
-        self.write_back(&file, &description, offset, data)?;
-        lock(&file.node.originals).record_write_back(offset, data);
-        Ok(())
+        self.write_back(&file, &description, offset, data)
     }
 
     fn record_write(&self, node: &Node, offset: u64, data: &[u8]) {
@@ -145,11 +143,12 @@ impl Volume {
         how: FallocateFlags,
     ) -> Result<()> {
         let file = self.in_use_to_change(sender, handle)?;
-        if how.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
-            lock(&file.node.originals).clear();
-        }
         let description = file.for_io(None, Span::ALL, Kind::Write);
-        fs::fallocate(&description.fd, how, offset, length)
+        fs::fallocate(&description.fd, how, offset, length)?;
+        if how.intersects(FallocateFlags::PUNCH_HOLE | FallocateFlags::ZERO_RANGE) {
+            lock(&file.node.originals).record_hole(offset..offset.saturating_add(length));
+        }
+        Ok(())
     }
 
     pub(crate) fn copy(

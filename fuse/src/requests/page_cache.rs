@@ -18,6 +18,9 @@ impl Volume {
     }
 
     /// Writes out what a mapping has changed in these pages.
+    ///
+    /// Each write is recorded at once. If a later one fails, the mapping may well put the old bytes
+    /// back, and that has to count as a change.
     pub(super) fn write_back(
         &self,
         file: &OpenFile,
@@ -29,10 +32,13 @@ impl Volume {
         let changes = lock(&file.node.originals).changes(offset, data);
         for mut change in changes {
             while !change.is_empty() {
-                match through.write(offset + change.start as u64, &data[change.clone()], flags)? {
-                    0 => return Err(Errno::IO),
-                    written => change.start += written,
+                let (position, bytes) = (offset + change.start as u64, &data[change.clone()]);
+                let written = through.write(position, bytes, flags)?;
+                if written == 0 {
+                    return Err(Errno::IO);
                 }
+                lock(&file.node.originals).record_write_back(position, &bytes[..written]);
+                change.start += written;
             }
         }
         Ok(())
