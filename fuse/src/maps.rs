@@ -27,6 +27,9 @@ pub(crate) struct Mapping {
 impl FileAbove {
     /// This thread must have `SYS_PTRACE`. A process that has gone has no mappings.
     pub(crate) fn mappings_in(self, pid: u32) -> Vec<Mapping> {
+        if is_between_programs(pid) {
+            return Vec::new();
+        }
         let maps = read_proc(pid, "maps").unwrap_or_default();
         maps.lines().filter_map(|line| self.parse(line)).collect()
     }
@@ -43,6 +46,18 @@ impl FileAbove {
             changes_file: matches!(rights?.as_bytes(), [_, b'w', _, b's']),
         })
     }
+}
+
+/// Whether `execve` has dropped the old program, and not yet loaded the new one.
+///
+/// Most kernels close its `O_CLOEXEC` files then, and so wait for the layer. Until they have, they
+/// make any reader of `maps` wait, but none of `statm`.
+pub(crate) fn is_between_programs(pid: u32) -> bool {
+    has_memory_but_no_code(&read_proc(pid, "statm").unwrap_or_default())
+}
+
+fn has_memory_but_no_code(statm: &str) -> bool {
+    matches!(Vec::from_iter(statm.split(' '))[..], [size, _, _, "0", ..] if size != "0")
 }
 
 fn status_field(pid: u32, name: &str) -> Option<u32> {
@@ -67,6 +82,13 @@ pub(crate) fn processes_of_pod(mapping: &IdMapping) -> impl Iterator<Item = u32>
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_process_that_runs_or_exits_is_not_between_programs() {
+        assert!(has_memory_but_no_code("2 1 0 0 0 2 0\n"));
+        assert!(!has_memory_but_no_code("0 0 0 0 0 0 0\n"));
+        assert!(!is_between_programs(std::process::id()));
+    }
 
     #[test]
     fn a_line_counts_if_it_has_the_files_device_and_inode() {

@@ -52,6 +52,11 @@ impl OpenFile {
         self.passes_through && self.description.is_readable()
     }
 
+    /// Whether its opener already had a mapping with this [`Mapping::base`].
+    pub(crate) fn was_opened_after(&self, base: u64) -> bool {
+        self.earlier_mappings.iter().any(|one| one.base == base)
+    }
+
     /// The description for a read or a write, by the process `owner` if the kernel names it.
     pub(crate) fn for_io(
         &self,

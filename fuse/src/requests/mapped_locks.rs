@@ -6,6 +6,7 @@
 //!
 //! The backing file also has no lock, so NFS 4 does not fence its pages once the lease has expired.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -13,7 +14,7 @@ use rustix::io::Errno;
 
 use crate::below::Filesystem;
 use crate::caller::Caller;
-use crate::maps::{FileAbove, Mapping, process_of, processes_of_pod};
+use crate::maps::{FileAbove, Mapping, is_between_programs, process_of, processes_of_pod};
 use crate::node::Node;
 use crate::nodes::inode_number;
 use crate::open_file::{Holder, OpenFile};
@@ -50,11 +51,14 @@ impl Volume {
             return Ok(());
         }
         self.inspect(&file.opener, &file.node, |above| {
+            // It maps nothing. Whoever has the holders may be waiting for it to get on.
+            if is_between_programs(thread) {
+                return;
+            }
             self.update_holders(file, above);
             let mut own = above.mappings_in(thread);
             own.retain(|mapping| {
-                let mut earlier = file.earlier_mappings.iter();
-                !earlier.any(|earlier| earlier.base == mapping.base)
+                !file.was_opened_after(mapping.base)
                     && (file.description.is_writable() || !mapping.changes_file)
             });
             if let Some(pid) = own.first().and_then(|_| process_of(thread)) {
@@ -68,22 +72,28 @@ impl Volume {
     fn update_holders(&self, file: &OpenFile, above: FileAbove) {
         let mut holders = lock(&file.holders);
         let before = std::mem::take(&mut *holders);
+        let pids = BTreeSet::from_iter(before.iter().map(|old| old.pid));
+        let old_bases = BTreeSet::from_iter(before.iter().map(|old| old.base));
         let of_process = |pid| {
             let bases = above.mappings_in(pid).into_iter().map(|one| one.base);
-            let known = bases.filter(|&base| before.iter().any(|old| old.base == base));
+            let known = bases.filter(|base| old_bases.contains(base));
             known.map(move |base| Holder { pid, base })
         };
-        holders.extend(before.iter().flat_map(|old| of_process(old.pid)));
+        holders.extend(pids.into_iter().flat_map(of_process));
         if before.is_empty() || !holders.is_empty() {
             return;
         }
         // Forked workers that map a file by themselves get the same address, and may now be waiting
-        // for this very lock.
+        // for this very lock. A mapping that is older than its process's open is not from that.
         let others = (self.files)
             .filter(|other| Arc::ptr_eq(&other.node, &file.node) && other.handle != file.handle);
-        let openers = Vec::from_iter(others.iter().filter_map(|one| process_of(one.opener.pid)));
-        let heirs = processes_of_pod(&self.mapping).filter(|pid| !openers.contains(pid));
-        holders.extend(heirs.flat_map(of_process));
+        let is_from_own_open = |heir: &Holder| {
+            others.iter().any(|other| {
+                !other.was_opened_after(heir.base) && process_of(other.opener.pid) == Some(heir.pid)
+            })
+        };
+        let heirs = processes_of_pod(&self.mapping).flat_map(of_process);
+        holders.extend(heirs.filter(|heir| !is_from_own_open(heir)));
     }
 
     /// Ends the locks of a file that has been closed, unless a mapping keeps them.
@@ -160,8 +170,8 @@ impl Volume {
         let Some(locked) = lock(&file.node.locks).readable_through(file.handle) else {
             return Ok(false);
         };
-        let mut pids = Vec::from_iter(lock(&file.holders).iter().map(|holder| holder.pid));
-        pids.push(file.locker.load(Ordering::Relaxed));
+        let mut pids = BTreeSet::from_iter(lock(&file.holders).iter().map(|holder| holder.pid));
+        pids.insert(file.locker.load(Ordering::Relaxed));
         let is_changed = self.inspect(&file.opener, &file.node, |above| {
             let mut mappings = pids.iter().flat_map(|&pid| above.mappings_in(pid));
             mappings.any(|mapping| mapping.changes_file)
