@@ -5,7 +5,7 @@ use std::os::fd::OwnedFd;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use rustix::fs::{self, Mode, OFlags};
-use rustix::io::ReadWriteFlags;
+use rustix::io::{Errno, ReadWriteFlags};
 
 use crate::Result;
 use crate::below::{Fd, path_of};
@@ -104,9 +104,15 @@ impl Description {
         Ok(&buffer[..filled])
     }
 
-    /// Reads a byte past the client's cache. NFS 4 fails that with EIO once a lock that was taken
-    /// through this description is lost.
-    pub(crate) fn ask_server(&self) -> Result<()> {
+    /// NFS 4 fails every read with EIO once a lock that was taken through this description is lost.
+    /// So does a `soft` mount while its server is silent, but then `statfs` fails too.
+    pub(crate) fn has_lost_a_lock(&self) -> bool {
+        let is_refused = || self.ask_server() == Err(Errno::IO);
+        is_refused() && fs::fstatfs(&self.fd).is_ok() && is_refused()
+    }
+
+    /// Reads a byte past the client's cache.
+    fn ask_server(&self) -> Result<()> {
         let mut room = Vec::new();
         self.with_flags(OFlags::DIRECT, CHANGEABLE, |fd| {
             rustix::io::pread(fd, aligned(&mut room, 1), 0).map(drop)

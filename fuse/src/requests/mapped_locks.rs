@@ -10,8 +10,6 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use rustix::io::Errno;
-
 use crate::below::Filesystem;
 use crate::caller::Caller;
 use crate::maps::{FileAbove, Mapping, is_between_programs, process_of, processes_of_pod};
@@ -176,6 +174,6 @@ impl Volume {
             let mut mappings = pids.iter().flat_map(|&pid| above.mappings_in(pid));
             mappings.any(|mapping| mapping.changes_file)
         })?;
-        Ok(is_changed && locked.ask_server() == Err(Errno::IO))
+        Ok(is_changed && locked.has_lost_a_lock())
     }
 }
