@@ -7,6 +7,7 @@ mod exclusive_cpus;
 mod helm;
 mod install;
 mod kubelet;
+mod layer_exec;
 mod layer_lease;
 mod layer_life;
 mod layer_rights;
@@ -51,6 +52,7 @@ fn register(suite: &mut Suite) {
     suite.add(V2, layer_rights::the_sticky_bit_protects);
     suite.add(V2, layer_rights::the_server_squashes);
     suite.add(V2, layer_lease::a_lost_lock_under_a_mapping_ends_the_layer);
+    suite.add(V2, layer_exec::a_locks_holder_starts_a_program);
     suite.add(V2, layer_syncfs::fails_under_crun);
 
     suite.add(V1_7, units::pass_verification);

@@ -1,7 +1,8 @@
 // Opens, locks and maps files as one user, a step for each line of its input. It answers each
 // with a line: "ok", what it has read, or the name of the error.
 //
-// A step works on the file that was opened last, and on the mapping that was made last.
+// A step works on the file that was opened last, and on the mapping that was made last. One that
+// reads or writes does so at the start, unless its last word is an offset.
 package main
 
 import (
@@ -11,10 +12,13 @@ import (
 	"fmt"
 	"log"
 	"os"
+	"os/exec"
 	"runtime"
+	"strconv"
 	"strings"
 	"syscall"
 	"time"
+	"unsafe"
 
 	"golang.org/x/sys/unix"
 )
@@ -68,6 +72,12 @@ func pop[T any](all *[]T) T {
 	return item
 }
 
+// It is 0 for a word that is left out.
+func offset(word string) int64 {
+	number, _ := strconv.ParseInt(word, 10, 64)
+	return number
+}
+
 func (u *user) step(verb, first, second string) (answer string, err error) {
 	switch verb {
 	case "open":
@@ -77,9 +87,11 @@ func (u *user) step(verb, first, second string) (answer string, err error) {
 	case "close":
 		err = unix.Close(pop(&u.files))
 	case "grow":
-		err = unix.Ftruncate(last(u.files), page)
+		err = unix.Ftruncate(last(u.files), offset(first)+page)
+	case "punch":
+		err = unix.Fallocate(last(u.files), unix.FALLOC_FL_PUNCH_HOLE|unix.FALLOC_FL_KEEP_SIZE, offset(first), 1)
 	case "write":
-		if _, err = unix.Pwrite(last(u.files), []byte(first), 0); err == nil {
+		if _, err = unix.Pwrite(last(u.files), []byte(first), offset(second)); err == nil {
 			err = unix.Fsync(last(u.files))
 		}
 	case "syncfs":
@@ -90,19 +102,22 @@ func (u *user) step(verb, first, second string) (answer string, err error) {
 		err = unix.Flock(last(u.files), unix.LOCK_UN)
 	case "map":
 		var mapping []byte
-		if mapping, err = unix.Mmap(last(u.files), 0, page, mapFlags[first][0], mapFlags[first][1]); err == nil {
+		if mapping, err = unix.Mmap(last(u.files), 0, 2*page, mapFlags[first][0], mapFlags[first][1]); err == nil {
 			u.mappings = append(u.mappings, mapping)
 		}
 	case "unmap":
 		err = unix.Munmap(pop(&u.mappings))
 	case "store":
-		copy(last(u.mappings), first)
+		copy(last(u.mappings)[offset(second):], first)
 	case "load":
-		return strings.TrimRight(string(last(u.mappings)), "\x00"), nil
+		return strings.TrimRight(string(last(u.mappings)[offset(first):][:page]), "\x00"), nil
 	case "msync":
 		err = unix.Msync(last(u.mappings), unix.MS_SYNC)
 	case "fork":
-		err = u.fork()
+		err = u.fork(first)
+	case "spawn":
+		unix.CloseOnExec(last(u.files))
+		err = exec.Command("/bin/true").Run()
 	case "reap":
 		unix.Close(u.leash)
 		for err = unix.EINTR; err == unix.EINTR; {
@@ -137,8 +152,9 @@ func lock(fd int, kind string) error {
 }
 
 // The child has no Go runtime, so it gets no signal and makes only raw calls. Its read ends with
-// the pipe, and needs no buffer.
-func (u *user) fork() error {
+// the pipe, and needs no buffer. It opens the file of that name, if there is one.
+func (u *user) fork(name string) error {
+	path, cwd := unsafe.Pointer(unsafe.StringData(name+"\x00")), unix.AT_FDCWD
 	runtime.LockOSThread()
 	defer runtime.UnlockOSThread()
 	var all, before unix.Sigset_t
@@ -147,8 +163,8 @@ func (u *user) fork() error {
 		return err
 	}
 	defer unix.PthreadSigmask(unix.SIG_SETMASK, &before, nil)
-	var pipe [2]int
-	if err := unix.Pipe(pipe[:]); err != nil {
+	var pipe, ready [2]int
+	if err := errors.Join(unix.Pipe(pipe[:]), unix.Pipe(ready[:])); err != nil {
 		return err
 	}
 	pid, _, errno := syscall.RawSyscall(unix.SYS_CLONE, uintptr(unix.SIGCHLD), 0, 0)
@@ -156,10 +172,14 @@ func (u *user) fork() error {
 		return errno
 	}
 	if pid == 0 {
+		syscall.RawSyscall(unix.SYS_OPENAT, uintptr(cwd), uintptr(path), unix.O_RDONLY)
+		syscall.RawSyscall(unix.SYS_CLOSE, uintptr(ready[1]), 0, 0)
 		syscall.RawSyscall(unix.SYS_CLOSE, uintptr(pipe[1]), 0, 0)
 		syscall.RawSyscall(unix.SYS_READ, uintptr(pipe[0]), 0, 1)
 		syscall.RawSyscall(unix.SYS_EXIT_GROUP, 0, 0, 0)
 	}
 	u.leash, u.child = pipe[1], int(pid)
-	return unix.Close(pipe[0])
+	unix.Close(ready[1])
+	_, err := unix.Read(ready[0], make([]byte, 1))
+	return errors.Join(err, unix.Close(ready[0]), unix.Close(pipe[0]))
 }

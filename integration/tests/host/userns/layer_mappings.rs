@@ -10,6 +10,7 @@ use anyhow::{Context, Result, ensure};
 use cri_shim_integration::process::Run;
 use cri_shim_integration::tools::shared_volume::file_user;
 use cri_shim_integration::{shared_volume, tools, wait};
+use nix::mount::{MsFlags, mount};
 
 use super::layer_cases::{OWNER, Pod, Story, compare};
 use super::layer_life::PATIENCE;
@@ -20,19 +21,23 @@ type Check = fn(&Path) -> Result<()>;
 
 pub(super) fn register(suite: &mut Suite) {
     let name = |name| format!("userns::layer_mappings::{name}");
-    let stories: [(&str, Story); 4] = [
+    let stories: [(&str, Story); 5] = [
         ("a_mapping_keeps_the_locks_of_its_open", close_while_mapped),
         ("a_childs_mapping_keeps_them_too", fork_while_mapped),
         ("another_opens_mapping_keeps_none", lock_beside_mapping),
         ("a_lock_ends_with_its_holder", kill_holder),
+        ("a_locks_holder_starts_a_program", spawn_while_locked),
     ];
     for (title, story) in stories {
         layer_rig::add(suite, name(title), move |top| compare(top, story));
     }
-    let checks: [(&str, Check); 4] = [
+    let checks: [(&str, Check); 7] = [
         ("with_passthrough_pods_share_a_mapping", share_a_page),
         ("without_it_one_pod_writes_or_many_read", take_turns),
         ("without_it_changes_are_written_out", write_out),
+        ("without_it_a_change_is_undone_after_an_error", roll_back),
+        ("without_it_a_failed_write_hides_no_store", store_again),
+        ("without_it_a_hole_undoes_no_other_write", punch_hole),
         ("without_it_a_program_runs", run_program),
     ];
     for (title, check) in checks {
@@ -102,12 +107,17 @@ fn close_while_mapped(one: &Pod, other: &Pod) -> Result<String> {
 }
 
 fn fork_while_mapped(one: &Pod, _: &Pod) -> Result<String> {
-    let (mut parent, mut rival) = (User::of(one)?, User::of(one)?);
-    parent.does("open write file, grow, map write, lock flock, close, fork, unmap")?;
-    let refusal = rival.ask("open write file, lock flock")?;
-    parent.does("reap")?;
-    rival.does("lock flock")?;
-    Ok(refusal)
+    let mut seen = Vec::new();
+    // The second child also opens the file by itself.
+    for fork in ["fork", "fork file"] {
+        let (mut parent, mut rival) = (User::of(one)?, User::of(one)?);
+        parent.does("open write file, grow, map write, lock flock, close")?;
+        parent.does(&format!("{fork}, unmap"))?;
+        seen.push(rival.ask("open write file, lock flock")?);
+        parent.does("reap")?;
+        rival.does("lock flock")?;
+    }
+    Ok(format!("{seen:?}"))
 }
 
 fn lock_beside_mapping(one: &Pod, _: &Pod) -> Result<String> {
@@ -132,6 +142,15 @@ fn kill_holder(one: &Pod, other: &Pod) -> Result<String> {
         rival.soon_does(&format!("lock {kind}"))?;
     }
     Ok(format!("{seen:?}"))
+}
+
+fn spawn_while_locked(one: &Pod, other: &Pod) -> Result<String> {
+    let (mut holder, mut rival) = (User::of(one)?, User::of(other)?);
+    holder.does("open write file, grow, lock flock, spawn, map write, spawn, close")?;
+    let refusal = rival.ask("open write file, lock flock")?;
+    holder.does("unmap")?;
+    rival.soon_does("lock flock")?;
+    Ok(refusal)
 }
 
 /// Two pods on a volume that has the page `file`.
@@ -225,6 +244,47 @@ fn write_out(top: &Path) -> Result<()> {
     pods.holds("3")?;
     user.does("store 4")?;
     wait::until("the write-back", PATIENCE, || pods.holds("4"))
+}
+
+/// Leaves no room for another page, until the file that it returns is removed.
+fn fill(top: &Path) -> Result<PathBuf> {
+    let (none, filler) = (None::<&str>, top.join("filler"));
+    mount(none, top, none, MsFlags::MS_REMOUNT, Some("size=1m"))?;
+    ensure!(fs::write(&filler, vec![1; 1 << 20]).is_err(), "it fits");
+    Ok(filler)
+}
+
+fn roll_back(top: &Path) -> Result<()> {
+    let pods = Pods::new(top, true)?;
+    let [mut user, _] = pods.users()?;
+    user.does("open write file, grow 4096, map write, store old, msync")?;
+    fill(top)?;
+    assert_eq!(user.ask("store new, store more 4096, msync")?, "ENOSPC");
+    user.does("store old, msync")?;
+    pods.holds("old")
+}
+
+fn store_again(top: &Path) -> Result<()> {
+    let pods = Pods::new(top, true)?;
+    let [mut user, _] = pods.users()?;
+    let filler = fill(top)?;
+    assert_eq!(
+        user.ask("open write file, grow 4096, map write, load 4096")?,
+        ""
+    );
+    assert_eq!(user.ask("write text 4096")?, "ENOSPC");
+    fs::remove_file(filler)?;
+    user.does("store text 4096, msync")?;
+    pods.holds(&format!("{}text", "\0".repeat(4096)))
+}
+
+fn punch_hole(top: &Path) -> Result<()> {
+    let pods = Pods::new(top, true)?;
+    let [mut one, mut other] = pods.users()?;
+    one.does("open write file, map write, store ab, msync, punch 1")?;
+    other.does("open write file, write c 2")?;
+    one.does("store b 1, msync")?;
+    pods.holds("abc")
 }
 
 fn run_program(top: &Path) -> Result<()> {
