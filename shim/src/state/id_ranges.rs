@@ -195,17 +195,19 @@ impl IdRanges {
     }
 
     /// The kubelet's ranges are listed too, and count as used where they fall within the pool.
-    /// Those of pods that have ended do not, since the next pod can have them.
+    /// Those of pods that have ended do not, since the next pod can have them. A range that is
+    /// larger than usual counts as several, so that a full pool shows as full.
     async fn pool(&self, config: &Config) -> Result<Pool, CallError> {
         let pool = config.userns.pool;
         let held_ids = self.with(Allocations::held_ids).await?;
         let ended = &lock(&self.seen).ended_pods;
         let live = held_ids.iter().filter(|held| !ended.contains(&held.pod));
-        let is_within = |ids: &HostIds| pool.is_none_or(|pool| ids.overlaps(pool.into()));
-        let used: BTreeSet<_> = live.map(|held| held.ids).filter(is_within).collect();
+        let used: BTreeSet<_> = live.map(|held| held.ids).collect();
+        let share =
+            |ids: HostIds| pool.map_or(1, |pool| ids.share_of(pool, config.userns.ids_per_pod));
         Ok(Pool {
             size: config.userns.capacity().map(|count| count as usize),
-            used: used.len(),
+            used: used.into_iter().map(share).sum(),
             holders: held_ids
                 .iter()
                 .map(|held| Holder::new(&held.pod, held.ids))

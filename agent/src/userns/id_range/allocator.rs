@@ -102,9 +102,11 @@ impl RangeAllocator {
         } = request;
         let free = || self.free(pool, reserved, count).nth(pods_ahead);
         self.range_of(pod).or_else(free).ok_or_else(|| {
-            let is_ours =
-                |held: &&HeldIds| held.source != Source::Kubelet && held.ids.overlaps(pool.into());
-            let ours = self.held_ids().filter(is_ours).count() + pods_ahead;
+            let ours = self
+                .held_ids()
+                .filter(|held| held.source != Source::Kubelet);
+            let shares = ours.map(|held| held.ids.share_of(pool, count));
+            let ours = shares.sum::<usize>() + pods_ahead;
             let capacity = pool.capacity(count);
             Refusal::resource_exhausted(format!(
                 "it needs {count} ids; {capacity} of {capacity} ranges are in use{}",

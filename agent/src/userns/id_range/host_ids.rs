@@ -35,6 +35,14 @@ impl HostIds {
     pub fn overlaps(self, other: Self) -> bool {
         self.first().max(other.first()) < self.end().min(other.end())
     }
+
+    /// How many of a pool's ranges of `size` ids these take up. A part of one counts as a whole.
+    pub fn share_of(self, pool: IdRange, size: u32) -> usize {
+        let pool = Self::from(pool);
+        let first = self.first().max(pool.first());
+        let within = self.end().min(pool.end()).saturating_sub(first);
+        usize::try_from(within.div_ceil(size.into())).unwrap_or(usize::MAX)
+    }
 }
 
 /// Other users' ids in the text of `/etc/subuid` or `/etc/subgid`. It passes over a line that
