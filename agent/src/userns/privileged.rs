@@ -10,7 +10,7 @@ use cri_shim_proto::cri::{ContainerConfig, Mount};
 use super::admission::Security;
 use super::needs_wrapper;
 use crate::Refusal;
-use crate::facts::{Decided, Facts};
+use crate::facts::{Decided, Facts, Verdict};
 use crate::plan::{CGROUP_MOUNT, FUSE, Privileged, TUN, UserNamespace};
 use crate::pod::Pod;
 use crate::runtime::OciRuntime;
@@ -18,6 +18,20 @@ use crate::runtime::OciRuntime;
 /// Cgroups take kernel memory that no limit of the pod counts. systemd needs about 30, and an
 /// engine one or two for each container.
 const MAX_CGROUPS: u32 = 1000;
+
+/// The node's paths whose devices its device cgroup allows without a grant.
+const OPEN_DEVICES: [&str; 10] = [
+    FUSE,
+    TUN,
+    "/dev/net",
+    "/dev/null",
+    "/dev/zero",
+    "/dev/full",
+    "/dev/random",
+    "/dev/urandom",
+    "/dev/tty",
+    "/dev/ptmx",
+];
 
 /// Whether a mount asks for the node's cgroups where the container has its own, as the pods that run
 /// kind or systemd do.
@@ -105,6 +119,8 @@ pub(super) fn grant(
     if pod.oci_runtime() != Some(OciRuntime::Crun) {
         plan.adjustments.devices.extend(devices.iter().cloned());
     }
+    let losses = closed_devices(container, facts)?;
+    plan.adjustments.losses.extend(losses);
     plan.privileged = Some(Privileged {
         max_cgroups: facts.has_cgroup_v2()?.then_some(MAX_CGROUPS),
         devices,
@@ -113,11 +129,36 @@ pub(super) fn grant(
     Ok(())
 }
 
+/// Privilege on the node opens a device that comes as a hostPath. Here the mount alone does not,
+/// and the container would learn that only from a failed `open`.
+fn closed_devices(container: &ContainerConfig, facts: &Facts) -> Decided<Vec<String>> {
+    let is_volume = |mount: &&Mount| !mount.host_path.is_empty() && !is_cgroup_mount(mount);
+    let volumes = Vec::from_iter(container.mounts.iter().filter(is_volume));
+    let findings = facts.mounts(volumes.iter().map(|mount| &mount.host_path))?;
+    let mut losses = Vec::new();
+    for (mount, found) in volumes.iter().zip(findings) {
+        let Ok(source) = &found.source else { continue };
+        let is_in_dev = matches!(&found.verdict, Verdict::Unsupported(kind) if kind == "devtmpfs");
+        let mut granted = container.devices.iter().map(|device| &device.host_path);
+        let is_open = OPEN_DEVICES
+            .iter()
+            .any(|path| source.real == Path::new(path))
+            || granted.any(|path| source.real.starts_with(path));
+        if (is_in_dev || source.permissions.is_device()) && !is_open {
+            losses.push(format!(
+                "opening a device through its volume {}, unless a device plugin grants that device",
+                mount.container_path
+            ));
+        }
+    }
+    Ok(losses)
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::Arc;
 
-    use cri_shim_proto::cri::{Int64Value, MountPropagation, NamespaceMode};
+    use cri_shim_proto::cri::{Device, Int64Value, MountPropagation, NamespaceMode};
 
     use super::*;
     use crate::policy::Mode;
@@ -292,6 +333,30 @@ mod tests {
         let mut case = listed();
         case.mount(OWN_VOLUME, "/dev/net");
         assert_eq!(case.namespace().adjustments.devices, [FUSE]);
+    }
+
+    #[test]
+    fn a_device_that_only_a_host_path_brings_is_named_as_lost() {
+        let mounting = |path: &str, mode| {
+            let mut case = listed();
+            case.pod.policy.userns.host_paths = vec![path.to_owned()].try_into().unwrap();
+            case.mount(path, "/mounted");
+            case.node.finding(path).verdict = Verdict::Unsupported("devtmpfs".into());
+            case.node.source(path).permissions.mode = Some(mode);
+            case
+        };
+        let losses = |case: &Case| case.namespace().adjustments.losses;
+        let mut kvm = mounting("/dev/kvm", 0o020_660);
+        for case in [&kvm, &mounting("/dev/dri", 0o040_755)] {
+            assert!(losses(case)[0].starts_with("opening a device through its volume /mounted"));
+        }
+        assert!(losses(&mounting(FUSE, 0o020_666)).is_empty());
+        kvm.container.devices.push(Device {
+            host_path: "/dev/kvm".into(),
+            container_path: "/dev/kvm".into(),
+            permissions: "rw".into(),
+        });
+        assert!(losses(&kvm).is_empty());
     }
 
     #[test]
