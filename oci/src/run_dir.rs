@@ -51,6 +51,9 @@ pub struct Receipt {
     /// The SELinux label that they are to have, as the container's own `/dev` does.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mount_label: Option<String>,
+    /// The process that holds the pod's namespaces, where the runtime has one.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sandbox_pid: Option<u32>,
 }
 
 impl StateFile for Receipt {

@@ -111,7 +111,9 @@ fn run_as_helper(args: &[OsString]) -> Option<io::Result<()>> {
         [role, cgroup] if role == privileged::PROBE_DEVICES => {
             Some(privileged::probe_devices(cgroup.as_ref()))
         }
-        [role] if role == privileged::MOUNT_BINFMT => Some(privileged::mount_binfmt()),
+        [role, access] if role == privileged::MOUNT_BINFMT => {
+            Some(privileged::mount_binfmt(access))
+        }
         _ => None,
     }
 }

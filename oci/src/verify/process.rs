@@ -26,6 +26,13 @@ impl Process {
         Ok(process)
     }
 
+    /// Opens `pid`, if it runs and is in the same user namespace.
+    pub(crate) fn peer(&self, pid: u32) -> Option<Self> {
+        let other = Self(File::open(format!("/proc/{pid}")).ok()?);
+        let user_namespace = |process: &Self| readlinkat(&process.0, "ns/user").ok();
+        (other.is_alive() && user_namespace(&other)? == user_namespace(self)?).then_some(other)
+    }
+
     fn open_entry(&self, name: &str, flags: OFlag) -> io::Result<OwnedFd> {
         Ok(openat(
             &self.0,

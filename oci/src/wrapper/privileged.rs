@@ -36,6 +36,7 @@ pub(super) fn finish(
     granted: &Privileged,
     process: &Process,
     id: &RuntimeId,
+    sandbox_pid: Option<u32>,
 ) -> io::Result<()> {
     // This comes first, so that nothing of the node's is handed over below.
     verify_namespaces(process)?;
@@ -51,7 +52,8 @@ pub(super) fn finish(
     cgroups.delegate(root, granted.max_cgroups)?;
     devices::verify(granted, process, cgroups.of_devices()?)?;
     sysfs::make_writable(process)?;
-    binfmt::provide(process)
+    let sandbox = sandbox_pid.and_then(|pid| process.peer(pid));
+    binfmt::provide(process, sandbox.as_ref())
 }
 
 fn verify_namespaces(process: &Process) -> io::Result<()> {

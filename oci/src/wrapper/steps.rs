@@ -151,6 +151,7 @@ impl Steps<'_> {
             report: None,
             mount_label: label.filter(|label| !label.is_empty()).map(Into::into),
             device_nodes,
+            sandbox_pid: plan.privileged().and_then(|_| sandbox_pid(&config)),
         };
         unless_optional(self.run_dir.write_receipt(self.id, &receipt), &plan)
     }
@@ -229,9 +230,10 @@ impl Steps<'_> {
             && let Some(granted) = &planned.privileged
         {
             let process = Process::open(container.pid.unwrap_or_default(), self.id.as_str());
-            process
-                .and_then(|process| privileged::finish(planned, granted, &process, self.id))
-                .map_err(not_privileged)?;
+            let finish = |process| {
+                privileged::finish(planned, granted, &process, self.id, receipt.sandbox_pid)
+            };
+            process.and_then(finish).map_err(not_privileged)?;
             if let Some(path) = self.freezer_note() {
                 privileged::note_freezer(&path, &receipt.cgroups_path).map_err(not_privileged)?;
             }
@@ -323,6 +325,14 @@ fn set_domain_name_directly(config: &mut Value) -> Result<(), Malformed> {
         config["domainname"] = name;
     }
     Ok(())
+}
+
+/// containerd names a pod's namespaces by its sandbox's process. CRI-O pins them to files.
+fn sandbox_pid(config: &Value) -> Option<u32> {
+    let mut namespaces = config["linux"]["namespaces"].as_array()?.iter();
+    let path = namespaces.find(|namespace| namespace["type"] == "user")?["path"].as_str()?;
+    let pid = path.strip_prefix("/proc/")?.strip_suffix("/ns/user")?;
+    pid.parse().ok()
 }
 
 /// A CRI-O that has restarted leaves it out of the containers of pods that ran before.
