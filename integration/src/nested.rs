@@ -35,6 +35,9 @@ RUN ["/bin/busybox", "sh", "-c", "/bin/busybox --install -s /bin && mkdir /www &
 RUN rm -r /www && mkdir /www && echo built >/www/index.html && chown 100000 /www/index.html
 "#;
 
+/// buildah does nothing without such a file. Debian's package has this one outside `/usr`.
+const SIGNATURE_POLICY: &[u8] = br#"{"default": [{"type": "insecureAcceptAnything"}]}"#;
+
 /// Builds the image `built`.
 pub const BUILD: &str = "cp /bin/busybox /context && docker build --quiet --tag built /context";
 
@@ -61,6 +64,9 @@ pub fn publish() -> Result<String> {
         .directory("var/lib/buildkit", 0o755, 0, 0)?
         .directory(&CONTEXT[1..], 0o777, 0, 0)?
         .file("context/Dockerfile", 0o644, DOCKERFILE.as_bytes())?
+        .directory("var/tmp", 0o1777, 0, 0)?
+        .directory("etc/containers", 0o755, 0, 0)?
+        .file("etc/containers/policy.json", 0o644, SIGNATURE_POLICY)?
         .file("etc/machine-id", 0o644, b"")?
         .file(&ENTRY_POINT[1..], 0o755, ENTRY_SCRIPT.as_bytes())?;
     let image = Image::variant("nested")?

@@ -1,4 +1,4 @@
-//! What runs in a privileged pod: Docker, systemd and BuildKit.
+//! What runs in a privileged pod: Docker, buildah, systemd and BuildKit.
 
 use std::fs;
 use std::os::unix::fs::symlink;
@@ -7,23 +7,31 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use serde_json::Value;
+use sha2::{Digest, Sha256};
 
 use super::{apt, cached, go};
 use crate::process::Run;
 
 const SUITE: &str = "trixie";
-const PACKAGES: [&str; 5] = [
+const PACKAGES: [&str; 10] = [
     "docker.io",
     "docker-cli",
     "docker-buildx",
+    "runc",
+    "buildah",
+    // buildah's packages recommend these three, and neither pasta nor slirp4netns.
+    "crun",
+    "netavark",
+    "nftables",
     "systemd",
     "mount",
 ];
 const BUILDKIT_RELEASE: &str = "v0.33.1";
 
-/// A `/usr` with Debian's Docker and systemd, and all that they need.
+/// A `/usr` with Debian's Docker, buildah and systemd, and all that they need.
 pub fn usr() -> Result<PathBuf> {
-    let unpacked = cached(&format!("engines-{SUITE}"), |dir| {
+    let recipe = Sha256::digest(PACKAGES.join(","));
+    let unpacked = cached(&format!("engines-{SUITE}-{recipe:.12x}"), |dir| {
         apt::unpack_with_dependencies(SUITE, &PACKAGES, dir)?;
         let usr = dir.join("usr");
         // The package's script would make these links.
@@ -37,7 +45,7 @@ pub fn usr() -> Result<PathBuf> {
         Command::new("chmod").args(["-R", "a+rX"]).arg(dir).run()
     });
     Ok(unpacked
-        .context("cannot get Docker and systemd")?
+        .context("cannot get Docker, buildah and systemd")?
         .join("usr"))
 }
 

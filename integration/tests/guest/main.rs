@@ -106,6 +106,7 @@ fn register(suite: &mut Suite) {
         suite.add_in_cluster_for(V2, handler, privileged::keeps_its_limits);
         suite.add_in_cluster_for(V2, handler, privileged::a_runner_uses_docker);
         suite.add_in_cluster_for(V2, handler, privileged::buildkit_builds);
+        suite.add_in_cluster_for(V2, handler, privileged::buildah_builds);
         suite.add_in_cluster_for(V2, handler, privileged::systemd_boots);
     }
     suite.add_in_cluster(V2, privileged::keeps_the_nodes_binfmt_handlers);

@@ -265,6 +265,42 @@ pub(crate) fn buildkit_builds(guest: &Guest, cluster: &Cluster, handler: Handler
     })
 }
 
+/// The pod has the shape of Tekton's task: a store in an emptyDir, and no entry point.
+pub(crate) fn buildah_builds(guest: &Guest, cluster: &Cluster, handler: Handler) -> Result<()> {
+    let name = format!("buildah-{}", handler.name());
+    let mut pod = pod(&name, handler)?;
+    let spec = &mut pod["spec"];
+    push(
+        &mut spec["volumes"],
+        json!({"name": "store", "emptyDir": {}}),
+    );
+    push(
+        &mut spec["containers"][0]["volumeMounts"],
+        json!({"name": "store", "mountPath": "/var/lib/containers"}),
+    );
+    while_listed(guest, || {
+        expect_isolated(guest, kubelet::run(guest, cluster, &name, &pod)?)?;
+        let exec = |script: &str| exec(cluster, &name, "app", script);
+        let build = format!(
+            "cp /bin/busybox {CONTEXT} && buildah build --quiet --layers --tag built {CONTEXT} &&
+             buildah from --quiet --name work built && ls /var/lib/containers/storage/overlay/l"
+        );
+        exec(&build)?;
+        let page = "ls /www; stat -c %u /www/index.html";
+        for isolation in ["", "--isolation=chroot"] {
+            let run = format!("buildah run {isolation} work sh -c '{page}'");
+            expect(&exec(&run)?, "index.html\n100000")?;
+        }
+        // It takes itself for rootless, and so leaves its steps in the pod's network.
+        let network = "readlink /proc/self/ns/net";
+        expect(
+            &exec(&format!("buildah run work {network}"))?,
+            &exec(network)?,
+        )?;
+        delete(guest, cluster, &name)
+    })
+}
+
 pub(crate) fn systemd_boots(guest: &Guest, cluster: &Cluster, handler: Handler) -> Result<()> {
     let name = format!("systemd-{}", handler.name());
     let mut pod = pod(&name, handler)?;

@@ -31,7 +31,14 @@ pub(super) fn register(suite: &mut Suite) {
     suite.add(docker_builds_runs_and_stops_while_paused, &newest);
     suite.add(has_every_right_in_the_pod, &with_old);
     suite.add_if(pods_get_binfmt(), has_binfmt_handlers_of_its_own, &newest);
+    suite.add_if(
+        pods_get_binfmt(),
+        an_init_containers_handlers_last,
+        &[V1_7, V2].map(|setup| setup.with_wrapper()),
+    );
     suite.add(has_nothing_of_the_node, &with_old);
+    suite.add(lives_through_restarts_and_a_changed_list, &newest);
+    suite.add(a_large_range_counts_as_several, &[V2]);
     suite.add(the_pods_other_containers_gain_nothing, &newest);
     suite.add(is_verified_before_its_code_runs, &[V2.with_wrapper()]);
     suite.add(a_store_of_host_roots_is_refused, &newest);
@@ -200,6 +207,71 @@ fn has_binfmt_handlers_of_its_own(node: &mut Node) -> Result<()> {
     Ok(())
 }
 
+/// `docker buildx create --driver kubernetes` installs QEMU in this way.
+fn an_init_containers_handlers_last(node: &mut Node) -> Result<()> {
+    set_policy(node)?;
+    let shim = node.shim();
+    let sandbox = shim.run_pod(&listed())?;
+    let register = format!("echo :foreign:M::FOREIGN::/bin/cat: >{BINFMT}/register");
+    // On the node this would register a handler for the whole machine.
+    let script = format!("grep -q 262144 /proc/self/uid_map && {register}");
+    let installer = shim.launch_in(&sandbox, &privileged("qemu").script(&script))?;
+    assert_eq!(shim.await_exit(&installer)?, 0);
+    shim.run(&["rm", &installer])?;
+    let run = "echo FOREIGN >/tmp/program && chmod +x /tmp/program && /tmp/program";
+    for app in [privileged("engine"), Container::new("runner")] {
+        assert_eq!(shim.exec(&shim.launch_in(&sandbox, &app)?, run)?, "FOREIGN");
+    }
+    let status = shim.json(&["inspectp", &sandbox.id])?;
+    let mounts = node.read(&format!("/proc/{}/mountinfo", status["info"]["pid"]))?;
+    assert_eq!(mounts.matches(BINFMT).count(), 1, "{mounts}");
+    assert_mentions(&mounts, &[&format!("{BINFMT} ro,")]);
+    Ok(())
+}
+
+fn lives_through_restarts_and_a_changed_list(node: &mut Node) -> Result<()> {
+    set_policy(node)?;
+    let sandbox = node.shim().run_pod(&listed())?;
+    let launch = |node: &Node| {
+        let app = privileged(&format!("app{}", node.serial()));
+        node.shim().launch_in(&sandbox, &app)
+    };
+    let uses_its_rights = |node: &Node, id: &str| {
+        // The name would be taken if two containers had the same cgroup.
+        let script = format!("{CD}; enter pids; mkdir child && true <>/dev/fuse");
+        node.shim().exec(id, &script).map(drop)
+    };
+    let [first, second] = [launch(node)?, launch(node)?];
+    uses_its_rights(node, &first)?;
+
+    node.kill_shim();
+    node.start_shim()?;
+    node.shim().run(&["update", "--cpu-share=512", &second])?;
+    uses_its_rights(node, &second)?;
+    node.shim().run(&["stop", &first])?;
+    let third = launch(node)?;
+
+    node.set_policy(&policy(node).replace("['ci-*']", "[]"))?;
+    uses_its_rights(node, &third)?;
+    assert_mentions(&failure(launch(node)), &["privileged_namespaces"]);
+    Ok(())
+}
+
+fn a_large_range_counts_as_several(node: &mut Node) -> Result<()> {
+    node.set_policy(&policy(node).replace(":1048576", &format!(":{}", 5 * RANGE)))?;
+    let shim = node.shim();
+    shim.run_pod(&listed())?;
+    shim.run_pod(&tenants("web"))?;
+    let status = node.run(
+        &workspace::product("cri-shim")?,
+        &["status", "--config=shim.toml"],
+    )?;
+    let refusal = failure(shim.run_pod(&tenants("more")));
+    assert_mentions(&format!("{status}{refusal}"), &["5 used, 0 free", "5 of 5"]);
+    assert_omits(&refusal, "/etc/subuid");
+    Ok(())
+}
+
 fn has_nothing_of_the_node(node: &mut Node) -> Result<()> {
     let (reserved, cpus) = fixtures::reserve_first_cpu()?;
     node.set_policy(&format!("{}\n{cpus}", policy(node)))?;
@@ -239,6 +311,7 @@ fn has_nothing_of_the_node(node: &mut Node) -> Result<()> {
             exec(devices)?,
             "/dev/full /dev/fuse /dev/net/tun /dev/null /dev/random /dev/tty /dev/urandom /dev/zero"
         );
+        assert_mentions(&node.shim_log(), &["a device through its volume /unnamed"]);
         assert_eq!(exec(sees_others)?, "");
         assert_eq!(exec("grep -cv :/$ /proc/1/cgroup; true")?, "0");
         exec("mkdir /tmp/m")?;
