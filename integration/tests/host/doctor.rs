@@ -118,7 +118,7 @@ fn finds_a_broken_node(node: &mut Node) -> Result<()> {
     let all_reserved = format!("[cpu]\nreserved = '{}'", present.trim());
     for (policy, check, words) in [
         (&*all_reserved, "cpus", "leaves none"),
-        ("[userns]\nauto_namespaces = ['*']", "id_pools", "a pool"),
+        ("[userns]\nauto_namespaces = ['*']", "id_pools", "no pool"),
     ] {
         diagnose(node, policy)?.expect(check, "fail", words)?;
     }

@@ -199,10 +199,10 @@ impl ManagedNode {
                     || restart_keys(&applied.config) != restart_keys(&text)
             });
         // A change of policy does not run a failed release again, unless the policy was at fault.
-        let doubtful = reloaded
-            .is_err()
-            .then(|| digest::of(&text))
-            .unwrap_or_default();
+        let doubtful = match reloaded {
+            Ok(_) => String::new(),
+            Err(_) => digest::of(&text),
+        };
         let order = Order {
             attempt: format!("{} {revision} {doubtful}", self.pod_uid),
             config: Some(text),
