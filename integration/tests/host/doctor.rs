@@ -122,7 +122,12 @@ fn finds_a_broken_node(node: &mut Node) -> Result<()> {
     ] {
         diagnose(node, policy)?.expect(check, "fail", words)?;
     }
-    let old_kernel = diagnose_under(node, &["setarch", "--uname-2.6"], POOL)?;
+    let with_backport = diagnose_under(node, &["setarch", "--uname-2.6"], POOL)?;
+    with_backport.expect("kernel", "ok", "Linux 2.6")?;
+    // No kernel id-maps a ramfs, so it stands in for an old kernel's tmpfs.
+    let script = "mount -t ramfs test /dev/shm && exec setarch --uname-2.6 \"$@\"";
+    let launcher = ["unshare", "--mount", "sh", "-c", script, "sh"];
+    let old_kernel = diagnose_under(node, &launcher, POOL)?;
     old_kernel.expect("kernel", "fail", "Linux 2.6")?;
     assert_eq!(old_kernel.provider("user_namespaces"), "none");
 
