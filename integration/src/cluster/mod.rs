@@ -22,6 +22,7 @@ pub use self::kubelet::take_over_if_kubelet;
 pub use self::node::{Node, NodeSetup};
 use self::pods::PodRunner;
 use crate::control_plane::{ControlPlane, Controllers, chart};
+use crate::package::PROGRAMS;
 use crate::tools::old_releases::OldRelease;
 use crate::tools::{self, Containerd, kubernetes};
 use crate::{confine, wait, workspace};
@@ -101,7 +102,7 @@ impl Cluster {
     pub fn add_image(&self, tag: &str, dir: &Path) -> Result<()> {
         let image = self.scratch.join("images").join(tag);
         fs::create_dir(&image)?;
-        for name in ["cri-shim", "cri-shim-oci"] {
+        for name in PROGRAMS {
             fs::copy(dir.join(name), image.join(name))?;
         }
         Ok(())

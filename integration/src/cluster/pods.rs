@@ -211,8 +211,10 @@ impl Kubelets {
                 Some("spec.nodeName") => spec.node_name.as_ref(),
                 Some("metadata.uid") => Some(&uid),
                 Some("metadata.namespace") => Some(&namespace),
-                Some(_) => pod.labels().get("controller-revision-hash"),
-                None => variable.value.as_ref(),
+                Some("metadata.labels['controller-revision-hash']") => {
+                    pod.labels().get("controller-revision-hash")
+                }
+                _ => variable.value.as_ref(),
             };
             command.env(&variable.name, value.context("it has an unknown variable")?);
         }

@@ -4,7 +4,7 @@
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
 use cri_shim_integration::host::fixtures::{self, POOL_POLICY, RANGE};
@@ -14,6 +14,7 @@ use cri_shim_integration::{nested, workspace};
 use rustix::fs::{XattrFlags, setxattr};
 use serde_json::json;
 
+use super::read_only::open_dir;
 use super::refusals::tenants;
 use super::{AGENTS, HOST_IDS};
 use crate::{CRIO, Suite, V1_7, V2, assert_mentions, assert_omits, failure};
@@ -56,12 +57,6 @@ fn policy(node: &Node) -> String {
 
 fn set_policy(node: &mut Node) -> Result<()> {
     node.set_policy(&policy(node))
-}
-
-fn open_dir(dir: PathBuf) -> Result<PathBuf> {
-    fs::create_dir_all(&dir)?;
-    fs::set_permissions(&dir, Permissions::from_mode(0o777))?;
-    Ok(dir)
 }
 
 fn pod_in(namespace: &str) -> Pod {

@@ -44,7 +44,7 @@ fn set_policy(node: &mut Node) -> Result<PathBuf> {
     open_dir(node.path("allowed"))
 }
 
-fn open_dir(dir: PathBuf) -> Result<PathBuf> {
+pub(super) fn open_dir(dir: PathBuf) -> Result<PathBuf> {
     fs::create_dir_all(&dir)?;
     fs::set_permissions(&dir, Permissions::from_mode(0o777))?;
     Ok(dir)
